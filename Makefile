@@ -1,0 +1,40 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+UV_VERSION := 0.13.15
+UV := .uv/bin/uv
+BIN := .venv/bin
+
+.PHONY: setup demo test lint soak bench lock
+
+setup: .venv/.installed
+
+$(UV):
+	$(PYTHON) -m venv .uv
+	.uv/bin/pip install --quiet uv==$(UV_VERSION)
+
+# Without bytecode, every start of a replica takes twice as long.
+.venv/.installed: requirements.lock pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(UV) pip sync --quiet --compile-bytecode --python .venv requirements.lock
+	$(UV) pip install --quiet --python .venv --no-deps --editable .
+	touch $@
+
+demo: setup
+	@$(BIN)/titan-elastic demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: setup
+	$(BIN)/pytest -m soak
+
+bench: setup
+	$(BIN)/python -m benchmarks
+
+lock: | $(UV)
+	$(UV) pip compile --quiet --all-extras --no-header --no-annotate --python-version 3.11 \
+		--constraint requirements-torchft.txt --output-file requirements.lock pyproject.toml

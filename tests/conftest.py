@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.harness import Job
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+# Nothing may leave this machine, and the caller's own job must not leak in.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    WANDB_MODE="disabled",
+    CUDA_VISIBLE_DEVICES="",
+    OMP_NUM_THREADS="1",
+    RUST_LOG="warn",
+)
+for name in list(os.environ):
+    if name.startswith(("TORCHFT_", "TITAN_ELASTIC_", "SLURM_", "OTEL_")):
+        del os.environ[name]
+
+
+@pytest.fixture
+def new_job(tmp_path):
+    jobs = []
+
+    def make(name="run", **options):
+        jobs.append(Job(tmp_path / name, **options))
+        return jobs[-1]
+
+    yield make
+    for job in jobs:
+        job.close()

@@ -1,0 +1,37 @@
+"""TorchTitan's Llama 3, small enough for hundreds of steps in a test and for a checkpoint in the repository."""
+
+from dataclasses import replace
+
+from titan_elastic.config.models import FLAVORS
+
+
+def _tiny(attn_backend, *, seq_len, parallelism):
+    from torchtitan.models.llama3 import flavors
+
+    dim, heads, vocabulary = 16, 2, 264
+    debug = flavors.build_model_config("debugmodel", parallelism=parallelism, seq_len=seq_len)
+    layers = flavors._build_llama3_layers(
+        n_layers=2,
+        dim=dim,
+        n_heads=heads,
+        hidden_dim=32,
+        rope=replace(debug.layers[0].attention.rope, dim=dim // heads),
+        attn_backend=attn_backend,
+        enable_sp=parallelism.enable_sequence_parallel,
+    )
+    return replace(
+        debug,
+        dim=dim,
+        vocab_size=vocabulary,
+        tok_embeddings=replace(debug.tok_embeddings, num_embeddings=vocabulary, embedding_dim=dim),
+        norm=replace(debug.norm, normalized_shape=dim),
+        lm_head=replace(debug.lm_head, in_features=dim, out_features=vocabulary),
+        layers=layers,
+    )
+
+
+def register():
+    from torchtitan.models.llama3 import flavors
+
+    flavors.MODEL_FLAVORS["tiny"] = (_tiny, 4096)
+    FLAVORS["llama3"].append("tiny")

@@ -1,0 +1,108 @@
+"""`titan-elastic`."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.load import load_settings
+from titan_elastic.config.resolve import STOCK_HEARTBEAT_TIMEOUT_MS, resolve
+from titan_elastic.policy.faults import KINDS
+
+_SETTINGS = "--job.config_file FILE [--section.key VALUE]..."
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"should be a whole number, at least {least}")
+        return int(text)
+
+    return whole_number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="titan-elastic", description="Elastic, fault-tolerant TorchTitan training.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, settings: bool = False) -> argparse.ArgumentParser:
+        epilog = f"Settings: {_SETTINGS}" if settings else None
+        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+
+    command("demo", "a short run with a kill and a rejoin, in outputs/demo")
+    launch = command("launch", "run a lighthouse and several replicas on this machine", settings=True)
+    launch.add_argument("--replicas", type=_at_least(1), required=True, metavar="N")
+    launch.add_argument("--nproc-per-replica", type=_at_least(1), default=1, metavar="M", help="ranks in each (1)")
+    launch.add_argument(
+        "--fault", action="append", default=[], metavar="KIND:REPLICA@STEP", help=f"inject one of: {', '.join(KINDS)}"
+    )
+    launch.add_argument(
+        "--max-restarts", type=_at_least(0), default=5, metavar="N", help="of a replica that makes no progress (5)"
+    )
+    lighthouse = command("lighthouse", "run the coordinator for replicas that you start yourself")
+    lighthouse.add_argument(
+        "--bind",
+        default="127.0.0.1:29510",
+        metavar="HOST:PORT",
+        help="127.0.0.1:29510; for several hosts, 0.0.0.0:29510",
+    )
+    lighthouse.add_argument(
+        "--heartbeat-timeout-ms",
+        type=_at_least(100),
+        default=STOCK_HEARTBEAT_TIMEOUT_MS,
+        metavar="MS",
+        help="a replica that is silent for this long is dropped (5000)",
+    )
+    command("config", "check the settings, and print them as JSON", settings=True)
+    verify = command("verify", "check a run's history against the guarantees: exit 0 valid, 1 invalid, 3 cannot tell")
+    verify.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    return parser
+
+
+def _run(options: argparse.Namespace, settings: list[str]) -> int:
+    # Each command imports only what it needs, so that a mistake in the input is answered at once.
+    if options.command == "demo":
+        from titan_elastic.launch.demo import run_demo
+
+        return run_demo()
+    if options.command == "launch":
+        from titan_elastic.launch.job import plan_job
+
+        job = plan_job(settings, options.replicas, options.nproc_per_replica, options.fault, options.max_restarts)
+        from titan_elastic.launch.launcher import Launcher
+
+        return Launcher(job).run()
+    if options.command == "lighthouse":
+        from titan_elastic.launch.lighthouse import serve
+
+        serve(options.bind, options.heartbeat_timeout_ms)
+        return 0
+    if options.command == "config":
+        resolved = resolve(load_settings(settings), None, lambda text: print(f"warning: {text}", file=sys.stderr))
+        print(json.dumps(resolved.to_dict(), indent=2))
+        return 0
+    if not options.run_dir.is_dir():
+        raise BadInput(f"{options.run_dir} is no folder. RUN_DIR is the run's job.dump_folder")
+    from titan_elastic.history.verify import examine
+
+    _, verdict = examine(options.run_dir)
+    print("\n".join(verdict.lines()))
+    return verdict.code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options, rest = parser.parse_known_args(argv)
+    if rest and options.command not in ("launch", "config"):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        return _run(options, rest)
+    except BadInput as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

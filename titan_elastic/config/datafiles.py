@@ -1,0 +1,97 @@
+"""Which files `training.dataset_path` names, and how a line of one becomes text."""
+
+import glob
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from titan_elastic.config.errors import BadInput
+
+Format = Literal["json", "parquet", "text"]
+_FORMATS: dict[str, Format] = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".txt": "text",
+    ".text": "text",
+}
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def format_of(path: str | Path) -> Format:
+    suffix = Path(path).suffix.lower()
+    if suffix not in _FORMATS:
+        raise BadInput(f"Cannot tell the format of the data file {path}. Its name should end in {', '.join(_FORMATS)}")
+    return _FORMATS[suffix]
+
+
+def find_files(dataset_path: str) -> list[Path]:
+    """The data files in a fixed order, each readable and with a sound first sample."""
+    if is_url(dataset_path):
+        raise BadInput(f"training.dataset_path = {dataset_path!r} is a URL, which needs dataloader.streaming = true")
+    path = Path(dataset_path).expanduser()
+    if path.is_dir():
+        visible = (p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts))
+        files = [p for p in visible if p.suffix.lower() in _FORMATS and not p.is_dir()]
+    elif path.exists():
+        files = [path]
+    else:
+        files = [Path(p) for p in glob.glob(str(path), recursive=True) if not Path(p).is_dir()]
+    if not files:
+        raise BadInput(f"training.dataset_path = {dataset_path!r} matches no JSONL, Parquet or text file")
+    for file in files:
+        if format_of(file) != "parquet":
+            first = next(lines(file), None)
+            if first is None:
+                raise BadInput(f"The data file {file} is empty")
+            parse_line(file, first[0], first[2])
+    return sorted(files)
+
+
+def lines(file: Path) -> Iterator[tuple[int, int, bytes]]:
+    """The number, offset and bytes of each line that is not blank."""
+    offset = 0
+    try:
+        with file.open("rb") as stream:
+            for number, line in enumerate(stream, 1):
+                if line.removeprefix(b"\xef\xbb\xbf").strip():
+                    yield number, offset, line
+                offset += len(line)
+    except OSError as error:
+        raise BadInput(f"Cannot read the data file {file}: {error.strerror}") from None
+
+
+def parse_line(file: Path, number: int, line: bytes) -> str:
+    where = f"{file}, line {number}"
+    try:
+        text = line.decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise BadInput(f"{where}: not UTF-8 text") from None
+    if "\0" in text:
+        raise BadInput(f"{where}: holds a NUL byte. Save the file as UTF-8")
+    if format_of(file) == "text":
+        return text
+    try:
+        row = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "nested too deeply")
+        raise BadInput(f"{where}: not valid JSON ({reason}). JSONL has one object on each line") from None
+    if not isinstance(row, dict) or "text" not in row:
+        found = f" (it has {', '.join(row) or 'none'})" if isinstance(row, dict) else ""
+        raise BadInput(f'{where}: no "text" field{found}')
+    return checked_text(row["text"], where)
+
+
+def checked_text(value: object, where: str) -> str:
+    if not isinstance(value, str):
+        raise BadInput(f'{where}: the "text" field is {value!r:.40}, and should be a string')
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise BadInput(f'{where}: the "text" field holds half of a surrogate pair') from None
+    return value

@@ -1,0 +1,50 @@
+"""What torchrun, the launcher and the user's shell tell a process."""
+
+import os
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from titan_elastic.config.errors import BadInput
+
+LIGHTHOUSE = "TORCHFT_LIGHTHOUSE"
+SECRET = "TITAN_ELASTIC_SECRET"
+START_TIME = "TITAN_ELASTIC_START_TIME"
+# From the launcher to its workers. Not for users.
+RESTARTS = "_TITAN_ELASTIC_RESTARTS"
+FAULTS = "_TITAN_ELASTIC_FAULTS"
+LAUNCH_FOLDER = "_TITAN_ELASTIC_LAUNCH_FOLDER"
+
+
+def number(name: str, environ: Mapping[str, str] = os.environ) -> float | None:
+    if not environ.get(name):
+        return None
+    try:
+        return float(environ[name])
+    except ValueError:
+        raise BadInput(f"The environment variable {name} is {environ[name]!r}, and should be a number") from None
+
+
+def is_restart() -> bool:
+    """Whether this process replaces one that failed inside the same allocation."""
+    return bool(number(RESTARTS) or number("TORCHELASTIC_RESTART_COUNT"))
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and port of `HOST:PORT` or `http://HOST:PORT`. Raises ValueError."""
+    parts = urlsplit(address if "://" in address else f"http://{address}")
+    if parts.scheme != "http" or not parts.hostname or parts.port is None:
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return parts.hostname, parts.port
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def lighthouse_address(environ: Mapping[str, str] = os.environ) -> str | None:
+    if not (address := environ.get(LIGHTHOUSE, "").strip()):
+        return None
+    try:
+        return join_address(*split_address(address))
+    except ValueError:
+        raise BadInput(f"{LIGHTHOUSE} is {address!r}, and should look like http://HOST:29510") from None

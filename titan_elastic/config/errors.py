@@ -1,0 +1,12 @@
+"""The error for input that trying again cannot mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BadInput(Exception):
+    """Shown as one message with no traceback, and exit code 2."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]

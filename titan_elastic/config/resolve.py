@@ -1,0 +1,187 @@
+"""Checks across settings, and the values that follow from the others."""
+
+from collections.abc import Callable
+from typing import Any
+
+from titan_elastic.config import environment
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.schema import Settings
+
+STOCK_HEARTBEAT_TIMEOUT_MS = 5000
+
+
+def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) -> Settings:
+    """Refuse what cannot work, and fill in what was left to derive. `ranks` is a replica's, where it is known."""
+    _check_group(settings)
+    _check_exits(settings)
+    settings = _with_timeouts(settings)
+    if ranks is not None:
+        settings = _with_shard_degree(settings, ranks)
+    return _with_global_batch(settings, warn)
+
+
+def with_lighthouse(settings: Settings, lighthouse: str | None) -> Settings:
+    """A replica with no lighthouse must be the whole group, or replicas would train apart."""
+    ft = settings.fault_tolerance
+    if not ft.enable or lighthouse:
+        return settings
+    if ft.replica_id > 0 or ft.group_size > 1 or ft.min_replica_size > 1:
+        raise BadInput(
+            f"Replica {ft.replica_id} is one of several, and {environment.LIGHTHOUSE} names no lighthouse. Start one "
+            f"with `titan-elastic lighthouse` and set {environment.LIGHTHOUSE}=http://HOST:PORT, "
+            "or use `titan-elastic launch`"
+        )
+    return settings.replace("fault_tolerance", group_size=1)
+
+
+def continues(settings: Settings) -> bool:
+    """Whether this launch takes up what the run folder holds."""
+    return (
+        settings.resilience.auto_continue_train
+        or settings.fault_tolerance.enable
+        or settings.checkpoint.load_step is not None
+        or environment.is_restart()
+    )
+
+
+def group_size(settings: Settings) -> int:
+    """The number of replicas; 0 where it is unknown."""
+    return settings.fault_tolerance.group_size if settings.fault_tolerance.enable else 1
+
+
+def data_ranks(settings: Settings) -> int:
+    """The ranks of one replica that read different data."""
+    parallelism = settings.parallelism
+    return parallelism.data_parallel_replicate_degree * max(parallelism.data_parallel_shard_degree, 1)
+
+
+def accumulation(settings: Settings) -> int:
+    """Forward passes that a rank makes for its replica's share of a step."""
+    return max(settings.training.global_batch_size // _smallest_batch(settings), 1)
+
+
+def shared_settings(settings: Settings) -> dict[str, Any]:
+    """The settings on which all replicas of a job must agree. Paths may differ from host to host."""
+    values = {f"{name}.{key}": value for name, section in settings.to_dict().items() for key, value in section.items()}
+    sections = ("model.", "optimizer.", "lr_scheduler.", "ema.", "training.", "parallelism.")
+    also = {
+        "dataloader": ("shuffle", "seed", "repeat", "streaming"),
+        "fault_tolerance": ("process_group", "group_size", "min_replica_size", "global_batch", "digest_interval"),
+        "checkpoint": ("enable", "interval"),
+        "resilience": ("disable_last_saving",),
+    }
+    names = [name for name in values if name.startswith(sections) and not name.endswith(("_path", "gc_freq"))]
+    names += [f"{section}.{key}" for section, keys in also.items() for key in keys]
+    return {name: values[name] for name in names}
+
+
+def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """Which settings differ, as `key is 1 here and 2 there`."""
+    differing = sorted(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key))
+    return "; ".join(f"{key} is {ours.get(key)!r} here and {theirs.get(key)!r} there" for key in differing)
+
+
+def _check_group(settings: Settings) -> None:
+    ft = settings.fault_tolerance
+    if ft.group_size and ft.replica_id >= ft.group_size:
+        raise BadInput(
+            f"fault_tolerance.replica_id is {ft.replica_id}, outside a group of fault_tolerance.group_size = "
+            f"{ft.group_size}. The ids run from 0 to {ft.group_size - 1}"
+        )
+    if ft.group_size and ft.min_replica_size > ft.group_size:
+        raise BadInput(
+            f"fault_tolerance.min_replica_size is {ft.min_replica_size}, above fault_tolerance.group_size = "
+            f"{ft.group_size}, so no step could ever be taken"
+        )
+    if not ft.enable and ft.replica_id:
+        raise BadInput(
+            f"fault_tolerance.replica_id is {ft.replica_id} but fault_tolerance.enable is false, so this replica "
+            "would train apart from the others"
+        )
+
+
+def _check_exits(settings: Settings) -> None:
+    resilience, checkpoint = settings.resilience, settings.checkpoint
+    if resilience.exit_signals and not resilience.exit_signal_handler:
+        raise BadInput("resilience.exit_signals needs resilience.exit_signal_handler = true")
+    if checkpoint.enable:
+        return
+    for key in ("exit_signal_handler", "exit_duration_in_mins", "exit_interval", "adlr_autoresume"):
+        if getattr(resilience, key):
+            raise BadInput(
+                f"resilience.{key} saves before it exits, and checkpoint.enable is false. "
+                f"Turn checkpoints on, or resilience.{key} off"
+            )
+    if checkpoint.initial_load_path or checkpoint.load_step not in (None, -1):
+        key = "initial_load_path" if checkpoint.initial_load_path else "load_step"
+        raise BadInput(f"checkpoint.{key} needs checkpoint.enable = true")
+
+
+def _with_timeouts(settings: Settings) -> Settings:
+    ft = settings.fault_tolerance
+    timeout_ms = ft.timeout_ms or ft.process_group_timeout_ms
+    heartbeat_ms = ft.heartbeat_timeout_ms or STOCK_HEARTBEAT_TIMEOUT_MS
+    if ft.enable:
+        inside = settings.comm.train_timeout_seconds
+        for key, value in (("process_group_timeout_ms", ft.process_group_timeout_ms), ("timeout_ms", timeout_ms)):
+            if value >= inside * 1000:
+                raise BadInput(
+                    f"fault_tolerance.{key} ({value} ms) must be below comm.train_timeout_seconds ({inside} s), "
+                    "or a replica's own ranks give up while one of them waits for a peer"
+                )
+        if heartbeat_ms >= ft.quorum_timeout_seconds * 1000:
+            raise BadInput(
+                f"fault_tolerance.quorum_timeout_seconds ({ft.quorum_timeout_seconds:g} s) must be above "
+                f"fault_tolerance.heartbeat_timeout_ms ({heartbeat_ms} ms), or the survivors of a crash give up "
+                "before the lighthouse notices it"
+            )
+    return settings.replace("fault_tolerance", timeout_ms=timeout_ms, heartbeat_timeout_ms=heartbeat_ms)
+
+
+def _with_shard_degree(settings: Settings, ranks: int) -> Settings:
+    p = settings.parallelism
+    others = p.data_parallel_replicate_degree * p.tensor_parallel_degree * p.pipeline_parallel_degree
+    shard = max(ranks // others, 1) if p.data_parallel_shard_degree == -1 else p.data_parallel_shard_degree
+    if shard * others != ranks:
+        raise BadInput(
+            f"The parallelism degrees (replicate {p.data_parallel_replicate_degree} x shard {shard} x tensor "
+            f"{p.tensor_parallel_degree} x pipeline {p.pipeline_parallel_degree}) make {shard * others} ranks, "
+            f"and a replica has {ranks}"
+        )
+    return settings.replace("parallelism", data_parallel_shard_degree=shard)
+
+
+def _smallest_batch(settings: Settings) -> int:
+    return settings.training.local_batch_size * data_ranks(settings) * max(group_size(settings), 1)
+
+
+def _with_global_batch(settings: Settings, warn: Callable[[str], None]) -> Settings:
+    training, parallelism = settings.training, settings.parallelism
+    if parallelism.pipeline_parallel_degree > 1 and training.local_batch_size % (
+        size := parallelism.pipeline_parallel_microbatch_size
+    ):
+        raise BadInput(
+            f"parallelism.pipeline_parallel_microbatch_size ({size}) must divide training.local_batch_size "
+            f"({training.local_batch_size})"
+        )
+    wanted = training.global_batch_size
+    if not group_size(settings) and (wanted > 0 or settings.fault_tolerance.global_batch == "fixed"):
+        key = "training.global_batch_size" if wanted > 0 else 'fault_tolerance.global_batch = "fixed"'
+        raise BadInput(f"{key} covers all replicas, so it needs their number. Set fault_tolerance.group_size")
+    unit = _smallest_batch(settings)
+    if wanted < 0 or wanted % unit == 0:
+        return settings
+    below = wanted - wanted % unit
+    problem = (
+        f"training.global_batch_size = {wanted} is no multiple of {unit} (local_batch_size "
+        f"{training.local_batch_size} x {data_ranks(settings)} data ranks x {group_size(settings)} replicas)"
+    )
+    if not below:
+        raise BadInput(f"{problem}. The smallest size that works is {unit}")
+    if not settings.resilience.decrease_batch_size_if_needed:
+        raise BadInput(
+            f"{problem}. The nearest sizes that work are {below} and {below + unit}; "
+            "resilience.decrease_batch_size_if_needed rounds down"
+        )
+    warn(f"{problem}: decreased from {wanted} to {below}")
+    return settings.replace("training", global_batch_size=below)

@@ -1,0 +1,313 @@
+"""Every setting, with its type, default and meaning. docs/settings.md is generated from this file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from titan_elastic.config.errors import nearest
+from titan_elastic.config.models import FLAVORS
+
+Count = Annotated[int, Field(ge=1)]
+Index = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Seconds = Annotated[float, Field(gt=0, le=1e7)]
+Milliseconds = Annotated[int, Field(ge=1, le=10**10)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The name under which TorchTitan looks for a printable form."""
+        return self.model_dump(mode="json")
+
+
+class Job(Section):
+    dump_folder: Text = "./outputs"
+    """The run folder. All replicas of a job share it."""
+    description: str = ""
+    """A line for the log."""
+    print_config: bool = False
+    """Log the TorchTitan config that the settings became."""
+
+
+class Model(Section):
+    name: str = "llama3"
+    """`llama3` or `qwen3`."""
+    flavor: str = "debugmodel"
+    """One of TorchTitan's dense sizes of that model, such as `8B`."""
+    hf_assets_path: Text | None = None
+    """A folder with a Hugging Face tokenizer. Unset, the tokens are bytes."""
+
+    @model_validator(mode="after")
+    def _exists(self) -> Self:
+        if self.name not in FLAVORS:
+            raise ValueError(f"model.name = {self.name!r} is unknown. The models are {', '.join(FLAVORS)}")
+        if self.flavor not in (flavors := FLAVORS[self.name]):
+            raise ValueError(
+                f"model.flavor = {self.flavor!r} is unknown. Did you mean {nearest(self.flavor, flavors)!r}? "
+                f"{self.name} has {', '.join(flavors)}"
+            )
+        return self
+
+
+class Optimizer(Section):
+    name: Literal["AdamW", "Adam"] = "AdamW"
+    """The optimizer."""
+    lr: NonNegative = 8e-4
+    """Peak learning rate."""
+    beta1: Decay = 0.9
+    """Decay of the first moment."""
+    beta2: Decay = 0.95
+    """Decay of the second moment."""
+    eps: Positive = 1e-8
+    """Added to the denominator."""
+    weight_decay: NonNegative = 0.1
+    """Weight decay."""
+
+
+class LrScheduler(Section):
+    warmup_steps: Index = 200
+    """Steps of linear warm-up."""
+    total_steps: Count | None = None
+    """Length of the schedule. Unset, `training.steps`."""
+    decay_ratio: Fraction | None = None
+    """Share of the schedule spent decaying. Unset, all of it after the warm-up."""
+    decay_type: Literal["linear", "sqrt", "cosine"] = "linear"
+    """Shape of the decay."""
+    min_lr_factor: Fraction = 0.0
+    """Final learning rate, as a share of the peak."""
+
+
+class Ema(Section):
+    decays: list[Decay] = []
+    """Keep a moving average of the weights for each of these decays."""
+    start_step: Index = 0
+    """Averaging begins after this step."""
+    update_every_n_steps: Count = 1
+    """Steps between updates of the averages."""
+
+
+class Training(Section):
+    dataset: Text = "pydoc"
+    """`pydoc` (the Python documentation, built in) or `c4` (streamed from Hugging Face)."""
+    dataset_path: Text | None = None
+    """The data, in place of `dataset`: a JSONL, Parquet or text file, a folder, or a glob."""
+    local_batch_size: Count = 8
+    """Sequences in one forward pass of one rank."""
+    global_batch_size: Annotated[int, Field(ge=-1)] = -1
+    """Sequences in a step, over all `group_size` replicas. -1: one forward pass on each rank."""
+    seq_len: Count = 2048
+    """Tokens in a sequence."""
+    max_norm: Positive = 1.0
+    """Gradients are clipped to this norm."""
+    steps: Count = 10000
+    """Optimizer steps to train for."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Type of the weights and the optimizer state."""
+    mixed_precision_param: Literal["float32", "bfloat16"] = "bfloat16"
+    """Type of the forward and backward pass."""
+    mixed_precision_reduce: Literal["float32", "bfloat16"] = "float32"
+    """Type of the gradient reduction inside a replica. Between replicas it is float32."""
+    gc_freq: Count = 50
+    """Steps between Python garbage collections."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if self.dataset_path is None and self.dataset not in ("pydoc", "c4"):
+            raise ValueError(
+                f"training.dataset = {self.dataset!r} is unknown. Use 'pydoc' or 'c4', or set training.dataset_path"
+            )
+        if self.global_batch_size == 0:
+            raise ValueError("training.global_batch_size must be positive, or -1 for one forward pass on each rank")
+        return self
+
+
+class Dataloader(Section):
+    shuffle: bool = True
+    """Read the samples in a random order."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
+    """Seed of that order."""
+    repeat: bool = True
+    """Start another epoch when the data ends. Off, the job ends with the data."""
+    streaming: bool = False
+    """Read `training.dataset_path` front to back, with no index. The path may then be a URL."""
+    retry_timeout_seconds: Seconds = 300
+    """How long a source that dropped out is tried again."""
+    allow_repeated_data: bool = False
+    """Consent to start the data again when a checkpoint's positions do not fit the data settings."""
+
+
+class Parallelism(Section):
+    data_parallel_replicate_degree: Count = 1
+    """TorchTitan's own replication, inside one replica."""
+    data_parallel_shard_degree: Annotated[int, Field(ge=-1)] = -1
+    """FSDP degree. -1: the ranks that the other degrees leave."""
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
+    """FSDP's trade of memory for traffic."""
+    tensor_parallel_degree: Count = 1
+    """Tensor parallel degree."""
+    pipeline_parallel_degree: Count = 1
+    """Pipeline parallel degree."""
+    pipeline_parallel_schedule: Literal["1F1B", "GPipe", "Interleaved1F1B"] = "1F1B"
+    """Pipeline schedule."""
+    pipeline_parallel_microbatch_size: Count = 1
+    """Sequences in a pipeline microbatch."""
+
+
+class Metrics(Section):
+    log_freq: Count = 10
+    """Steps between TorchTitan's log lines. The history has every step."""
+    disable_color_printing: bool = False
+    """Log without colours."""
+    enable_tensorboard: bool = False
+    """Write TensorBoard files, one series for each replica."""
+    save_tb_folder: Text = "tb"
+    """Their folder, inside the run folder."""
+
+
+class Debug(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """Seed of the initial weights. Unset, the replicas take those of the first."""
+    deterministic: bool = False
+    """Use deterministic kernels only."""
+
+
+class Comm(Section):
+    init_timeout_seconds: Annotated[int, Field(ge=1, le=10**7)] = 300
+    """Deadline of collectives inside a replica, up to the end of this process's first step."""
+    train_timeout_seconds: Annotated[int, Field(ge=1, le=10**7)] = 100
+    """The same, afterwards."""
+
+
+class FaultTolerance(Section):
+    enable: bool = False
+    """Train as one of several replicas."""
+    process_group: Literal["gloo", "nccl"] = "gloo"
+    """Backend between replicas."""
+    process_group_timeout_ms: Milliseconds = 10000
+    """Deadline of a collective between replicas. `timeout = "10s"` is the same setting, with a unit."""
+    timeout_ms: Milliseconds | None = None
+    """Deadline of the Manager's calls, and of connecting a new set of members. Unset, `process_group_timeout_ms`."""
+    replica_id: Index = 0
+    """This replica."""
+    group_size: Index = 0
+    """Number of replicas. 0: from the launcher. Where nothing tells, any id may join and reads all the data."""
+    min_replica_size: Count = 1
+    """Fewest members of a step. Below it the job waits."""
+    global_batch: Literal["elastic", "fixed"] = "elastic"
+    """`elastic`: the batch shrinks while a replica is away. `fixed`: the others take over its share."""
+    digest_interval: Count = 100
+    """Steps between checks that all members hold the same state."""
+    start_timeout_seconds: Annotated[float, Field(ge=0, le=1e7)] = 60
+    """How long the first step waits for the whole group."""
+    quorum_timeout_seconds: Seconds = 900
+    """How long a replica waits for the lighthouse, or for enough members, before it saves and exits."""
+    heal_timeout_seconds: Seconds = 600
+    """Deadline of one heal."""
+    heartbeat_timeout_ms: Annotated[int, Field(ge=100, le=10**7)] | None = None
+    """The lighthouse's heartbeat timeout. Unset: 400 under the launcher, else torchft's 5000."""
+    advertise_address: Text | None = None
+    """The address at which peers reach this host. Unset, the one that leads to the lighthouse."""
+
+
+class Checkpoint(Section):
+    enable: bool = False
+    """Save checkpoints, and resume from them."""
+    folder: Text = "checkpoint"
+    """A path (a relative one is inside the run folder), or an `s3://` URL."""
+    interval: Count | Literal["auto"] = 500
+    """Steps between checkpoints. `auto`: the Young/Daly optimum."""
+    mtbf_hours: Positive = 24
+    """For `auto`: the mean time between whole-job failures, until the history says better."""
+    keep_latest_k: Index = 10
+    """Checkpoints to keep. 0 keeps all."""
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
+    """`async`: training waits only for a copy in host memory. `async_with_pinned_mem` pins that memory on a GPU."""
+    load_step: Annotated[int, Field(ge=-1)] | None = None
+    """Resume from this step, once. -1: the newest."""
+    initial_load_path: Text | None = None
+    """A DCP checkpoint to start from when this run has none of its own."""
+    initial_load_model_only: bool = True
+    """Take only the weights from `initial_load_path`. Off, take its whole state."""
+    last_save_model_only: bool = False
+    """The checkpoint of step `training.steps` holds only the weights."""
+    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Type of the weights in that checkpoint."""
+    timeout_seconds: Seconds = 1800
+    """Deadline of one save or load."""
+    retry_timeout_seconds: Annotated[float, Field(ge=0, le=1e7)] = 60
+    """How long a load, or the save before an exit, is tried again while the storage fails."""
+
+
+class Resilience(Section):
+    exit_signal_handler: bool = False
+    """On SIGTERM: finish the step, save, exit."""
+    exit_signals: list[str] = []
+    """More signals that do the same, such as `SIGUSR1`."""
+    shutdown_timeout_seconds: Count | None = None
+    """Time from a signal to SIGKILL. Unset, the launcher fits it to a save, and torchrun alone gives 30."""
+    exit_duration_in_mins: Positive | None = None
+    """Save and exit within this time of the allocation's start."""
+    exit_interval: Count | None = None
+    """Save and exit at a step that is a multiple of this."""
+    adlr_autoresume: bool = False
+    """Ask the cluster's AutoResume hook whether to stop and resume."""
+    adlr_autoresume_interval: Count = 1000
+    """Steps between those questions."""
+    auto_continue_train: bool = False
+    """Continue from the newest checkpoint. Off, a launch that finds checkpoints stops."""
+    disable_last_saving: bool = False
+    """Skip the checkpoint of step `training.steps`. Early exits still save."""
+    decrease_batch_size_if_needed: bool = False
+    """Round `training.global_batch_size` down to what the ranks can divide."""
+
+    @field_validator("exit_signals")
+    @classmethod
+    def _catchable(cls, names: list[str]) -> list[str]:
+        usable = [f"SIG{name}" for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU", "URG")]
+        names = ["SIG" + name.upper().removeprefix("SIG") for name in names]
+        for name in names:
+            if name not in usable:
+                raise ValueError(f"resilience.exit_signals cannot hold {name}. Choose from {', '.join(usable)}")
+        return names
+
+
+class History(Section):
+    rotate_mb: Positive = 64
+    """A process's history file is compressed, and a new one begun, at this size."""
+    rank_interval: Count = 1
+    """Ranks above 0 record only digest steps and every Nth step. Above 1, `verify` cannot check their data."""
+
+
+class Settings(Section):
+    job: Job = Field(default_factory=Job)
+    model: Model = Field(default_factory=Model)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    lr_scheduler: LrScheduler = Field(default_factory=LrScheduler)
+    ema: Ema = Field(default_factory=Ema)
+    training: Training = Field(default_factory=Training)
+    dataloader: Dataloader = Field(default_factory=Dataloader)
+    parallelism: Parallelism = Field(default_factory=Parallelism)
+    metrics: Metrics = Field(default_factory=Metrics)
+    debug: Debug = Field(default_factory=Debug)
+    comm: Comm = Field(default_factory=Comm)
+    fault_tolerance: FaultTolerance = Field(default_factory=FaultTolerance)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    resilience: Resilience = Field(default_factory=Resilience)
+    history: History = Field(default_factory=History)
+
+    def replace(self, section: str, **values: Any) -> Self:
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+
+def keys() -> dict[str, Any]:
+    """Every `section.key`, with its pydantic field."""
+    sections: dict[str, Any] = {name: field.annotation for name, field in Settings.model_fields.items()}
+    return {f"{name}.{key}": field for name, cls in sections.items() for key, field in cls.model_fields.items()}

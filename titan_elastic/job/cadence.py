@@ -1,0 +1,53 @@
+"""What follows from the measured time of a save."""
+
+import time
+
+from titan_elastic.config import environment
+from titan_elastic.history import events
+from titan_elastic.history.failures import Lifetime, lifetime
+from titan_elastic.job.process import Process
+from titan_elastic.policy import exits, saves
+
+
+class Cadence:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._lifetime: Lifetime | None = None
+        self._lifetime_read = 0.0
+        self._warned = False
+
+    def after_save(self, step: int, blocked_seconds: float, seconds: float) -> int:
+        """The steps until the next save, where the interval is `auto`; else 0."""
+        self._check_grace(seconds)
+        process, settings = self._process, self._process.settings.checkpoint
+        if settings.interval != "auto" or not (step_seconds := process.stops.step_seconds):
+            return 0
+        if self._lifetime is None:  # Once: no whole-job failure can pass while this process holds the state.
+            self._lifetime, self._lifetime_read = lifetime(process.folder.path), time.monotonic()
+        trained = self._lifetime.seconds + time.monotonic() - self._lifetime_read
+        mtbf = saves.mean_time_between_failures(settings.mtbf_hours * 3600, trained, self._lifetime.failures)
+        steps = saves.optimal_steps(blocked_seconds, seconds, step_seconds, mtbf)
+        process.history.emit(
+            events.CHECKPOINT_INTERVAL,
+            step=step,
+            steps=steps,
+            save_seconds=round(blocked_seconds, 4),
+            step_seconds=round(step_seconds, 4),
+            mtbf_seconds=round(mtbf, 1),
+            failures=self._lifetime.failures,
+        )
+        return steps
+
+    def _check_grace(self, save_seconds: float) -> None:
+        resilience = self._process.settings.resilience
+        grace = resilience.shutdown_timeout_seconds or environment.number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+        grace = grace or exits.TORCHRUN_GRACE_SECONDS
+        needed = exits.seconds_to_exit(self._process.stops.step_seconds, save_seconds)
+        if resilience.exit_signal_handler and needed > grace and not self._warned:
+            self._warned = True
+            self._process.history.emit(
+                events.RUN_WARNING,
+                message=f"A step, a save ({save_seconds:.1f} s) and the exit need about {needed:.0f} s, and SIGKILL "
+                f"follows a signal after {grace:g} s. Raise torchrun's --shutdown-timeout and the scheduler's grace "
+                "period, and give the new time in resilience.shutdown_timeout_seconds",
+            )

@@ -1,0 +1,144 @@
+"""Each rank's one port for its peers. Both sides prove that they hold the job's secret before anything else is said.
+
+Server: a nonce. Client: a nonce, the request's length, the request as JSON, and its HMAC. Server: its own HMAC.
+What follows depends on the request's `op`.
+"""
+
+import contextlib
+import hmac
+import json
+import logging
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from titan_elastic.config.environment import join_address, split_address
+
+logger = logging.getLogger(__name__)
+
+Handler = Callable[[socket.socket, dict[str, Any]], None]
+_NONCE = 16
+_MAC = 32
+_LARGEST_REQUEST = 4096
+_LARGEST_MESSAGE = 1 << 28
+_MOST_STRANGERS = 256
+_GREETING_SECONDS = 10.0
+
+
+def receive(connection: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        if not (chunk := connection.recv(min(size - len(data), 1 << 20))):
+            raise ConnectionError("the peer closed the connection")
+        data += chunk
+    return bytes(data)
+
+
+def send_json(connection: socket.socket, message: Any) -> None:
+    data = json.dumps(message).encode()
+    connection.sendall(struct.pack("!I", len(data)) + data)
+
+
+def receive_json(connection: socket.socket) -> Any:
+    (size,) = struct.unpack("!I", receive(connection, 4))
+    if size > _LARGEST_MESSAGE:
+        raise ConnectionError(f"the peer announced a message of {size} bytes")
+    return json.loads(receive(connection, size))
+
+
+def listen(host: str) -> socket.socket:
+    family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
+    return socket.create_server((host, 0), family=family, backlog=1024)
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Unlike `close`, this wakes a thread that is blocked on the socket."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _mac(secret: bytes, *parts: bytes) -> bytes:
+    return hmac.digest(secret, b"".join(parts), "sha256")
+
+
+def knock(address: str, secret: bytes, request: dict[str, Any], timeout: float) -> socket.socket:
+    """An authenticated connection, on which the request has been made. Raises OSError."""
+    connection = socket.create_connection(split_address(address), timeout)
+    try:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        theirs, ours, body = receive(connection, _NONCE), secrets.token_bytes(_NONCE), json.dumps(request).encode()
+        connection.sendall(ours + struct.pack("!I", len(body)) + body + _mac(secret, b"client", theirs, ours, body))
+        if not hmac.compare_digest(receive(connection, _MAC), _mac(secret, b"server", theirs, ours)):
+            raise ConnectionError(f"{address} does not hold the job's secret")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+class Door:
+    def __init__(self, host: str, secret: bytes) -> None:
+        self.host = host
+        self.secret = secret
+        self.handlers: dict[str, Handler] = {}
+        self._listener = listen(host)
+        self.address = join_address(host, self._listener.getsockname()[1])
+        self._strangers: dict[socket.socket, None] = {}
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._accept, name="door", daemon=True).start()
+
+    def ask(self, address: str, request: dict[str, Any], timeout: float) -> Any:
+        with knock(address, self.secret, request, timeout) as connection:
+            return receive_json(connection)
+
+    def close(self) -> None:
+        self._closed.set()
+        hang_up(self._listener)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                self._closed.wait(0.05)
+                continue
+            with self._lock:
+                # Idle strangers make way, so that they can neither use up threads nor keep peers out.
+                if len(self._strangers) >= _MOST_STRANGERS:
+                    oldest = next(iter(self._strangers))
+                    del self._strangers[oldest]
+                    hang_up(oldest)
+                self._strangers[connection] = None
+            threading.Thread(target=self._serve, args=(connection,), name="door-guest", daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection:
+            try:
+                request = self._greet(connection)
+                self.handlers[request["op"]](connection, request)
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                logger.debug("A request at %s came to nothing: %r", self.address, error)
+
+    def _greet(self, connection: socket.socket) -> dict[str, Any]:
+        try:
+            connection.settimeout(_GREETING_SECONDS)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            ours = secrets.token_bytes(_NONCE)
+            connection.sendall(ours)
+            theirs = receive(connection, _NONCE)
+            (size,) = struct.unpack("!I", receive(connection, 4))
+            if size > _LARGEST_REQUEST:
+                raise ConnectionError("oversized request")
+            body = receive(connection, size)
+            if not hmac.compare_digest(receive(connection, _MAC), _mac(self.secret, b"client", ours, theirs, body)):
+                raise ConnectionError("wrong secret")
+        finally:
+            with self._lock:
+                self._strangers.pop(connection, None)
+        connection.sendall(_mac(self.secret, b"server", ours, theirs))
+        return dict(json.loads(body))

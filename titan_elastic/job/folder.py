@@ -1,0 +1,102 @@
+"""The small files in the run folder that make several processes one job."""
+
+import contextlib
+import json
+import os
+import secrets
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from titan_elastic.config import environment
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.resolve import shared_settings
+from titan_elastic.config.schema import Settings
+
+_SHORTEST_SECRET = 16
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader sees the old content or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_text(text)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def secret_from_environment() -> bytes | None:
+    secret = os.environb.get(environment.SECRET.encode())
+    if secret and len(secret) < _SHORTEST_SECRET:
+        raise BadInput(f"{environment.SECRET} must have at least {_SHORTEST_SECRET} characters")
+    return secret or None
+
+
+class RunFolder:
+    def __init__(self, settings: Settings) -> None:
+        self.path = Path(settings.job.dump_folder).expanduser().absolute()
+        self._settings = settings
+        self._finished = self.path / "job" / "finished.json"
+
+    def check_writable(self) -> None:
+        existing = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise BadInput(f"job.dump_folder is {self.path}, and {existing} is not a folder that can be written")
+
+    def job_id(self) -> str:
+        return self._first_written("id", lambda: uuid.uuid4().hex[:16], 0o644)
+
+    def secret(self) -> bytes:
+        if secret := secret_from_environment():
+            return secret
+        secret = self._first_written("secret", lambda: secrets.token_hex(32), 0o600).encode()
+        path = self.path / "job" / "secret"
+        if path.stat().st_mode & 0o007 or len(secret) < _SHORTEST_SECRET:
+            raise BadInput(
+                f"{path} is too short, or open to every user. Delete it while no replica runs, "
+                f"or set {environment.SECRET}"
+            )
+        return secret
+
+    def mark_finished(self, step: int) -> None:
+        with contextlib.suppress(OSError):
+            write_whole(self._finished, json.dumps({"step": step, **self._intent()}))
+
+    def unmark_finished(self) -> None:
+        self._finished.unlink(missing_ok=True)
+
+    def finished_at(self) -> int | None:
+        """The last step, if the run has already done what these settings ask for."""
+        try:
+            mark = json.loads(self._finished.read_text())
+        except (OSError, ValueError):
+            return None
+        intent = self._intent()
+        if intent["load_step"] not in (-1, mark["load_step"]):
+            return None
+        done = mark["step"] >= self._settings.training.steps or mark["settings"] == intent["settings"]
+        return int(mark["step"]) if done else None
+
+    def _intent(self) -> dict[str, object]:
+        load_step = self._settings.checkpoint.load_step
+        settings = shared_settings(self._settings) | {"training.dataset_path": self._settings.training.dataset_path}
+        return {"settings": settings, "load_step": -1 if load_step is None else load_step}
+
+    def _first_written(self, name: str, make: Callable[[], str], mode: int) -> str:
+        """Of several processes that start at once, one writes the value and all read it."""
+        path = self.path / "job" / name
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f".{name}.{uuid.uuid4().hex}")
+            try:
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+                    file.write(make())
+                    file.flush()
+                    os.fsync(file.fileno())
+                with contextlib.suppress(FileExistsError):
+                    os.link(draft, path)
+            finally:
+                draft.unlink(missing_ok=True)
+        return path.read_text().strip()

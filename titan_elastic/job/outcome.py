@@ -1,0 +1,63 @@
+"""How a replica ended, for whoever started it: torchrun flattens exit codes, so this goes in a file."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from titan_elastic.config import environment
+from titan_elastic.job.folder import write_whole
+from titan_elastic.policy.exits import Exit
+
+
+class Report(BaseModel):
+    why: Exit
+    job_over: bool = False
+
+
+class OutcomeFile:
+    """`RUN_DIR/outcome/replica-N` holds three lines: the outcome, the reason, and a message."""
+
+    def __init__(self, run_dir: Path, replica: int) -> None:
+        self._path = run_dir / "outcome" / f"replica-{replica}"
+        self._started = time.time()
+        self._begun = False
+
+    def begin(self) -> None:
+        """What stands if the replica is killed."""
+        self._begun = True
+        self._write(Exit(outcome="failed", reason="unknown", message="It is running, or was killed"))
+
+    def end(self, why: Exit) -> None:
+        # A process that never got in leaves the run folder alone: the file may be that of a live one with its id.
+        if why.code != 2 or (self._begun and why.reason != "refused"):
+            self._write(why)
+
+    def failed_since_start(self) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            outcome, reason = self._path.read_text().split("\n")[:2]
+            return outcome in ("failed", "fatal") and reason != "unknown" and self._path.stat().st_mtime > self._started
+        return False
+
+    def _write(self, why: Exit) -> None:
+        with contextlib.suppress(OSError):
+            write_whole(self._path, f"{why.outcome}\n{why.reason}\n{' '.join(why.message.split())}\n")
+
+
+def tell_launcher(replica: int, report: Report) -> None:
+    if folder := os.environ.get(environment.LAUNCH_FOLDER):
+        with contextlib.suppress(OSError):
+            if Path(folder).is_dir():
+                write_whole(Path(folder) / f"report-{replica}-{os.getpid()}", report.model_dump_json())
+
+
+def take_report(launch_folder: Path, replica: int) -> Report | None:
+    """The gravest of the ranks' reports. One rank's failure makes its siblings fail, or be interrupted."""
+    reports = []
+    for path in sorted(launch_folder.glob(f"report-{replica}-*"), key=lambda path: path.stat().st_mtime_ns):
+        reports.append(Report.model_validate_json(path.read_text()))
+        path.unlink()
+    gravity = ["fatal", "finished", "failed", "interrupted"]
+    return min(reports, key=lambda report: gravity.index(report.why.outcome), default=None)

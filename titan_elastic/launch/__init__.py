@@ -1,0 +1,1 @@
+"""Processes: the worker that torchrun starts, the local launcher, and the demo."""

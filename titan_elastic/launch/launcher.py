@@ -1,0 +1,215 @@
+"""Runs a lighthouse and a job's replicas on this machine, and starts again those that fail."""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from titan_elastic.config import environment
+from titan_elastic.history import events
+from titan_elastic.history.failures import lifetime
+from titan_elastic.history.reader import HistoryTail
+from titan_elastic.history.verify import examine
+from titan_elastic.history.writer import HistoryWriter
+from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.outcome import Report, take_report
+from titan_elastic.job.signals import exit_signals
+from titan_elastic.job.stops import allocation_start
+from titan_elastic.launch.child import Child
+from titan_elastic.launch.job import LocalJob
+from titan_elastic.launch.lighthouse import LocalLighthouse
+from titan_elastic.observe.progress import Progress
+from titan_elastic.observe.summary import summarize
+from titan_elastic.policy import exits
+from titan_elastic.policy.exits import Exit
+from titan_elastic.policy.restarts import Restarts
+
+_POLL_SECONDS = 0.05
+_WIND_DOWN_SECONDS = 15.0
+
+
+@dataclass
+class _Replica:
+    id: int
+    restarts: Restarts
+    child: Child | None = None
+    start_at: float | None = 0.0
+    planned_leave: bool = False
+    in_job: bool = False
+    step: int = 0
+    last: Exit | None = None
+
+
+class Launcher:
+    def __init__(self, job: LocalJob) -> None:
+        self._job = job
+        self._run_dir = RunFolder(job.settings).path
+        self._replicas = [_Replica(number, Restarts(job.max_restarts)) for number in range(len(job.hardware))]
+        self._history = HistoryWriter(self._run_dir, "launcher")
+        self._environ = os.environ | {environment.START_TIME: str(allocation_start())}
+        longest_save = lifetime(self._run_dir).longest_save
+        self._grace = job.settings.resilience.shutdown_timeout_seconds or exits.shutdown_timeout(longest_save)
+        self._signals: list[int] = []
+        self._ending: Exit | None = None
+        self._terminate_at: float | None = None
+        self._kill_at: float | None = None
+
+    def run(self) -> int:
+        began, console = time.time(), Console(highlight=False, markup=False)
+        for number in {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *exit_signals(self._job.settings.resilience)}:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda number, _: self._signals.append(number))
+        tail = HistoryTail(self._run_dir, skip_existing=True)
+        console.print(f"Run folder: {self._run_dir} (the replicas' own output is in logs/)", soft_wrap=True)
+        with contextlib.ExitStack() as stack:
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="titan-elastic-")))
+            lighthouse = self._start_lighthouse(stack)
+            stack.callback(self._kill_all)
+            progress = stack.enter_context(Progress(console, self._job.settings.training.steps))
+            running = True
+            while running:
+                self._follow(tail, progress)
+                running = self._tend()
+                if lighthouse and lighthouse.revive():
+                    self._history.emit(events.RUN_WARNING, message="The lighthouse died, and was started again")
+                time.sleep(_POLL_SECONDS)
+            self._follow(tail, progress)
+        tree, verdict = examine(self._run_dir)
+        why = self._outcome()
+        with contextlib.suppress(OSError):
+            if tree.commits:
+                console.print("\n" + "\n".join(summarize(tree, verdict, began)), soft_wrap=True)
+            if why.code:
+                print(f"error: {why.message or why.reason}", file=sys.stderr)
+        self.verdict = verdict
+        return why.code
+
+    def _start_lighthouse(self, stack: contextlib.ExitStack) -> LocalLighthouse | None:
+        ft = self._job.settings.fault_tolerance
+        if not ft.enable:
+            return None
+        assert ft.heartbeat_timeout_ms
+        lighthouse = LocalLighthouse(ft.heartbeat_timeout_ms, self._run_dir / "logs" / "lighthouse.log")
+        stack.callback(lighthouse.close)
+        self._environ[environment.LIGHTHOUSE] = f"http://{lighthouse.address}"
+        return lighthouse
+
+    def _follow(self, tail: HistoryTail, progress: Progress) -> None:
+        for event in tail.poll():
+            with contextlib.suppress(OSError):  # A terminal that has gone must not take the job with it.
+                progress.show(event)
+            if event.get("rank") == 0 and event.get("replica") in range(len(self._replicas)):
+                replica = self._replicas[event["replica"]]
+                replica.in_job |= event["event"] == events.REPLICA_STARTED
+                if event["event"] == events.STEP_COMMITTED:
+                    replica.step = max(replica.step, event["step"])
+
+    def _tend(self) -> bool:
+        """False once nothing runs, and nothing will."""
+        now = time.monotonic()
+        while self._signals:
+            self._on_signal(self._signals.pop(0), now)
+        for replica in self._replicas:
+            if replica.child and (code := replica.child.code) is not None:
+                self._on_exit(replica, code, now)
+        for replica in self._replicas:
+            if replica.start_at is not None and now >= replica.start_at and not self._ending:
+                replica.start_at = None
+                # One that was sent away comes back only to a job that goes on.
+                if not replica.planned_leave or any(other.child for other in self._replicas):
+                    self._start(replica)
+        if self._terminate_at is not None and now >= self._terminate_at:
+            self._terminate_at, self._kill_at = None, now + self._grace + 5
+            for replica in self._replicas:
+                if replica.child:
+                    replica.child.terminate()
+        if self._kill_at is not None and now >= self._kill_at:
+            self._kill_all()
+        return any(r.child or (r.start_at is not None and not self._ending) for r in self._replicas)
+
+    def _on_signal(self, number: int, now: float) -> None:
+        if self._kill_at is not None and number == signal.SIGINT:
+            self._kill_at = now
+            return
+        name = signal.Signals(number).name
+        saves = self._job.settings.resilience.exit_signal_handler
+        message = f"Received {name}" + (
+            "" if saves else ", and resilience.exit_signal_handler is off: nothing was saved"
+        )
+        self._history.emit(events.RUN_WARNING, message=f"{message}. Stopping the job; Ctrl-C again kills it")
+        self._end(Exit(outcome="interrupted" if saves else "failed", reason="signal", message=message), now)
+
+    def _end(self, why: Exit, terminate_at: float) -> None:
+        self._ending = self._ending or why
+        if self._kill_at is None:
+            self._terminate_at = min(terminate_at, self._terminate_at or terminate_at)
+
+    def _on_exit(self, replica: _Replica, code: int, now: float) -> None:
+        crash = Exit(outcome="failed", reason="killed", message=f"It died, and torchrun exited with {code}")
+        report = take_report(self._folder, replica.id) or Report(why=crash)
+        why = report.why
+        replica.child, replica.last = None, why if replica.in_job or not self._ending else None
+        replica.planned_leave = why.outcome == "interrupted"
+        if report.job_over or why.outcome in ("finished", "fatal"):
+            self._end(why, now + _WIND_DOWN_SECONDS if report.job_over else now)
+            for other in self._replicas:
+                if other.child and not other.in_job:  # It would take the job up again.
+                    other.child.kill()
+        if self._ending or (replica.planned_leave and why.reason != "signal"):
+            return
+        if (delay := replica.restarts.after_failure(replica.step)) is not None:
+            replica.start_at = now + max(delay, replica.planned_leave)
+            return
+        message = (
+            f"Replica {replica.id} is not started again, after --max-restarts {self._job.max_restarts}: "
+            f"{why.message}. See {self._log(replica)}"
+        )
+        self._history.emit(events.RUN_WARNING, message=message)
+        replica.last = why.model_copy(update={"message": message})
+        left = sum(bool(r.child or r.start_at is not None) for r in self._replicas)
+        if left < self._job.settings.fault_tolerance.min_replica_size:
+            self._end(replica.last, now)
+
+    def _start(self, replica: _Replica) -> None:
+        job = self._job
+        if replica.last:
+            reason = replica.last.message or replica.last.reason
+            self._history.emit(
+                events.REPLICA_RESTARTED, subject=replica.id, restarts=replica.restarts.total, reason=reason
+            )
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command += [f"--nproc-per-node={job.ranks}", f"--shutdown-timeout={self._grace}", "-m", "titan_elastic.train"]
+        command += [*job.arguments, f"--fault_tolerance.replica_id={replica.id}"]
+        command += [f"--resilience.shutdown_timeout_seconds={self._grace}"]
+        environ = self._environ | job.hardware[replica.id]
+        environ |= {
+            environment.RESTARTS: str(replica.restarts.total),
+            environment.FAULTS: " ".join(map(str, job.faults)),
+            environment.LAUNCH_FOLDER: str(self._folder),
+        }
+        if sys.platform == "linux":
+            environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        replica.child, replica.in_job = Child(command, environ, self._log(replica)), False
+
+    def _log(self, replica: _Replica) -> Path:
+        return self._run_dir / "logs" / f"replica-{replica.id}.log"
+
+    def _kill_all(self) -> None:
+        for replica in self._replicas:
+            if replica.child:
+                replica.child.kill()
+
+    def _outcome(self) -> Exit:
+        lasts = [replica.last for replica in self._replicas if replica.last]
+        if finished := next((why for why in lasts if why.outcome == "finished"), None):
+            return finished
+        # A stop that was asked for is clean only if the replicas managed it.
+        if self._ending and (self._ending.code or not lasts or any(why.code == 0 for why in lasts)):
+            return next((why for why in lasts if why.reason == "save_failed"), self._ending)
+        return min(lasts, key=lambda why: why.code)

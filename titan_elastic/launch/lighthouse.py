@@ -1,0 +1,61 @@
+"""`titan-elastic lighthouse`, and the launcher's handle on one."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+from titan_elastic.config import environment
+from titan_elastic.config.errors import BadInput
+from titan_elastic.launch.child import Child
+from titan_elastic.replication.lighthouse import Lighthouse
+
+
+def serve(bind: str, heartbeat_timeout_ms: int) -> None:
+    try:
+        bind = environment.join_address(*environment.split_address(bind))
+    except ValueError:
+        raise BadInput(f"--bind is {bind!r}, and should be HOST:PORT, such as 0.0.0.0:29510") from None
+    os.environ.setdefault("RUST_LOG", "warn")
+    stop = {signal.SIGTERM, signal.SIGINT}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop)  # Before the server's threads, which inherit it.
+    try:
+        lighthouse = Lighthouse(bind, heartbeat_timeout_ms)
+    except RuntimeError as error:
+        raise BadInput(f"The lighthouse cannot listen on {bind}: {error}") from None
+    print(f"{environment.LIGHTHOUSE}=http://{lighthouse.address}", flush=True)
+    signal.sigwait(stop)
+    lighthouse.close()
+
+
+class LocalLighthouse:
+    """On loopback, at one address however often it is started."""
+
+    def __init__(self, heartbeat_timeout_ms: int, log: Path) -> None:
+        # Held, though never listened on, so that no outgoing connection takes the port while the lighthouse is down.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.address = environment.join_address(*self._reservation.getsockname())
+        self._command = [sys.executable, "-m", "titan_elastic.cli", "lighthouse", "--bind", self.address]
+        self._command += ["--heartbeat-timeout-ms", str(heartbeat_timeout_ms)]
+        self._log = log
+        self._started = time.monotonic()
+        self._child = Child(self._command, dict(os.environ), log)
+
+    def revive(self) -> bool:
+        """Starts it again if it has died, at most once a second."""
+        if self._child.code is None or time.monotonic() < self._started + 1:
+            return False
+        self._started = time.monotonic()
+        self._child = Child(self._command, dict(os.environ), self._log)
+        return True
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._reservation.close()

@@ -1,0 +1,41 @@
+"""Checks of the files and services that the settings name. They need no torch, and write nothing."""
+
+import contextlib
+import os
+
+from titan_elastic.config import datafiles
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.resolve import continues
+from titan_elastic.config.schema import Settings
+from titan_elastic.job.autoresume import find_autoresume
+from titan_elastic.job.folder import RunFolder, secret_from_environment
+from titan_elastic.storage.shelf import Shelf, checkpoint_location
+from titan_elastic.storage.store import check_location
+
+
+def preflight(settings: Settings) -> None:
+    RunFolder(settings).check_writable()
+    secret_from_environment()
+    if (data := settings.training.dataset_path) and settings.dataloader.streaming and datafiles.is_url(data):
+        datafiles.format_of(data)
+    elif data:
+        datafiles.find_files(data)
+    if (assets := settings.model.hf_assets_path) and not os.path.isdir(assets):
+        raise BadInput(f"model.hf_assets_path = {assets!r} is no folder. Leave it out to use bytes as tokens")
+    if settings.resilience.adlr_autoresume:
+        find_autoresume()
+    if settings.checkpoint.enable:
+        _check_checkpoints(settings)
+
+
+def _check_checkpoints(settings: Settings) -> None:
+    location = checkpoint_location(settings)
+    check_location("checkpoint.folder", location)
+    check_location("checkpoint.initial_load_path", settings.checkpoint.initial_load_path or "")
+    if os.path.isfile(location):
+        raise BadInput(f"checkpoint.folder is {location}, which is a file")
+    if "://" not in location:  # An object store is asked later, where an outage can be waited out.
+        with contextlib.suppress(OSError):
+            shelf = Shelf(location)
+            if not continues(settings):
+                shelf.refuse_to_continue(shelf.survey())

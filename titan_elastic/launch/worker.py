@@ -1,0 +1,163 @@
+"""One rank, as torchrun starts it: from its arguments to its exit."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from titan_elastic.config import environment
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.load import load_settings
+from titan_elastic.config.resolve import continues, group_size, resolve, with_lighthouse
+from titan_elastic.config.schema import Settings
+from titan_elastic.history import events
+from titan_elastic.history.events import Event
+from titan_elastic.history.writer import HistoryWriter
+from titan_elastic.job.background import brief
+from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.outcome import OutcomeFile, Report, tell_launcher
+from titan_elastic.job.process import Process
+from titan_elastic.job.signals import Signals, die_with_parent, exit_signals
+from titan_elastic.job.stops import Stops, allocation_start
+from titan_elastic.launch.preflight import preflight
+from titan_elastic.observe.narration import narrate
+from titan_elastic.policy.exits import Exit, Stop, already_finished
+
+logger = logging.getLogger("titan_elastic")
+USAGE = "usage: torchrun [torchrun flags] -m titan_elastic.train --job.config_file FILE [--section.key VALUE]..."
+
+
+def main(argv: Sequence[str]) -> NoReturn:
+    if "--help" in argv or "-h" in argv:
+        print(f"{USAGE}\n\nThe settings are listed in docs/settings.md. `titan-elastic config` checks a file.")
+        sys.exit(0)
+    _complete_environment()
+    warnings: list[str] = []
+    try:
+        settings = with_lighthouse(load_settings(argv), environment.lighthouse_address())
+        settings = resolve(settings, int(os.environ["WORLD_SIZE"]), warnings.append)
+        worker = Worker(settings, warnings)
+    except BadInput as error:
+        if os.environ["LOCAL_RANK"] == "0":
+            print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    worker.run()
+
+
+def _complete_environment() -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # torchrun puts each worker in a session of its own. An orphan would keep its replica's id from a successor.
+        die_with_parent(os.getppid(), signal.SIGKILL)
+    if "RANK" not in os.environ:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            os.environ.update(
+                MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), RANK="0", WORLD_SIZE="1"
+            )
+    os.environ.setdefault("LOCAL_RANK", "0")
+    os.environ.setdefault("RUST_LOG", "warn")  # torchft logs several lines for each quorum.
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Else reading a local file calls home.
+
+
+def _import_trainer() -> Callable[[Settings, Callable[[str], Process]], None]:
+    """Takes many seconds, so it comes after every check."""
+    gc.disable()  # Imports make millions of objects and no garbage. TorchTitan collects by itself, between steps.
+    from titan_elastic.titan.run import train
+
+    gc.freeze()
+    return train
+
+
+class Worker:
+    def __init__(self, settings: Settings, warnings: list[str]) -> None:
+        self._settings = settings
+        self._warnings = warnings
+        self._replica = replica = settings.fault_tolerance.replica_id
+        self._rank = rank = int(os.environ["RANK"])
+        self._folder = RunFolder(settings)
+        self._outcome = OutcomeFile(self._folder.path, replica)
+        name = f"replica-{replica}-rank-{rank}"
+        self._history = HistoryWriter(
+            self._folder.path, name, settings.history.rotate_mb, replica=replica, rank=rank, step=0
+        )
+        self._history.listeners.append(self._log)
+        self._lineage: str | None = None
+        self._exiting = threading.Lock()
+        self._stops: Stops | None = None
+        self._started = allocation_start()
+        self._signals = Signals(exit_signals(settings.resilience), self._exit_unsettled)
+
+    def run(self) -> NoReturn:
+        try:
+            preflight(self._settings)
+            if continues(self._settings) and (step := self._folder.finished_at()) is not None:
+                raise Stop(already_finished(step), job_over=True)
+            _import_trainer()(self._settings, self._enter)
+            raise AssertionError("training ends by raising Stop")
+        except Stop as stop:
+            self._exit(Report(why=stop.why, job_over=stop.job_over))
+        except BadInput as error:
+            self._exit(Report(why=Exit(outcome="fatal", reason="bad_input", message=str(error))))
+        except KeyboardInterrupt:
+            self._exit(Report(why=Exit(outcome="failed", reason="signal", message="Received SIGINT")))
+        except Exception as error:
+            traceback.print_exc()
+            self._exit(Report(why=Exit(outcome="failed", reason="error", message=brief(error))))
+
+    def _enter(self, data: str) -> Process:
+        self._stops = Stops(self._settings.resilience, self._signals, self._started)
+        process = Process(self._settings, self._history, self._stops, data)
+        if self._rank == 0:
+            self._outcome.begin()
+            if not continues(self._settings):
+                self._folder.unmark_finished()
+            if not group_size(self._settings):
+                self._warnings.append(
+                    "fault_tolerance.group_size is not known: any id may join, and each replica reads the whole data "
+                    "set in its own order"
+                )
+            for message in self._warnings:
+                self._history.emit(events.RUN_WARNING, message=message)
+        return process
+
+    def _exit_unsettled(self, why: Exit) -> None:
+        # torchrun takes 0 for a rank that is done, and would leave its siblings waiting for it.
+        self._exit(Report(why=why), None if os.environ["WORLD_SIZE"] == "1" else 128 + signal.SIGTERM)
+
+    def _exit(self, report: Report, code: int | None = None) -> NoReturn:
+        """Without the interpreter's teardown, which would wait for threads that are stuck on a dead peer."""
+        self._exiting.acquire()
+        why = report.why
+        try:
+            if why.reason == "autoresume" and self._stops and self._rank == 0:
+                self._stops.request_resume()
+        except Exception:
+            traceback.print_exc()
+        if why.reason == "refused" and self._rank == 0:
+            self._history.emit(events.REPLICA_REFUSED, subject=self._replica, reason=why.message)
+        elif why.code != 2 or self._history.has_written:
+            self._history.emit(events.RUN_EXITED, **why.model_dump(), job_over=report.job_over, lineage=self._lineage)
+        # A failure on any rank is the replica's. A rank 0 that torchrun then ends must not hide it.
+        if why.code or (self._rank == 0 and not self._outcome.failed_since_start()):
+            self._outcome.end(why)
+        tell_launcher(self._replica, report)
+        with contextlib.suppress(OSError):
+            if why.code and (self._rank == 0 or why.reason == "error"):
+                print(f"error: {why.message}", file=sys.stderr)
+            elif self._rank == 0:
+                print(f"Replica {self._replica} {why.outcome}{': ' if why.message else ''}{why.message}")
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(why.code if code is None else code)
+
+    def _log(self, event: Event) -> None:
+        if event["event"] in (events.STEP_COMMITTED, events.REPLICA_HEALED, events.CHECKPOINT_LOADED):
+            self._lineage = event["lineage"]
+        if event["event"] not in (events.RUN_EXITED, events.REPLICA_REFUSED) and (line := narrate(event)):
+            logger.log(logging.WARNING if line.alarming else logging.INFO, "%s", line.text)

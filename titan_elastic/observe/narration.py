@@ -1,0 +1,69 @@
+"""An event as one line for a person."""
+
+from typing import NamedTuple
+
+from titan_elastic.history import events
+from titan_elastic.history.events import Event
+
+
+class Line(NamedTuple):
+    text: str
+    alarming: bool
+
+
+_CALM = {
+    events.REPLICA_STARTED: "Replica {replica} started",
+    events.REPLICA_JOINED: "Replica {subject} joined after step {step}",
+    events.REPLICA_LEFT: "Replica {subject} left after step {step} ({reason})",
+    events.REPLICA_HEALED: "Replica {replica} healed to step {step} from {donor}: {bytes:,} bytes in {seconds:.2f} s",
+    events.QUORUM_WAITING: "Replica {replica}: {reason}",
+    events.CHECKPOINT_SAVED: "Saved {path} in {seconds:.2f} s",
+    events.CHECKPOINT_LOADED: "Loaded {path}",
+    events.CHECKPOINT_INTERVAL: (
+        "Saving every {steps} steps: a save blocks for {save_seconds:.2f} s, a step takes {step_seconds:.2f} s, "
+        "and the job fails every {mtbf_seconds:.0f} s ({failures} failures seen)"
+    ),
+}
+_ALARMING = {
+    events.REPLICA_DROPPED: "Replica {subject} dropped after step {step}: {reason}",
+    events.REPLICA_REFUSED: "{reason}",
+    events.REPLICA_RESTARTED: "Restarting replica {subject} (restart {restarts}): {reason}",
+    events.HEAL_FAILED: "Replica {replica} could not heal from replica {donor}, and will try again: {reason}",
+    events.STEP_REJECTED: "Replica {replica} rejected step {step}: {reason}",
+    events.CHECKPOINT_FAILED: "Could not save {path}, and will try again: {reason}",
+    events.CHECKPOINT_DAMAGED: "Passing over {path}: {reason}",
+    events.CHECKPOINT_SET_ASIDE: "Moved {path} to {to}: {reason}",
+    events.DATA_RETRIED: "Replica {replica} cannot read its data, and will try again: {reason}",
+    events.DATA_RESTARTED: "The data starts again, so {batches} batches may be repeated: {reason}",
+    events.FAULT_INJECTED: "Injected fault {fault}",
+    events.RUN_ROLLED_BACK: "Went back from step {from_step} to step {step}: {steps} steps lost",
+    events.RUN_WARNING: "{message}",
+}
+
+
+def narrate(event: Event) -> Line | None:
+    name = event["event"]
+    try:
+        if name == events.DATA_READ:
+            return Line(f"Data: {describe_streams(event['streams'])}", False)
+        if name == events.RUN_EXITED:
+            text = f"Replica {event['replica']} {event['outcome']} at step {event['step']}"
+            return Line(
+                f"{text}: {event['message']}" if event["message"] else text, event["outcome"] in ("failed", "fatal")
+            )
+        if template := _CALM.get(name) or _ALARMING.get(name):
+            return Line(template.format(**event), name in _ALARMING)
+    except (KeyError, ValueError, TypeError):
+        pass
+    return None
+
+
+def describe_streams(streams: list[Event]) -> str:
+    shown = sorted(streams, key=lambda stream: -stream["unread"])[:8]
+    parts = [
+        f"stream {s['stream']}{' of replica ' + str(s['order']) if any(x['order'] for x in streams) else ''}: "
+        f"{s['batches']} batches read{' (%.0f%% of an epoch)' % (100 * s['epochs']) if s['epochs'] else ''}, "
+        f"{s['unread']} unread"
+        for s in sorted(shown, key=lambda stream: (stream["order"], stream["stream"]))
+    ]
+    return "; ".join(parts) + (f"; and {len(streams) - len(shown)} more streams" if len(streams) > len(shown) else "")

@@ -1,0 +1,67 @@
+"""The launcher's terminal: a line for each incident, and the job's step, loss and members."""
+
+import time
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from titan_elastic.history import events
+from titan_elastic.history.events import Event
+from titan_elastic.observe.narration import narrate
+
+_PLAIN_SECONDS = 2.0
+
+
+class Progress:
+    def __init__(self, console: Console, steps: int) -> None:
+        self._console = console
+        self._steps = steps
+        self._live = Live(Text("Starting the replicas"), console=console, auto_refresh=False, transient=True)
+        self._began = time.time()
+        self._shown_at = 0.0
+        self._members: list[int] = []
+        self._told: set[tuple[object, ...]] = set()
+
+    def __enter__(self) -> "Progress":
+        if self._console.is_terminal:
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def show(self, event: Event) -> None:
+        if event.get("rank", 0) != 0:
+            return
+        if event["event"] == events.STEP_COMMITTED:
+            self._show_step(event)
+        elif event["event"] != events.DATA_READ and (line := narrate(event)) and self._is_news(event):
+            self._print(event, line.text, "yellow" if line.alarming else "")
+
+    def _is_news(self, event: Event) -> bool:
+        """Every member records the same join or drop, and gives the same warning."""
+        if "subject_incarnation" not in event and event["event"] != events.RUN_WARNING:
+            return True
+        key = (event["event"], event.get("subject_incarnation"), event.get("message"), event.get("step"))
+        news = key not in self._told
+        self._told.add(key)
+        return news
+
+    def _show_step(self, event: Event) -> None:
+        members = event["members"]
+        if event["replica"] != members[0]:
+            return
+        text = f"step {event['step']}/{self._steps}  loss {float(event['loss']):.4f}  quorum {members}"
+        if self._console.is_terminal:
+            self._live.update(Text(text, style="bold"), refresh=True)
+        elif (
+            members != self._members or event["step"] == self._steps or event["time"] > self._shown_at + _PLAIN_SECONDS
+        ):
+            self._shown_at, self._members = event["time"], members
+            self._print(event, text, "")
+
+    def _print(self, event: Event, text: str, style: str) -> None:
+        self._console.print(
+            Text.assemble((f"{event['time'] - self._began:6.1f}s  ", "dim"), (text, style)), soft_wrap=True
+        )

@@ -1,0 +1,149 @@
+"""What a quorum does next. Every replica gets the same cards, and so reaches the same plan with no further talk."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from titan_elastic.policy import saves
+from titan_elastic.policy.cards import Card, Saved, fingerprint
+from titan_elastic.policy.exits import Exit, save_failed
+
+Action = Literal["wait", "audit", "heal", "save", "train", "end"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    group_size: int
+    min_members: int
+    interval: int | Literal["auto"] | None = None
+    """None where there are no checkpoints."""
+    save_last: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    action: Action
+    reason: str = ""
+    holders: tuple[Card, ...] = ()
+    """Those with the job's state, less the leavers. In a `train` plan, the members."""
+    busy: tuple[Card, ...] = ()
+    """Those that audit, heal or save. The others wait for them."""
+    donors: dict[str, Card] = field(default_factory=dict)
+    """By the incarnation of the replica that heals."""
+    leavers: tuple[Card, ...] = ()
+    saved: Saved = field(default_factory=Saved)
+    final: bool = False
+    """The save is the last thing before an exit."""
+    drain_only: bool = False
+    """No new save: only wait for the one in flight."""
+    exit: Exit | None = None
+    job_over: bool = False
+    """The leavers are the last holders."""
+    starting: bool = False
+    """The wait is the one for the whole group, which has a deadline of its own."""
+    audited: bool = False
+
+    @property
+    def group(self) -> str:
+        """Names the members' connection: the one they all hold, or else a new one."""
+        members = fingerprint([card.incarnation for card in self.holders])
+        held = {card.group for card in self.holders}
+        if len(held) == 1 and (group := held.pop()) and group.startswith(members):
+            return group
+        return members + fingerprint([card.round for card in self.holders])
+
+
+def plan_round(cards: Sequence[Card], quorum: str, rules: Rules) -> Plan:
+    """`cards` are the admitted ones, by replica. `quorum` changes whenever the lighthouse's participants do."""
+    if not any(card.settled for card in cards):
+        return _start(cards, rules)
+    holders, problem = _holders(cards)
+    if problem:
+        return Plan("end", exit=Exit(outcome="fatal", reason="diverged", message=problem))
+    saved = max((card.saved for card in holders), key=lambda saved: (saved.step, saved.seconds))
+    staying = tuple(card for card in holders if not card.leaving)
+    behind = [card for card in cards if card not in holders]
+    base = Plan("wait", holders=holders, saved=saved, leavers=tuple(card for card in behind if card.leaving))
+
+    if staying and not any(card.audited == quorum for card in holders):
+        return replace(base, action="audit", busy=(next(card for card in holders if card.settled),))
+    base = replace(base, audited=bool(staying))
+    ending = next((card.ending for card in holders if card.ending), None)
+    if ending or not staying:
+        return _finish(base, ending, rules)
+    if writer := _periodic_writer(staying, saved, rules, in_flight=any(card.saving for card in holders)):
+        return replace(base, action="save", busy=(writer,))
+
+    # A leaver trains on until the checkpoint that it is writing is whole.
+    members = tuple(card for card in holders if card.saving or not card.leaving)
+    leavers = base.leavers + tuple(card for card in holders if card not in members)
+    base = replace(base, holders=members, leavers=leavers)
+    healers = [card for card in behind if not card.leaving and not card.resting]
+    enough = len(members) >= rules.min_members
+    if healers and not (leavers and enough):
+        # One healer to a donor: the holders double each round, and no donor's link is shared.
+        donors = {healer.incarnation: donor for healer, donor in zip(healers, members, strict=False)}
+        return replace(base, action="heal", busy=tuple(healers[: len(donors)]), donors=donors)
+    if not enough:
+        reason = f"{len(members)} of the {rules.min_members} members that fault_tolerance.min_replica_size asks for"
+        return replace(base, reason=f"{reason} are here; waiting for {_absent(members, rules)}")
+    return replace(base, action="train")
+
+
+def _start(cards: Sequence[Card], rules: Rules) -> Plan:
+    staying = [card for card in cards if not card.leaving]
+    leavers = tuple(card for card in cards if card.leaving)
+    if not staying or (len(staying) < rules.group_size and not any(card.impatient for card in staying)):
+        reason = f"the first step waits for {_absent(staying, rules)}, up to fault_tolerance.start_timeout_seconds"
+        return Plan("wait", reason, leavers=leavers, starting=True)
+    return Plan("audit", busy=(staying[0],), leavers=leavers)
+
+
+def _holders(cards: Sequence[Card]) -> tuple[tuple[Card, ...], str | None]:
+    """Those with the newest state. Of two histories that are equally long, the one that saw more tokens wins."""
+    settled = [card for card in cards if card.settled]
+    copies = Counter(card.lineage for card in settled)
+    best = max(settled, key=lambda card: (card.era, card.step, card.tokens, copies[card.lineage], -card.replica))
+    same = [card for card in cards if (card.era, card.step, card.lineage) == (best.era, best.step, best.lineage)]
+    votes = Counter(card.digest for card in same if card.digest)
+    if len(votes) < 2:
+        return tuple(same), None
+    digest, count = votes.most_common(1)[0]
+    if 2 * count > votes.total():
+        return tuple(card for card in same if card.digest == digest), None
+    replicas = ", ".join(str(card.replica) for card in same)
+    return (), f"Replicas {replicas} hold different state after step {best.step}, and no majority says which is right"
+
+
+def _finish(base: Plan, ending: Exit | None, rules: Rules) -> Plan:
+    holders = base.holders
+    skip_last = ending is not None and ending.reason == "finished" and not rules.save_last
+    wanted = rules.interval is not None and base.saved.step < holders[0].step and not skip_last
+    writing = [card for card in holders if card.saving]
+    if writing or (wanted and not any(card.save_hopeless for card in holders)):
+        writer = writing[0] if writing else min(holders, key=lambda card: card.save_failures)
+        return replace(base, action="save", busy=(writer,), final=True, drain_only=not wanted)
+    if wanted:
+        return replace(base, action="end", exit=save_failed(holders[0].step))
+    if ending:
+        return replace(base, action="end", exit=ending)
+    reason = "every holder of the state has left"
+    return replace(base, holders=(), leavers=base.leavers + holders, reason=reason, job_over=True)
+
+
+def _periodic_writer(holders: Sequence[Card], saved: Saved, rules: Rules, *, in_flight: bool) -> Card | None:
+    step = holders[0].step
+    if rules.interval is None or in_flight or step <= saved.step or any(card.save_resting for card in holders):
+        return None
+    unmeasured = not saved.seconds and any(card.times_saves for card in holders)
+    if unmeasured or saves.is_due(step, saved.step, rules.interval, saved.auto_steps):
+        return min(holders, key=lambda card: card.save_failures)
+    return None
+
+
+def _absent(present: Sequence[Card], rules: Rules) -> str:
+    absent = sorted(set(range(rules.group_size)) - {card.replica for card in present})
+    if not absent:
+        return "more replicas"
+    return f"replica{'s' if len(absent) > 1 else ''} {', '.join(map(str, absent))}"

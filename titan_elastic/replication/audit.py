@@ -1,0 +1,72 @@
+"""Before a new quorum trains, one replica makes sure that no newer state is to be had.
+
+torchft takes the highest step in the quorum for the truth, however low that is.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from titan_elastic.history import events
+from titan_elastic.job.process import Process
+from titan_elastic.job.roster import Entry
+from titan_elastic.policy.cards import Card
+from titan_elastic.policy.exits import Stop, already_finished
+from titan_elastic.replication.ranks import Ranks
+from titan_elastic.replication.state import Keeper, Progress, Restored, State
+
+
+class _Findings(NamedTuple):
+    finished_at: int | None
+    ahead: list[Entry]
+    live: Entry | None
+
+
+def audit(
+    process: Process, state: State, keeper: Keeper | None, ranks: Ranks, present: Sequence[Card], *, settled: bool
+) -> str | None:
+    """Brings the state up to the newest that there is, or says for whom to wait."""
+    patience = process.settings.checkpoint.timeout_seconds
+    own = state.progress
+    finished_at, ahead, live = ranks.decide(lambda: _look(process, own, present, settled), patience)
+    if finished_at is not None:
+        raise Stop(already_finished(finished_at), job_over=True)
+    if live:
+        return (
+            f"waiting for replica {live.replica} at {live.door}, which holds step {live.step} and is not in this quorum"
+        )
+    restored = Restored()
+    if keeper and (not settled or any(_far_ahead(entry, own) for entry in ahead)):
+        restored = keeper.restore(settled=settled, newest_era=max((entry.era for entry in ahead), default=0))
+    if process.roster:
+        lost = max([restored.passed_over, *(entry.step for entry in ahead)])
+        if lost > (step := state.progress.step):
+            orphan = settled and lost == own.step + 1
+            cause = "rewind" if restored.rewound else "orphan" if orphan else "failure"
+            process.history.emit(events.RUN_ROLLED_BACK, step=step, from_step=lost, steps=lost - step, cause=cause)
+        process.roster.record(state.progress.era, step)
+        for entry in ahead:
+            process.roster.strike(entry)
+        if not settled:
+            process.folder.unmark_finished()
+    return None
+
+
+def _far_ahead(entry: Entry, own: Progress) -> bool:
+    """One step ahead is a replica that committed what the others rejected. Doing that step again beats any wait."""
+    return (entry.era, entry.step) > (own.era, own.step + 1)
+
+
+def _look(process: Process, own: Progress, present: Sequence[Card], settled: bool) -> _Findings:
+    roster = process.roster
+    assert roster
+    incarnations = {card.replica: card.incarnation for card in present}
+    ahead = []
+    for entry in roster.others():
+        if incarnations.get(entry.replica) == entry.incarnation:
+            continue
+        if (entry.era, entry.step) > (own.era, own.step):
+            ahead.append(entry)
+        elif entry.replica in incarnations:
+            roster.strike(entry)
+    worth_a_wait = (entry for entry in ahead if not settled or _far_ahead(entry, own))
+    return _Findings(process.folder.finished_at(), ahead, next(filter(roster.is_live, worth_a_wait), None))

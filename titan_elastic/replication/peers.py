@@ -1,0 +1,175 @@
+"""This rank's connection to the same rank of the other members."""
+
+import contextlib
+import json
+import select
+import socket
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions
+
+from titan_elastic.config.schema import FaultTolerance
+from titan_elastic.job.background import brief, in_background
+from titan_elastic.job.door import Door, hang_up, knock, send_json
+from titan_elastic.policy.cards import Card
+from titan_elastic.replication import upstream
+from titan_elastic.replication.ranks import Ranks
+
+_POLL_SECONDS = 0.01
+_COLLECTIVE = "fault_tolerance.process_group_timeout_ms"
+
+
+class PeerFailure(Exception):
+    """A collective between replicas failed. Its buffers hold garbage, and may yet be written to."""
+
+
+class Peers:
+    """Beside the process group, each member holds a *tether*: an idle connection to every other member's door.
+
+    A tether breaks when its far end dies or gives the group up. That ends every member's wait at once, where gloo
+    would leave some to time out and NCCL would leave all.
+    """
+
+    def __init__(self, settings: FaultTolerance, door: Door, ranks: Ranks, device: torch.device) -> None:
+        self.group: str | None = None
+        self.members: tuple[str, ...] = ()
+        """The incarnations in that group."""
+        self.device = device if settings.process_group == "nccl" else torch.device("cpu")
+        self.timeout = settings.process_group_timeout_ms / 1000
+        self.connect_timeout = (settings.timeout_ms or settings.process_group_timeout_ms) / 1000
+        self._backend = settings.process_group
+        self._door = door
+        self._rank = ranks.rank
+        self._process_group: Any = None
+        self._tethers: dict[socket.socket, int] = {}
+        self._note_bytes = 0
+        self._lock = threading.Lock()
+        self._held: dict[socket.socket, str] = {}
+        self._given_up: deque[str] = deque(maxlen=64)
+        doors = ranks.gather(door.address)
+        door.handlers["door"] = lambda connection, request: send_json(connection, doors[request["rank"]])
+        door.handlers["tether"] = self._hold
+
+    def door_of(self, card: Card) -> str:
+        """The door of this rank's counterpart. Cards name only that of rank 0, to stay small."""
+        if self._rank == 0:
+            return card.door
+        return str(self._door.ask(card.door, {"op": "door", "rank": self._rank}, self.connect_timeout))
+
+    def expect(self, group: str, members: Sequence[Card]) -> None:
+        if group != self.group:
+            self.give_up()
+            self.group, self.members = group, tuple(card.incarnation for card in members)
+
+    def connect(self, members: Sequence[Card], me: Card) -> None:
+        if self._process_group is not None:
+            return
+        name = self.group or ""
+        for card in members:
+            if card != me:
+                try:
+                    request = {"op": "tether", "group": name}
+                    tether = knock(self.door_of(card), self._door.secret, request, self.connect_timeout)
+                except (OSError, ValueError) as error:
+                    raise PeerFailure(f"cannot reach replica {card.replica} at {card.door}: {brief(error)}") from None
+                self._tethers[tether] = card.replica
+        longest = max(self.timeout, self.connect_timeout)
+        group = self._process_group = upstream.new_group(self._backend, self._door.host, longest)
+        self._note_bytes = 1024
+        key = (int(name[-15:], 16) + self._rank) % 2**62
+        self._await(
+            lambda: upstream.connect_group(group, members[0].store, key, members.index(me), len(members)),
+            "connecting the members",
+            self.connect_timeout,
+            "fault_tolerance.timeout_ms",
+        )
+
+    @property
+    def connected(self) -> bool:
+        return self._process_group is not None
+
+    def swap(self, note: Any) -> list[Any]:
+        """Every member's JSON note, in the members' order."""
+        data = json.dumps(note, separators=(",", ":")).encode()
+        while True:
+            size = self._note_bytes
+            padded = bytearray((struct.pack("!I", len(data)) + data).ljust(size, b" ")[:size])
+            notes = self._gather(torch.frombuffer(padded, dtype=torch.uint8))
+            lengths = [struct.unpack("!I", bytes(note[:4]))[0] for note in notes]
+            if max(lengths) + 4 <= size:
+                return [json.loads(note[4 : 4 + length]) for note, length in zip(notes, lengths, strict=True)]
+            self._note_bytes = 2 * max(lengths) + 4
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """In place. All members get the same bits."""
+        group, options = self._process_group, AllreduceOptions()
+        options.timeout = timedelta(seconds=self.timeout + 1)
+        self._await(lambda: group.allreduce([tensor], options).wait(), "the reduction", self.timeout, _COLLECTIVE)
+
+    def give_up(self) -> None:
+        with self._lock:
+            if self.group:
+                self._given_up.append(self.group)
+            for connection, group in self._held.items():
+                if group == self.group:
+                    hang_up(connection)
+        for tether in self._tethers:
+            tether.close()
+        if self._process_group is not None:
+            # Aborting a group waits for the operation that it is stuck in.
+            in_background(self._process_group.abort, "peers-abort")
+        self.group, self.members, self._process_group, self._tethers = None, (), None, {}
+
+    def _gather(self, tensor: torch.Tensor) -> list[bytes]:
+        group, options = self._process_group, AllgatherOptions()
+        options.timeout = timedelta(seconds=self.timeout + 1)
+        tensor = tensor.to(self.device)
+        notes = [torch.empty_like(tensor) for _ in self.members]
+        self._await(
+            lambda: group.allgather([notes], [tensor], options).wait(), "the members", self.timeout, _COLLECTIVE
+        )
+        return [note.cpu().numpy().tobytes() for note in notes]
+
+    def _await(self, call: Callable[[], object], what: str, timeout: float, setting: str) -> None:
+        def to_completion() -> None:
+            if self.device.type == "cpu":
+                call()
+                return
+            torch.accelerator.set_device_index(self.device.index)
+            call()
+            torch.accelerator.current_stream().synchronize()
+
+        group, future, deadline = self._process_group, in_background(to_completion, "peers"), time.monotonic() + timeout
+        watch = select.poll()
+        for tether in self._tethers:
+            watch.register(tether, select.POLLIN)
+        while not wait([future], _POLL_SECONDS).done:
+            if broken := {descriptor for descriptor, _ in watch.poll(0)}:
+                gone = [str(replica) for tether, replica in self._tethers.items() if tether.fileno() in broken]
+                raise PeerFailure(f"replica {', '.join(gone)} died or gave up, during the wait for {what}")
+            if time.monotonic() > deadline:
+                raise PeerFailure(f"waited {timeout:g} s for {what}, which is all that {setting} allows")
+        if error := future.exception() or group.errored():
+            raise PeerFailure(f"the wait for {what} failed: {brief(error)}")
+
+    def _hold(self, connection: socket.socket, request: dict[str, Any]) -> None:
+        with self._lock:
+            if request["group"] in self._given_up:
+                return
+            self._held[connection] = request["group"]
+        try:
+            connection.settimeout(None)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            with contextlib.suppress(OSError):
+                connection.recv(1)
+        finally:
+            with self._lock:
+                del self._held[connection]

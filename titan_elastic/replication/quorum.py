@@ -1,0 +1,94 @@
+"""Rank 0's line to the lighthouse."""
+
+import contextlib
+import socket
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+from pydantic import ValidationError
+
+from titan_elastic.config.environment import join_address, split_address
+from titan_elastic.config.resolve import STOCK_HEARTBEAT_TIMEOUT_MS
+from titan_elastic.job.background import brief
+from titan_elastic.job.door import listen
+from titan_elastic.job.process import Process
+from titan_elastic.policy.cards import Card, fingerprint
+from titan_elastic.replication.lighthouse import Lighthouse
+from titan_elastic.replication.state import Progress
+from titan_elastic.replication.transport import StreamTransport
+from titan_elastic.replication.upstream import CardManager
+
+_RETRY_SECONDS = 0.05
+
+
+class QuorumClient:
+    def __init__(self, process: Process, transport: StreamTransport) -> None:
+        self._settings = settings = process.settings.fault_tolerance
+        self._transport = transport
+        self._manager: CardManager | None = None
+        self._closed = False
+        self.heartbeat_timeout = (settings.heartbeat_timeout_ms or STOCK_HEARTBEAT_TIMEOUT_MS) / 1000
+        self.trouble = ""
+        """Why the last attempt to reach the lighthouse failed."""
+        self._embedded = None if process.lighthouse else Lighthouse("127.0.0.1:0", int(self.heartbeat_timeout * 1000))
+        self.lighthouse = self._embedded.address if self._embedded else process.lighthouse or ""
+        listener = listen(process.door.host)
+        self._store_address = (process.door.host, int(listener.getsockname()[1]))
+        self.store = join_address(*self._store_address)
+        self._store = dist.TCPStore(
+            *self._store_address,
+            is_master=True,
+            wait_for_workers=False,
+            timeout=timedelta(milliseconds=settings.process_group_timeout_ms),
+            master_listen_fd=listener.detach(),
+        )
+
+    def swap(self, card: Card, progress: Progress) -> tuple[str, list[Card]]:
+        """A name for the quorum, and its cards. Tries until it succeeds or is closed: the caller holds the deadline.
+
+        There is one request in flight, however long it takes. The lighthouse would count a request that timed out
+        as present, and the others would then wait for a replica that never heard of the quorum.
+        """
+        while not self._closed:
+            try:
+                manager = self._manager or self._connect()
+                manager.load_state_dict({"step": progress.step, "batches_committed": progress.batches_committed})
+                quorum_id, texts = manager.swap(card.model_dump_json(exclude_defaults=True))
+            except (OSError, RuntimeError) as error:
+                self.trouble = brief(error)
+                time.sleep(_RETRY_SECONDS)
+                continue
+            self.trouble = ""
+            cards = []
+            for text in texts:
+                with contextlib.suppress(ValidationError):  # Some other program that uses this lighthouse.
+                    cards.append(Card.model_validate_json(text))
+            # The ids start again at 1 when the lighthouse does.
+            return fingerprint(quorum_id, [card.incarnation for card in cards]), cards
+        raise InterruptedError("closed")
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._manager:
+            self._manager.shutdown(wait=False)
+        if self._embedded:
+            self._embedded.close()
+
+    def _connect(self) -> CardManager:
+        """As late as can be: from its first heartbeat on, the lighthouse waits for this replica."""
+        settings = self._settings
+        timeout = (settings.timeout_ms or settings.process_group_timeout_ms) / 1000
+        socket.create_connection(split_address(self.lighthouse), timeout).close()  # torchft's own retries are slow.
+        self._manager = CardManager(
+            replica=settings.replica_id,
+            lighthouse=self.lighthouse,
+            store=self._store_address,
+            transport=self._transport,
+            timeout=timeout,
+            quorum_timeout=settings.quorum_timeout_seconds + 10,
+            heartbeat_interval=min(self.heartbeat_timeout / 10, 0.1),
+        )
+        return self._manager

@@ -1,0 +1,1 @@
+"""The checkpoint folder, on a file system or an object store."""

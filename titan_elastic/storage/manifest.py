@@ -1,0 +1,52 @@
+"""The file that makes a checkpoint whole: what it holds, and a checksum of every part."""
+
+import json
+from typing import Any, Self
+
+import xxhash
+from pydantic import BaseModel
+
+from titan_elastic.config.errors import BadInput
+
+FORMAT_VERSION = 1
+NAME = "manifest.json"
+
+
+class Part(BaseModel):
+    size: int
+    xxh3: str
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT_VERSION
+    writer: str
+    """Begins the names of this checkpoint's data files, so that two writers of one step never share a file."""
+    era: int
+    step: int
+    lineage: str
+    model_only: bool = False
+    ranks: int
+    files: dict[str, Part] = {}
+    record: dict[str, Any] = {}
+    """The training state that is not tensors."""
+
+    def encode(self) -> bytes:
+        body = self.model_dump(mode="json")
+        return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, data: bytes, where: str) -> Self:
+        """Raises ValueError for damage."""
+        body = json.loads(data)
+        if not isinstance(body, dict) or body.pop("checksum", None) != _checksum(body):
+            raise ValueError("its checksum does not match")
+        if body.get("format") != FORMAT_VERSION:
+            raise BadInput(
+                f"The checkpoint {where} has format {body.get('format')}, and this release reads format "
+                f"{FORMAT_VERSION}. Upgrade titan-elastic"
+            )
+        return cls.model_validate(body)
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True).encode())

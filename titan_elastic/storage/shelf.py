@@ -1,0 +1,186 @@
+"""The checkpoints of a run. One protocol serves file systems and object stores, so none of it relies on a rename.
+
+A writer puts a marker in `step-N/`, then its data files, then the manifest and DCP's `.metadata`, and at last removes
+the marker. A checkpoint is whole when it has a manifest and that manifest's writer has no marker.
+"""
+
+import json
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.schema import Settings
+from titan_elastic.job.folder import RunFolder
+from titan_elastic.storage import manifest as manifests
+from titan_elastic.storage.manifest import Manifest, Part
+from titan_elastic.storage.store import Store
+
+DCP_METADATA = ".metadata"
+_MARKER = ".writing-"
+_REWIND = "rewound.json"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    condition: Literal["whole", "leftover", "damaged"]
+    manifest: Manifest | None = None
+    problem: str = ""
+
+
+class Rewind(NamedTuple):
+    """The last time that the run went back on purpose."""
+
+    load_step: int | None = None
+    """The setting that asked for it, while that is still set. It must not rewind again at the next launch."""
+    step: int = 0
+    era: int = 0
+
+    def undid(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.manifest is not None and checkpoint.manifest.era < self.era and checkpoint.step > self.step
+
+
+def folder_of(step: int) -> str:
+    return f"step-{step}"
+
+
+def checkpoint_location(settings: Settings) -> str:
+    folder = settings.checkpoint.folder
+    return folder if "://" in folder else os.path.normpath(RunFolder(settings).path / os.path.expanduser(folder))
+
+
+class Shelf:
+    def __init__(self, location: str) -> None:
+        self.store = Store(location)
+        self._resumable: set[int] = set()
+
+    def url(self, step: int) -> str:
+        return self.store.url(folder_of(step))
+
+    def steps(self) -> list[int]:
+        return sorted(
+            int(match[1]) for name in self.store.list() if (match := re.fullmatch(r"step-(0|[1-9]\d*)", name))
+        )
+
+    def inspect(self, step: int) -> Checkpoint:
+        """By its manifest alone. `damage` reads the data."""
+        names = self.store.list(folder_of(step))
+        unfinished = not names or any(name.startswith(_MARKER) for name in names)
+        try:
+            manifest = Manifest.decode(self.store.read(f"{folder_of(step)}/{manifests.NAME}"), self.url(step))
+        except (FileNotFoundError, NotADirectoryError):
+            problem = (
+                f"it has no {manifests.NAME} (for a checkpoint of plain TorchTitan, use checkpoint.initial_load_path)"
+            )
+        except ValueError as error:
+            problem = f"{manifests.NAME} is damaged: {str(error).splitlines()[0]}"
+        else:
+            if _MARKER + manifest.writer in names:
+                return Checkpoint(step, "leftover")
+            if manifest.step != step:
+                return Checkpoint(step, "damaged", problem=f"its manifest is that of step {manifest.step}")
+            return Checkpoint(step, "whole", manifest)
+        return Checkpoint(step, "leftover" if unfinished else "damaged", problem=problem)
+
+    def survey(self) -> list[Checkpoint]:
+        return [self.inspect(step) for step in self.steps()]
+
+    def refuse_to_continue(self, found: list[Checkpoint]) -> None:
+        if steps := [checkpoint.step for checkpoint in found if checkpoint.condition != "leftover"]:
+            raise BadInput(
+                f"{self.store.location} already has checkpoints, up to step {max(steps)}. To go on from there, set "
+                "resilience.auto_continue_train = true. To start afresh, set another job.dump_folder"
+            )
+
+    def prune(self, newest: int, keep: int) -> Iterator[tuple[int, str]]:
+        """Deletes what the whole checkpoint `newest` has made useless, and says what and why."""
+        steps = [step for step in self.steps() if step <= newest]
+        self._resumable &= set(steps) - {newest}
+        for step in set(steps) - self._resumable:
+            found = self.inspect(step)
+            if found.manifest and not found.manifest.model_only:
+                self._resumable.add(step)
+            elif found.condition == "leftover" and step < newest:
+                self.delete(step)
+                yield step, "leftover"
+        for step in sorted(self._resumable)[:-keep] if keep else ():
+            self.delete(step)
+            yield step, "checkpoint.keep_latest_k"
+
+    def begin(self, step: int, writer: str, *, take_over: bool) -> None:
+        """Taking over removes an earlier writer's marker, so that one cannot finish if it was only frozen."""
+        self.store.write(f"{folder_of(step)}/{_MARKER}{writer}", b"")
+        if take_over:
+            self._empty(step, keep=_MARKER + writer)
+
+    def publish(self, manifest: Manifest, metadata: bytes) -> None:
+        folder, marker = folder_of(manifest.step), _MARKER + manifest.writer
+        if marker not in self.store.list(folder):
+            raise FileExistsError(f"another replica took over the save of step {manifest.step}")
+        self.store.write(f"{folder}/{manifests.NAME}", manifest.encode(), exclusive=True)
+        self.store.write(f"{folder}/{DCP_METADATA}", metadata)
+        self.store.remove(f"{folder}/{marker}")
+        self.store.sync(folder)
+        self.store.sync("")
+
+    def discard(self, step: int, writer: str) -> None:
+        """Removes what a failed save wrote, and nothing of another writer's."""
+        folder = folder_of(step)
+        names = self.store.list(folder)
+        found = self.inspect(step)
+        if found.manifest and found.manifest.writer == writer:
+            return  # It failed after it was whole.
+        if found.condition == "leftover" and [n for n in names if n.startswith(_MARKER)] == [_MARKER + writer]:
+            self._empty(step, keep=_MARKER + writer)
+        for name in [*(name for name in names if name.startswith(writer)), _MARKER + writer]:
+            self.store.remove(f"{folder}/{name}")
+        self.store.remove_if_empty(folder)
+
+    def delete(self, step: int) -> None:
+        """Under a marker, so that a delete that is cut short leaves a leftover, not what looks like damage."""
+        folder = folder_of(step)
+        marker = next((name for name in self.store.list(folder) if name.startswith(_MARKER)), None)
+        if marker is None:
+            marker = _MARKER + "delete"
+            self.store.write(f"{folder}/{marker}", b"")
+        self._empty(step, keep=marker)
+        self.store.remove(f"{folder}/{marker}")
+        self.store.remove_if_empty(folder)
+
+    def set_aside(self, step: int) -> str:
+        target = f"set-aside/{folder_of(step)}-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}"
+        self.store.move_or_copy(folder_of(step), target)
+        if self.store.list(folder_of(step)):
+            self.delete(step)
+        return self.store.url(target)
+
+    def last_rewind(self) -> Rewind:
+        try:
+            return Rewind(**json.loads(self.store.read(_REWIND)))
+        except (FileNotFoundError, ValueError, TypeError):
+            return Rewind()
+
+    def note_rewind(self, rewind: Rewind) -> None:
+        self.store.write(_REWIND, json.dumps(rewind._asdict()).encode())
+
+    def _empty(self, step: int, keep: str) -> None:
+        folder = folder_of(step)
+        # The manifest goes first and the markers last, so that no state in between passes for whole.
+        for name in sorted(
+            self.store.list(folder), key=lambda name: (name != manifests.NAME, name.startswith(_MARKER))
+        ):
+            if name != keep:
+                self.store.remove(f"{folder}/{name}")
+
+
+def damage(store: Store, name: str, expected: Part) -> str | None:
+    try:
+        found = store.measure(name)
+    except FileNotFoundError:
+        return f"{os.path.basename(name)} is missing"
+    if found.size != expected.size:
+        return f"{os.path.basename(name)} has {found.size} bytes, not {expected.size}"
+    return None if found == expected else f"{os.path.basename(name)} was altered"

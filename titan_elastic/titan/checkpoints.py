@@ -1,0 +1,192 @@
+"""Finds the checkpoint to resume from, and loads it."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.resolve import continues
+from titan_elastic.history import events
+from titan_elastic.job.background import brief
+from titan_elastic.job.process import Process
+from titan_elastic.policy.cards import Saved, fingerprint
+from titan_elastic.policy.exits import Exit, Stop, backoff
+from titan_elastic.replication.ranks import Ranks, SiblingLost
+from titan_elastic.replication.state import Restored
+from titan_elastic.storage import manifest as manifests
+from titan_elastic.storage.manifest import Manifest
+from titan_elastic.storage.shelf import Checkpoint, Rewind, Shelf, checkpoint_location, damage, folder_of
+from titan_elastic.storage.store import Store
+from titan_elastic.titan import dcp
+from titan_elastic.titan.saver import Saver, stored_name
+from titan_elastic.titan.state import EMA, RANDOM, TrainingState
+
+T = TypeVar("T")
+
+
+class Checkpoints(Saver):
+    def __init__(self, process: Process, state: TrainingState, ranks: Ranks) -> None:
+        super().__init__(process, state, ranks, Shelf(checkpoint_location(process.settings)))
+
+    def restore(self, *, settled: bool, newest_era: int) -> Restored:
+        self.drain()
+        shelf, own, wanted = self._shelf, self._state.progress, self._settings.load_step
+        wanted = None if wanted == -1 else wanted
+        everything, rewind = self._on_leader(lambda: (shelf.survey(), shelf.last_rewind()))
+        found = [checkpoint for checkpoint in everything if checkpoint.condition != "leftover"]
+        if not settled and not continues(self._process.settings):
+            shelf.refuse_to_continue(found)
+        rewinding = not settled and wanted is not None and wanted != rewind.load_step
+        if rewinding:
+            eras = [rewind.era, newest_era, *(c.manifest.era for c in found if c.manifest)]
+            rewind = Rewind(load_step=wanted, step=wanted or 0, era=max(eras) + 1)
+            candidates = self._only(found, wanted or 0)
+        else:
+            candidates = [c for c in reversed(found) if not rewind.undid(c)]
+            if settled and own.era >= rewind.era:
+                candidates = [c for c in candidates if c.step > own.step]
+
+        loaded = self._load_first(candidates, rewind.era, required=not settled)
+        if not loaded and not settled:
+            self._start_afresh(rewind.era)
+        step = self._state.progress.step
+        if not settled and (rewinding or (wanted is None and rewind.load_step is not None)):
+            self._on_leader(lambda: shelf.note_rewind(rewind._replace(load_step=wanted)))
+        beyond = [checkpoint.step for checkpoint in found if checkpoint.step > step]
+        leftovers = [c.step for c in everything if c.condition == "leftover" and not settled]
+        self._on_leader(lambda: self._tidy(beyond, leftovers, f"the run went back to step {step}"))
+        return Restored(max(beyond, default=0), rewinding)
+
+    def _only(self, found: list[Checkpoint], step: int) -> list[Checkpoint]:
+        chosen = [checkpoint for checkpoint in found if checkpoint.step == step]
+        if step and not chosen:
+            there = ", ".join(str(checkpoint.step) for checkpoint in found) or "none"
+            raise BadInput(
+                f"checkpoint.load_step is {step}, and the steps in {self._shelf.store.location} are: {there}"
+            )
+        return chosen
+
+    def _load_first(self, candidates: list[Checkpoint], era: int, *, required: bool) -> bool:
+        problems = []
+        for step, _, manifest, problem in candidates:
+            if manifest and manifest.model_only:
+                problems.append(f"{folder_of(step)}: it holds only the model (checkpoint.last_save_model_only)")
+                continue
+            if manifest and not (problem := self._damage(self._shelf.store, folder_of(step), manifest)):
+                self._load(self._shelf.store, folder_of(step), manifest, era)
+                self.learn_of(Saved(step=step), replace=True)
+                self._loaded(self._shelf.url(step), fallback=bool(problems))
+                return True
+            problems.append(f"{folder_of(step)}: {problem}")
+            if self._ranks.leads:
+                self._emit(events.CHECKPOINT_DAMAGED, step, reason=problem)
+        if problems and required:
+            message = (
+                f"{self._shelf.store.location} has checkpoints, and none can be resumed from ({'; '.join(problems)}). "
+                "Repair one, or move them away to start from scratch"
+            )
+            raise Stop(Exit(outcome="fatal", reason="no_checkpoint_loads", message=message), job_over=True)
+        return False
+
+    def _start_afresh(self, era: int) -> None:
+        state = self._state
+        state.progress = state.progress.model_copy(update={"era": era})
+        if not (path := self._settings.initial_load_path):
+            return
+        store = Store(path if "://" in path else os.path.abspath(os.path.expanduser(path)))
+        names = self._on_leader(store.list)
+        try:
+            has_manifest = manifests.NAME in names
+            manifest = (
+                Manifest.decode(self._on_leader(lambda: store.read(manifests.NAME)), path) if has_manifest else None
+            )
+        except ValueError as error:
+            raise BadInput(f"checkpoint.initial_load_path {path}: its manifest is damaged ({error})") from None
+        problem = self._damage(store, "", manifest) if manifest else None
+        if problem or ".metadata" not in names:
+            raise BadInput(f"checkpoint.initial_load_path {path} is no whole checkpoint: {problem or 'no .metadata'}")
+        if self._settings.initial_load_model_only:
+            self._read(store, "", state.weights())
+            state.restart_averages()
+            state.start_lineage()
+        elif manifest and not manifest.model_only:
+            self._load(store, "", manifest, era)
+        else:
+            raise BadInput(f"Only the model can be taken from {path}. Set checkpoint.initial_load_model_only = true")
+        self._loaded(path, initial=True)
+
+    def _damage(self, store: Store, folder: str, manifest: Manifest) -> str:
+        """The ranks share the reading."""
+        mine = sorted(manifest.files.items())[self._ranks.rank :: self._ranks.size]
+        problems = self._on_all(lambda: [damage(store, os.path.join(folder, name), part) for name, part in mine])
+        return self._ranks.first(next(filter(None, problems), None)) or ""
+
+    def _load(self, store: Store, folder: str, manifest: Manifest, era: int) -> None:
+        state = self._state
+        record = manifest.record | {"data": state.streams.fitted(manifest.record["data"], self._process)}
+        record["progress"] = record["progress"] | {"era": max(manifest.era, era)}
+        tensors = {stored_name(name, self._ranks.rank % manifest.ranks): t for name, t in state.distributed().items()}
+        if any(name.startswith(EMA) for name in self._read(store, folder, tensors)):
+            state.restart_averages()
+        state.load_record(record)
+
+    def _read(self, store: Store, folder: str, tensors: dict[str, Any]) -> list[str]:
+        """Gives the names that the checkpoint lacks: an average or a device may be new, a weight may not."""
+        shapes = self._on_all(lambda: dcp.shapes(store, folder))
+        absent = [name for name in tensors if name not in shapes and name.startswith((EMA, RANDOM))]
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in absent}
+        misfit = next((name for name, tensor in tensors.items() if shapes.get(name) != tuple(tensor.shape)), None)
+        problem = misfit and f"{misfit} is {shapes.get(misfit, 'absent')} there and {tuple(tensors[misfit].shape)} here"
+        if problem := self._ranks.first(problem):
+            raise BadInput(f"The checkpoint {store.url(folder)} is of another model or optimizer: {problem}")
+        self._on_all(lambda: dcp.read(dict(tensors), store, folder, self._writers))
+        return absent
+
+    def _loaded(self, path: str, **fields: Any) -> None:
+        progress = self._state.progress
+        self._process.history.emit(
+            events.CHECKPOINT_LOADED,
+            step=progress.step,
+            path=path,
+            lineage=progress.lineage,
+            digest=fingerprint(self._ranks.gather(self._state.digest())),
+            layout=self._process.layout,
+            **fields,
+        )
+
+    def _tidy(self, beyond: list[int], leftovers: list[int], reason: str) -> None:
+        while beyond:
+            target = self._shelf.set_aside(beyond[-1])
+            self._emit(events.CHECKPOINT_SET_ASIDE, beyond.pop(), to=target, reason=reason)
+        while leftovers:
+            self._shelf.delete(leftovers[-1])
+            self._emit(events.CHECKPOINT_DELETED, leftovers.pop(), reason="leftover")
+
+    def _on_leader(self, call: Callable[[], T]) -> T:
+        result: T = self._ranks.broadcast(self._on_all(lambda: call() if self._ranks.leads else None))  # type: ignore[assignment]
+        return result
+
+    def _on_all(self, call: Callable[[], T]) -> T:
+        """An outage is waited out. Falling back to an older checkpoint for it would lose steps for nothing."""
+        deadline, failures = time.monotonic() + self._settings.retry_timeout_seconds, 0
+        timeout = self._settings.timeout_seconds
+        while True:
+            problem: BadInput | str | None = None
+            try:
+                result = call()
+            except SiblingLost:
+                raise
+            except Exception as error:
+                problem = error if isinstance(error, BadInput) else brief(error)
+            if not (problem := self._ranks.first(problem, timeout)):
+                return result
+            if isinstance(problem, BadInput):
+                raise problem
+            if self._ranks.broadcast(time.monotonic() >= deadline):
+                message = f"The checkpoints stayed out of reach for checkpoint.retry_timeout_seconds: {problem}"
+                raise Stop(Exit(outcome="failed", reason="storage_unavailable", message=message))
+            failures += 1
+            if self._ranks.leads:
+                self._process.history.emit(events.RUN_WARNING, message=f"Cannot reach the checkpoints yet: {problem}")
+            time.sleep(backoff(failures, first=0.25, longest=5))

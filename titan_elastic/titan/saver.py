@@ -1,0 +1,196 @@
+"""Writes checkpoints. A save that fails is reported, and training goes on."""
+
+import contextlib
+import functools
+import time
+import uuid
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from titan_elastic.history import events
+from titan_elastic.job.background import brief, in_background
+from titan_elastic.job.cadence import Cadence
+from titan_elastic.job.process import Process
+from titan_elastic.policy.cards import Saved, fingerprint
+from titan_elastic.policy.exits import backoff
+from titan_elastic.replication.ranks import Ranks
+from titan_elastic.storage.manifest import Manifest
+from titan_elastic.storage.shelf import Shelf, folder_of
+from titan_elastic.titan import ON_CPU, dcp
+from titan_elastic.titan.state import RANDOM, TrainingState
+from titan_elastic.titan.streams import merged
+
+
+def stored_name(name: str, rank: int) -> str:
+    """DCP would keep one rank's copy of a tensor that is not sharded, and each rank has a random state of its own."""
+    return f"{name}.rank-{rank}" if name.startswith(RANDOM) else name
+
+
+@dataclass
+class _Attempt:
+    manifest: Manifest
+    began: float
+    alone: bool
+    blocked: float | None = None
+    """How long training waited for it; None where that is as long as it takes."""
+    abandoned: bool = False
+    future: Future[None] | None = None
+
+
+class Saver:
+    def __init__(self, process: Process, state: TrainingState, ranks: Ranks, shelf: Shelf) -> None:
+        self.saved = Saved()
+        self.failures = 0
+        self.hopeless = False
+        self._process = process
+        self._settings = settings = process.settings.checkpoint
+        self._state = state
+        self._ranks = ranks
+        self._writers = Ranks(settings.timeout_seconds, "checkpoint.timeout_seconds")  # For the saving thread.
+        self._shelf = shelf
+        self._stage = dcp.Stage(pinned=settings.async_mode == "async_with_pinned_mem" and not ON_CPU)
+        self._cadence = Cadence(process)
+        self._attempt: _Attempt | None = None
+        self._rest_until = 0.0
+        self._final_since: float | None = None
+
+    @property
+    def saving(self) -> bool:
+        self._wait(0)
+        return self._under_way() and not (self._attempt and self._attempt.abandoned)
+
+    @property
+    def resting(self) -> bool:
+        return time.monotonic() < self._rest_until
+
+    def learn_of(self, saved: Saved, *, replace: bool) -> None:
+        if replace or (saved.step, saved.seconds) > (self.saved.step, self.saved.seconds):
+            self.saved, self.failures, self._rest_until = saved, 0, 0.0
+
+    def drain(self) -> None:
+        self._wait(self._settings.timeout_seconds)
+        self._ranks.gather(None, self._settings.timeout_seconds)
+
+    def save(self, *, final: bool, alone: bool = False) -> None:
+        self.drain()
+        if self._ranks.broadcast(self.saved.step >= self._state.progress.step):
+            return
+        if final and self._final_since is not None:
+            time.sleep(self._ranks.broadcast(min(backoff(self.failures, first=0.25, longest=5), 5)))
+        self._final_since = (self._final_since or time.monotonic()) if final else None
+        if any(self._ranks.gather(self._under_way())):
+            self._failed(self._state.progress.step, "an earlier save is still stuck in the storage")
+        else:
+            self._begin(background=self._settings.async_mode != "disabled" and not final, alone=alone)
+        if self._final_since and self.failures:
+            self.hopeless = time.monotonic() >= self._final_since + self._settings.retry_timeout_seconds
+
+    def _begin(self, *, background: bool, alone: bool) -> None:
+        began, state, progress = time.monotonic(), self._state, self._state.progress
+        model_only = self._settings.last_save_model_only and progress.step == self._process.settings.training.steps
+        if model_only:
+            dtype = getattr(torch, self._settings.export_dtype)
+            tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in state.weights().items()}
+        else:
+            tensors = self._stage.copy(state.distributed()) if background else state.distributed()
+        manifest = Manifest(
+            writer=self._ranks.broadcast(uuid.uuid4().hex[:8]),
+            **progress.model_dump(include={"era", "step", "lineage"}),
+            model_only=model_only,
+            ranks=self._ranks.size,
+            record=state.record(),
+        )
+        attempt = self._attempt = _Attempt(manifest, began, alone, time.monotonic() - began if background else None)
+        attempt.future = in_background(functools.partial(self._run, attempt, tensors), "checkpoint")
+        if not background:
+            self.drain()
+
+    def _under_way(self) -> bool:
+        return bool(self._attempt and self._attempt.future and not self._attempt.future.done())
+
+    def _wait(self, seconds: float) -> None:
+        attempt = self._attempt
+        if attempt and attempt.future and not attempt.abandoned:
+            left = attempt.began + self._settings.timeout_seconds - time.monotonic()
+            if not wait([attempt.future], max(min(seconds, left), 0)).done and left <= seconds:
+                attempt.abandoned = True
+                self._failed(attempt.manifest.step, "it outlasted checkpoint.timeout_seconds")
+
+    def _run(self, attempt: _Attempt, tensors: dict[str, torch.Tensor]) -> None:
+        manifest, writers = attempt.manifest, self._writers
+        try:
+            if writers.decide(lambda: self._make_room(attempt)):
+                self.learn_of(Saved(step=manifest.step), replace=False)
+                return
+            fields = self._write(attempt, tensors)
+        except Exception as error:
+            if writers.leads:
+                with contextlib.suppress(Exception):
+                    self._shelf.discard(manifest.step, manifest.writer)
+            if not attempt.abandoned:
+                self._failed(manifest.step, str(error) if type(error) is OSError else brief(error))
+            return
+        if writers.leads:
+            self._succeeded(attempt, fields)
+
+    def _make_room(self, attempt: _Attempt) -> bool:
+        """True if there is nothing to write."""
+        manifest, shelf = attempt.manifest, self._shelf
+        found = shelf.inspect(manifest.step)
+        theirs = found.manifest
+        if theirs and (attempt.alone or (theirs.lineage, theirs.model_only) == (manifest.lineage, manifest.model_only)):
+            return True
+        if found.condition != "leftover":
+            reason = found.problem or "it is from a history that the job did not follow"
+            target = shelf.set_aside(manifest.step)
+            self._emit(events.CHECKPOINT_SET_ASIDE, manifest.step, to=target, reason=reason)
+        # Replicas that save with no quorum race, and the first to finish wins. Only a dead winner is swept away.
+        shelf.begin(manifest.step, manifest.writer, take_over=not attempt.alone or self.failures >= 3)
+        return False
+
+    def _write(self, attempt: _Attempt, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+        manifest, writers = attempt.manifest, self._writers
+        stored = {stored_name(name, writers.rank): tensor for name, tensor in tensors.items()}
+        parts, metadata = dcp.write(stored, self._shelf.store, folder_of(manifest.step), manifest.writer, writers)
+        written = writers.gather((parts, manifest.record["data"], self._state.digest(tensors), attempt.abandoned))
+        if any(abandoned for *_, abandoned in written):
+            raise TimeoutError("training has gone on, and changed the tensors")
+        manifest.files = {name: part for parts, *_ in written for name, part in parts.items()}
+        if writers.leads:
+            manifest.record["data"] = merged([data for _, data, *_ in written])
+            self._shelf.publish(manifest, metadata)
+        return {"digest": fingerprint([digest for _, _, digest, _ in written]), "layout": self._process.layout}
+
+    def _succeeded(self, attempt: _Attempt, fields: dict[str, Any]) -> None:
+        manifest, seconds = attempt.manifest, time.monotonic() - attempt.began
+        blocked = seconds if attempt.blocked is None else attempt.blocked
+        self._emit(
+            events.CHECKPOINT_SAVED,
+            manifest.step,
+            lineage=manifest.lineage,
+            model_only=manifest.model_only,
+            bytes=sum(part.size for part in manifest.files.values()),
+            seconds=round(seconds, 4),
+            blocked_seconds=round(blocked, 4),
+            **fields,
+        )
+        auto_steps = self._cadence.after_save(manifest.step, blocked, seconds)
+        if manifest.era == self._state.progress.era:
+            self.learn_of(Saved(step=manifest.step, seconds=seconds, auto_steps=auto_steps), replace=False)
+        try:
+            for step, reason in self._shelf.prune(manifest.step, self._settings.keep_latest_k):
+                self._emit(events.CHECKPOINT_DELETED, step, reason=reason)
+        except Exception as error:
+            self._process.history.emit(events.RUN_WARNING, message=f"Old checkpoints stay for now: {brief(error)}")
+
+    def _failed(self, step: int, reason: str) -> None:
+        self.failures += 1
+        self._rest_until = time.monotonic() + backoff(self.failures, first=1, longest=120)
+        if self._ranks.leads:
+            self._emit(events.CHECKPOINT_FAILED, step, reason=reason)
+
+    def _emit(self, event: str, step: int, **fields: Any) -> None:
+        self._process.history.emit(event, step=step, path=self._shelf.url(step), **fields)

@@ -1,0 +1,97 @@
+"""The training state: the one list that heals, checkpoints and digests read."""
+
+from typing import Any
+
+import torch
+from torchtitan.distributed.utils import get_local_tensor
+
+from titan_elastic.policy.cards import fingerprint
+from titan_elastic.replication.ranks import Ranks
+from titan_elastic.replication.state import Progress, digest_of
+from titan_elastic.titan import upstream
+from titan_elastic.titan.streams import Streams
+
+RANDOM = "random."
+OPTIMIZER = "optimizer."
+EMA = "ema."
+
+
+class TrainingState:
+    def __init__(self, engine: Any, streams: Streams, metrics: Any, ranks: Ranks) -> None:
+        self.streams = streams
+        self.progress = Progress()
+        self._engine = engine
+        self._metrics = metrics
+        self._ranks = ranks
+        self._random: dict[str, torch.Tensor] = {}
+        self.keep_random_state()
+        self.start_lineage()
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Under the names that TorchTitan's own checkpoints use."""
+        return {name: tensor for part in self._engine.model_parts for name, tensor in part.state_dict().items()}
+
+    def distributed(self) -> dict[str, torch.Tensor]:
+        """Every tensor, not copied, and as a DTensor where it is sharded."""
+        tensors = self.weights()
+        for prefix, container in ((OPTIMIZER, self._engine.optim.optimizers), (EMA, self._engine.optim.ema)):
+            flat = container.state_dict() if container is not None else {}
+            # The optimizer's other entries are its settings, which come from the config.
+            tensors |= {prefix + name: value for name, value in flat.items() if name.startswith("state.")}
+        return tensors | self._random
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: get_local_tensor(tensor).detach() for name, tensor in self.distributed().items()}
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "progress": self.progress.model_dump(),
+            "schedule": self.schedule_step,
+            "data": self.streams.state_dict(),
+        }
+
+    @torch.no_grad()
+    def load(self, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
+        for name, tensor in self.tensors().items():
+            tensor.copy_(tensors[name])
+        self.load_record(record)
+
+    def load_record(self, record: dict[str, Any]) -> None:
+        self.progress = Progress.model_validate(record["progress"])
+        self.streams.load_state_dict(record["data"])
+        self._engine.load_state_dict({"step": self.progress.step, "ntokens_seen": 0})
+        upstream.follow_schedule(self._engine.optim.lr_schedulers, record["schedule"])
+        upstream.restart_metrics_window(self._metrics)
+
+    def digest(self, tensors: dict[str, torch.Tensor] | None = None) -> str:
+        """The random state is left out: with a fixed batch, members may make different numbers of passes."""
+        tensors = self.distributed() if tensors is None else tensors
+        return digest_of((name, get_local_tensor(t)) for name, t in tensors.items() if not name.startswith(RANDOM))
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [get_local_tensor(p.grad) for p in self._engine.optim.parameters if p.grad is not None]
+
+    @property
+    def schedule_step(self) -> int:
+        return int(self._engine.optim.lr_schedulers.state_dict()["last_epoch"])
+
+    def start_lineage(self) -> None:
+        """Replicas that start from the same bits get the same lineage, and so need no heal."""
+        self.progress = Progress(era=self.progress.era, lineage=fingerprint(self._ranks.gather(self.digest())))
+
+    def restart_averages(self) -> None:
+        if self._engine.optim.ema is not None:
+            self._engine.optim.ema.load_state_dict({})
+
+    def keep_random_state(self) -> None:
+        """After a commit. A step that does not commit must not have drawn any numbers."""
+        device = self._engine.device
+        self._random = {RANDOM + "cpu": torch.get_rng_state()}
+        if device.type != "cpu":
+            self._random[RANDOM + device.type] = torch.get_device_module(device).get_rng_state(device)
+
+    def rewind_random_state(self) -> None:
+        device = self._engine.device
+        torch.set_rng_state(self._random[RANDOM + "cpu"])
+        if device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(self._random[RANDOM + device.type], device)

@@ -1,0 +1,61 @@
+"""What this plugin knows of TorchTitan's insides. tests/contract/test_torchtitan.py fails when any of it moves."""
+
+import json
+import pickle
+from typing import Any
+
+_PICKLED = "__hugging_face__"
+
+
+def loader_position(loader: Any) -> Any:
+    """Where a one-rank GrainDataLoader stands, as JSON."""
+    return _without_pickles(loader.state_dict()["dp_rank_0"])
+
+
+def seek_loader(loader: Any, position: Any) -> None:
+    loader.load_state_dict({"version": 1, "dp_world_size": 1, "dp_rank_0": _with_pickles(position)})
+
+
+def epochs_behind(position: Any, samples_in_stream: int | None) -> float:
+    """How far into its data a position is. A streaming source counts only whole epochs."""
+    if samples_in_stream:
+        return float(_find(position, "next_index") or 0) / samples_in_stream
+    return float(_find(position, "epoch") or 0)
+
+
+def follow_schedule(lr_schedulers: Any, step: int) -> None:
+    """Loading a schedule leaves the optimizer's own rate as it was."""
+    lr_schedulers.load_state_dict({"last_epoch": step})
+    for scheduler in lr_schedulers:
+        for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+            group["lr"] = rate
+
+
+def restart_metrics_window(metrics_processor: Any) -> None:
+    """The window's length is taken from step numbers, which jump when state is loaded."""
+    metrics_processor.step_last_log = None
+
+
+def _without_pickles(state: Any) -> Any:
+    """A Hugging Face stream's state comes pickled. Only bytes that this process made are ever unpickled."""
+    if isinstance(state, bytes):
+        return {_PICKLED: json.loads(json.dumps(pickle.loads(state), default=int))}
+    if isinstance(state, dict):
+        return {key: _without_pickles(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return [_without_pickles(item) for item in state]
+    return state.item() if hasattr(state, "item") else state
+
+
+def _with_pickles(state: Any) -> Any:
+    if isinstance(state, dict):
+        return pickle.dumps(state[_PICKLED]) if _PICKLED in state else {k: _with_pickles(v) for k, v in state.items()}
+    return [_with_pickles(item) for item in state] if isinstance(state, list) else state
+
+
+def _find(state: Any, key: str) -> Any:
+    if not isinstance(state, dict):
+        return None
+    if key in state:
+        return state[key]
+    return next((found for value in state.values() if (found := _find(value, key)) is not None), None)
