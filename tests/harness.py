@@ -101,8 +101,13 @@ class Replica:
 
     def wait(self, patience=PATIENCE):
         """The exit code of rank 0."""
-        wait_until(lambda: not self.alive, lambda: f"an exit:\n{self.output[-3000:]}", patience)
+        wait_until(self._ended, lambda: f"an exit:\n{self.output[-3000:]}", patience)
         return self.processes[0].exitcode
+
+    def _ended(self):
+        if self.processes[0].exitcode:  # As torchrun would.
+            self.signal(signal.SIGTERM)
+        return not self.alive
 
     def finish(self, patience=PATIENCE):
         self.wait(patience)

@@ -1,0 +1,31 @@
+"""What titan/dcp.py relies on."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed.checkpoint
+
+from titan_elastic.storage.store import Store
+from titan_elastic.titan import dcp
+
+ALONE = SimpleNamespace(group=None, size=1)
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def test_our_writer_names_and_measures_its_files_and_stock_dcp_reads_them(tmp_path):
+    store, weights = Store(str(tmp_path)), torch.randn(4, 3)
+    parts, metadata = dcp.write({"w": weights}, store, "", "abc", ALONE)
+    assert store.list() == ["abc__0_0.distcp"]
+    store.write(".metadata", metadata)
+    assert parts == {name: store.measure(name) for name in store.list()}
+    assert dcp.shapes(store, "") == {"w": (4, 3)}
+    stock, ours = {"w": torch.zeros(4, 3)}, {"w": torch.zeros(4, 3)}
+    torch.distributed.checkpoint.load(stock, checkpoint_id=tmp_path, no_dist=True)
+    dcp.read(ours, store, "", ALONE)
+    assert torch.equal(stock["w"], weights) and torch.equal(ours["w"], weights)
+
+
+def test_a_failure_is_a_plain_error(tmp_path):
+    with pytest.raises(OSError, match="rank 0: FileNotFoundError"):
+        dcp.write({"w": torch.zeros(1)}, Store(str(tmp_path)), "absent", "abc", ALONE)

@@ -1,0 +1,100 @@
+"""The checker, on a real history that is then made wrong in one way at a time."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.harness import ROOT
+from titan_elastic.cli import main
+from titan_elastic.history.verify import examine
+
+
+class History:
+    """tests/fixtures/make.py says what happened in it."""
+
+    def __init__(self, folder):
+        shutil.copytree(ROOT / "tests/fixtures/format-1/history", folder / "history")
+        self.folder = folder
+        self.files = {p: [json.loads(line) for line in p.read_text().splitlines()] for p in folder.glob("history/*")}
+
+    def find(self, name, **fields):
+        found = [
+            e for lines in self.files.values() for e in lines if e["event"] == name and fields.items() <= e.items()
+        ]
+        assert found
+        return sorted(found, key=lambda event: event["time"])
+
+    def commit(self, step, replica=0):
+        return self.find("step.committed", step=step, replica=replica)[-1]
+
+    def drop(self, name, **fields):
+        gone = self.find(name, **fields)
+        self.files = {path: [event for event in lines if event not in gone] for path, lines in self.files.items()}
+
+    def verdict(self):
+        for path, lines in self.files.items():
+            path.write_text("".join(json.dumps(event) + "\n" for event in lines))
+        return examine(self.folder)[1]
+
+
+def skip_a_batch(history):
+    for step in (5, 6):
+        history.commit(step)["reads"][0][1] += 1
+
+
+def delete_the_last_checkpoint(history):
+    saved = history.find("checkpoint.saved")[0]
+    next(iter(history.files.values())).append(saved | {"event": "checkpoint.deleted", "time": saved["time"] + 1e-4})
+
+
+WRONG = {
+    "digests differ": (1, lambda h: h.commit(6).update(digest="0")),
+    "rates differ": (1, lambda h: h.commit(6).update(lr=0.5)),
+    "members differ": (1, lambda h: h.commit(6).update(members=[0])),
+    "another lineage": (1, lambda h: h.commit(5).update(lineage="0")),
+    "schedule ran ahead": (2, lambda h: h.commit(3).update(schedule=4)),
+    "tokens of a rejected step count": (2, lambda h: h.commit(3).update(total_tokens=10**6)),
+    "a rejection moved the step": (2, lambda h: h.find("step.rejected")[0].update(step=4)),
+    "a step count without its state": (3, lambda h: h.drop("replica.healed")),
+    "a heal to another step's state": (3, lambda h: h.find("replica.healed")[0].update(step=1)),
+    "a silent rollback": (3, lambda h: h.drop("run.rolled_back")),
+    "a batch twice": (4, lambda h: h.commit(6).update(reads=h.commit(5)["reads"])),
+    "the same content twice": (4, lambda h: h.commit(6).update(batches=h.commit(1, 1)["batches"])),
+    "a hole": (4, skip_a_batch),
+    "other bits after a resume": (5, lambda h: h.find("checkpoint.loaded")[0].update(digest="0")),
+    "a checkpoint of no commit": (6, lambda h: h.find("checkpoint.saved")[-1].update(lineage="0")),
+    "the last checkpoint deleted": (6, delete_the_last_checkpoint),
+}
+
+
+def test_a_sound_history_is_valid(tmp_path, capsys):
+    History(tmp_path)
+    assert main(["verify", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith("Verdict: valid\n")
+
+
+@pytest.mark.parametrize("wrong", WRONG)
+def test_a_wrong_history_is_invalid(tmp_path, wrong):
+    history, (guarantee, spoil) = History(tmp_path), WRONG[wrong]
+    spoil(history)
+    assert guarantee in history.verdict().violations
+    assert main(["verify", str(tmp_path)]) == 1
+
+
+def test_a_member_that_died_before_writing_its_line_is_no_violation(tmp_path):
+    history = History(tmp_path)
+    history.drop("step.committed", replica=1, step=2)
+    assert history.verdict().word == "valid"
+
+
+def test_without_digests_or_with_broken_lines_or_no_history_it_cannot_tell(tmp_path):
+    history = History(tmp_path / "a")
+    for event in history.find("step.committed"):
+        del event["digest"]
+    assert list(history.verdict().doubts) == [1]
+    history = History(tmp_path / "b")
+    del history.commit(6)["members"]
+    assert history.verdict().code == 3
+    assert main(["verify", str(tmp_path)]) == 3
+    assert main(["verify", str(tmp_path / "nowhere")]) == 2
