@@ -29,6 +29,11 @@ TINY = {
     "metrics.log_freq": 7,
     "fault_tolerance.digest_interval": 1,
     "fault_tolerance.heartbeat_timeout_ms": 500,
+    "resilience.inprocess_restart": False,
+    "resilience.enable_ft_package": False,
+    "resilience.calc_ft_timeouts": False,
+    "resilience.check_for_spiky_loss": False,
+    "resilience.check_for_large_grads": False,
     "checkpoint.async_mode": "disabled",
     "checkpoint.interval": FOREVER,
 }
@@ -47,11 +52,11 @@ def flags(settings):
     return [f"--{key}={json.dumps(v) if isinstance(v, bool | list) else v}" for key, v in settings.items()]
 
 
-def wait_until(condition, what, patience=PATIENCE):
+def wait_until(condition, what, patience=PATIENCE, every=0.01):
     deadline = time.monotonic() + patience
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.01)
+        time.sleep(every)
     return found
 
 

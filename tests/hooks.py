@@ -1,16 +1,21 @@
 """Runs inside a test replica, before it starts: each puts one fault at one exact place."""
 
+import ctypes
 import dataclasses
+import gc
 import json
 import os
 import socket
+import sys
 import time
 from pathlib import Path
 
 import torch
 
+from titan_elastic.config import environment
 from titan_elastic.job.injector import Injector
 from titan_elastic.job.roster import Roster
+from titan_elastic.launch import worker
 from titan_elastic.replication import attendance
 from titan_elastic.replication.peers import PeerFailure, Peers
 from titan_elastic.replication.transport import StreamTransport
@@ -34,9 +39,9 @@ def _around(owner, name):
 
 def _during(action):
     @_around(Injector, "during")
-    def _(original, self, step, *more):
+    def _(original, self, step, *more, **named):
         action(step)
-        return original(self, step, *more)
+        return original(self, step, *more, **named)
 
 
 def members_needed(by_step):
@@ -166,7 +171,7 @@ def fill_disk(while_exists):
 
     @_around(Store, "create")
     def _(original, self, name):
-        return open("/dev/full", "wb") if Path(while_exists).exists() else original(self, name)  # noqa: SIM115
+        return open("/dev/full", "wb") if Path(while_exists).exists() else original(self, name)
 
 
 def count_samples(path):
@@ -177,9 +182,124 @@ def count_samples(path):
         return original(self, index)
 
 
+def count_passes(path):
+    def count(_):
+        with open(path, "a") as file:
+            file.write(".")
+
+    _during(count)
+
+
 def large_data():
     """Too large to be checked at the start."""
     sources._CHECKED_AT_START_BYTES = 0
+
+
+def stick(step, how, rank=0):
+    """Once for the whole test: a restarted trainer must not stick again."""
+
+    def act(current):
+        marker = Path(os.environ[environment.LAUNCH_FOLDER]) / f"stuck-{how}-{step}"
+        if current != step or _rank() != rank or marker.exists():
+            return
+        marker.touch()
+        if how == "gil":
+            ctypes.PyDLL(None).sleep(3600)
+        elif how == "segfault":
+            ctypes.string_at(0)
+        elif how == "sleep":
+            time.sleep(3600)
+        elif how == "kill":
+            os.kill(os.getpid(), 9)
+        elif how == "collect":
+            slow = type("Slow", (), {"__del__": lambda self: ctypes.PyDLL(None).sleep(5)})()
+            slow.cycle = slow
+            del slow
+            gc.collect()
+
+    _during(act)
+
+
+def always_raise(step=None):
+    def act(current):
+        if step in (None, current):
+            raise ValueError("the same bug" if step else f"another bug {time.time()}")
+
+    _during(act)
+
+
+def stick_before_forward(step, rank):
+    @_around(ElasticTrainer, "_run_passes")
+    def _(original, self, *arguments):
+        if self.state.progress.step + 1 == step and _rank() == rank:
+            time.sleep(3600)
+        return original(self, *arguments)
+
+
+def stick_in_validation(step):
+    from torchtitan.components.validator import Validator
+
+    @_around(Validator, "validate")
+    def _(original, self, parts, current):
+        time.sleep(3600 if current == step else 0)
+        return original(self, parts, current)
+
+
+def slow_saves_and_heals(seconds):
+    for owner, name in ((Shelf, "publish"), (StreamTransport, "recv_checkpoint")):
+
+        @_around(owner, name)
+        def _(original, *arguments):
+            time.sleep(seconds)
+            return original(*arguments)
+
+
+def driver_is_initialised():
+    """Only the first supervisor: the one that takes its place is a new interpreter."""
+    from titan_elastic.replication import siblings
+
+    siblings.fork_is_safe = lambda: False
+    original = worker.main
+    worker.main = lambda argv: (
+        setattr(sys, "orig_argv", ["python", "-m", "titan_elastic.train", *argv]),
+        original(argv),
+    )
+
+
+def spoil_weight(step, how, rank=0):
+    """Just after the optimizer, once for the whole test."""
+
+    @_around(ElasticTrainer, "_commit")
+    def _(original, self, *arguments):
+        marker = Path(os.environ[environment.LAUNCH_FOLDER]) / f"spoiled-{step}"
+        if self.state.progress.step + 1 == step and _rank() == rank and not marker.exists():
+            marker.touch()
+            name = "optimizer.state.norm.weight.exp_avg_sq" if how == "inf" else "norm.weight"
+            tensor = self.state.tensors()[name]
+            if how == "bit":
+                tensor.view(torch.int32)[0] ^= 1
+            else:
+                tensor[0] = float(how)
+        return original(self, *arguments)
+
+
+def scale_results(factor, first, last=10**9, rank=None, first_try_only=False):
+    """Through the real backward pass, by way of the token count that the loss is divided by."""
+    step, tried = [0], set()
+
+    @_around(ElasticTrainer, "_run_passes")
+    def _(original, self, *arguments):
+        step[0] = self.state.progress.step + 1
+        try:
+            return original(self, *arguments)
+        finally:
+            tried.add(step[0])
+
+    @_around(ElasticTrainer.engine_cls, "_non_pp_forward_backward_microbatch")
+    def _(original, self, *, loss_kwargs, **named):
+        if first <= step[0] <= last and rank in (None, _rank()) and not (first_try_only and step[0] in tried):
+            loss_kwargs = loss_kwargs | {"global_loss_token_counts": loss_kwargs["global_loss_token_counts"] / factor}
+        return original(self, loss_kwargs=loss_kwargs, **named)
 
 
 def report_timeouts(path):

@@ -36,7 +36,11 @@ def _parser() -> argparse.ArgumentParser:
     launch.add_argument("--replicas", type=_at_least(1), required=True, metavar="N")
     launch.add_argument("--nproc-per-replica", type=_at_least(1), default=1, metavar="M", help="ranks in each (1)")
     launch.add_argument(
-        "--fault", action="append", default=[], metavar="KIND:REPLICA@STEP", help=f"inject one of: {', '.join(KINDS)}"
+        "--fault",
+        action="append",
+        default=[],
+        metavar="KIND:REPLICA@STEP",
+        help=f"{', '.join(KINDS)}; or lighthouse@STEP",
     )
     launch.add_argument(
         "--max-restarts", type=_at_least(0), default=5, metavar="N", help="of a replica that makes no progress (5)"

@@ -104,5 +104,6 @@ def test_a_stock_manager_heals_through_our_transport(lighthouse):
 
 
 def test_the_lighthouse_needs_no_torch():
-    program = "import sys, titan_elastic.replication.lighthouse as l; l.Lighthouse('127.0.0.1:0', 500).close(); print('torch' in sys.modules)"
+    program = "import sys, titan_elastic.replication.lighthouse as l;"
+    program += "l.Lighthouse('127.0.0.1:0', 500).close(); print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"

@@ -12,7 +12,7 @@ SIGNAL = Exit(outcome="interrupted", reason="signal")
 
 
 def card(replica, step=5, **fields):
-    defaults = {"incarnation": f"i{replica}", "lineage": f"at-{step}", "settled": True, "audited": "q"}
+    defaults = {"incarnation": f"i{replica}", "lineage": f"at-{step}", "settled": True, "audited": "q", "digest": "d"}
     return Card(replica=replica, step=step, **defaults | fields)
 
 

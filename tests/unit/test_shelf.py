@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -24,15 +25,15 @@ class Killed(BaseException):
 
 def dying_after(shelf, operations):
     left = [operations]
+
+    def counted(original, *arguments, **named):
+        left[0] -= 1
+        if left[0] < 0:
+            raise Killed
+        return original(*arguments, **named)
+
     for name in ("write", "remove"):
-
-        def counted(*arguments, _original=getattr(shelf.store, name), **named):
-            left[0] -= 1
-            if left[0] < 0:
-                raise Killed
-            return _original(*arguments, **named)
-
-        setattr(shelf.store, name, counted)
+        setattr(shelf.store, name, functools.partial(counted, getattr(shelf.store, name)))
     return shelf
 
 

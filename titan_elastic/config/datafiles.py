@@ -33,7 +33,7 @@ def format_of(path: str | Path) -> Format:
 def find_files(dataset_path: str) -> list[Path]:
     """The data files in a fixed order, each readable and with a sound first sample."""
     if is_url(dataset_path):
-        raise BadInput(f"training.dataset_path = {dataset_path!r} is a URL, which needs dataloader.streaming = true")
+        raise BadInput(f"The dataset_path {dataset_path!r} is a URL, which needs dataloader.streaming = true")
     path = Path(dataset_path).expanduser()
     if path.is_dir():
         visible = (p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts))
@@ -43,7 +43,7 @@ def find_files(dataset_path: str) -> list[Path]:
     else:
         files = [Path(p) for p in glob.glob(str(path), recursive=True) if not Path(p).is_dir()]
     if not files:
-        raise BadInput(f"training.dataset_path = {dataset_path!r} matches no JSONL, Parquet or text file")
+        raise BadInput(f"The dataset_path {dataset_path!r} matches no JSONL, Parquet or text file")
     for file in files:
         if format_of(file) != "parquet":
             first = next(lines(file), None)

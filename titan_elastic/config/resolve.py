@@ -8,12 +8,18 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
 
 STOCK_HEARTBEAT_TIMEOUT_MS = 5000
+_GUARDS = {
+    "nan_action": "check_for_nan_in_loss_and_grad",
+    "spiky_loss_action": "check_for_spiky_loss",
+    "large_grads_action": "check_for_large_grads",
+}
 
 
 def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) -> Settings:
     """Refuse what cannot work, and fill in what was left to derive. `ranks` is a replica's, where it is known."""
     _check_group(settings)
     _check_exits(settings)
+    _check_watchers(settings)
     settings = _with_timeouts(settings)
     if ranks is not None:
         settings = _with_shard_degree(settings, ranks)
@@ -63,12 +69,19 @@ def accumulation(settings: Settings) -> int:
 def shared_settings(settings: Settings) -> dict[str, Any]:
     """The settings on which all replicas of a job must agree. Paths may differ from host to host."""
     values = {f"{name}.{key}": value for name, section in settings.to_dict().items() for key, value in section.items()}
-    sections = ("model.", "optimizer.", "lr_scheduler.", "ema.", "training.", "parallelism.")
+    sections = ("model.", "optimizer.", "lr_scheduler.", "ema.", "training.", "parallelism.", "guards.", "validation.")
     also = {
         "dataloader": ("shuffle", "seed", "repeat", "streaming"),
-        "fault_tolerance": ("process_group", "group_size", "min_replica_size", "global_batch", "digest_interval"),
+        "fault_tolerance": (
+            "process_group",
+            "group_size",
+            "min_replica_size",
+            "global_batch",
+            "digest_interval",
+            "keep_gradients",
+        ),
         "checkpoint": ("enable", "interval"),
-        "resilience": ("disable_last_saving",),
+        "resilience": ("disable_last_saving", *_GUARDS.values()),
     }
     names = [name for name in values if name.startswith(sections) and not name.endswith(("_path", "gc_freq"))]
     names += [f"{section}.{key}" for section, keys in also.items() for key in keys]
@@ -115,6 +128,38 @@ def _check_exits(settings: Settings) -> None:
     if checkpoint.initial_load_path or checkpoint.load_step not in (None, -1):
         key = "initial_load_path" if checkpoint.initial_load_path else "load_step"
         raise BadInput(f"checkpoint.{key} needs checkpoint.enable = true")
+
+
+def rolls_back(settings: Settings) -> str | None:
+    """The key of a guard that is on, and whose action is `rollback`."""
+    on = (key for key, check in _GUARDS.items() if getattr(settings.resilience, check))
+    return next((key for key in on if getattr(settings.guards, key) == "rollback"), None)
+
+
+def _check_watchers(settings: Settings) -> None:
+    resilience, monitor, guards = settings.resilience, settings.monitor, settings.guards
+    if (key := rolls_back(settings)) and not settings.checkpoint.enable:
+        raise BadInput(f'guards.{key} = "rollback" needs checkpoint.enable = true')
+    if guards.warmup_steps > guards.window_steps:
+        raise BadInput(f"guards.warmup_steps ({guards.warmup_steps}) must not exceed guards.window_steps")
+    if settings.validation.enable and not settings.validation.dataset_path:
+        raise BadInput("validation.enable needs validation.dataset_path")
+    if resilience.calc_ft_timeouts and not resilience.enable_ft_package:
+        raise BadInput("resilience.calc_ft_timeouts learns the deadlines of resilience.enable_ft_package, which is off")
+    pairs = {
+        "checkpoint": (settings.checkpoint.enable, "checkpoint.timeout_seconds", settings.checkpoint.timeout_seconds),
+        "heal": (
+            settings.fault_tolerance.enable,
+            "fault_tolerance.heal_timeout_seconds",
+            settings.fault_tolerance.heal_timeout_seconds,
+        ),
+    }
+    for section, (happens, key, seconds) in pairs.items():
+        if resilience.enable_ft_package and happens and getattr(monitor, f"{section}_timeout_seconds") <= seconds:
+            raise BadInput(
+                f"monitor.{section}_timeout_seconds must be above {key} ({seconds:g} s), or a {section} that is only "
+                "slow would be taken for a hang"
+            )
 
 
 def _with_timeouts(settings: Settings) -> Settings:

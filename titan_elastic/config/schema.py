@@ -213,6 +213,8 @@ class FaultTolerance(Section):
     """Deadline of one heal."""
     heartbeat_timeout_ms: Annotated[int, Field(ge=100, le=10**7)] | None = None
     """The lighthouse's heartbeat timeout. Unset: 400 under the launcher, else torchft's 5000."""
+    keep_gradients: bool = True
+    """Reduce a float32 copy of the gradients, so that a fault costs no second pass. Off saves that memory."""
     advertise_address: Text | None = None
     """The address at which peers reach this host. Unset, the one that leads to the lighthouse."""
 
@@ -265,6 +267,22 @@ class Resilience(Section):
     """Continue from the newest checkpoint. Off, a launch that finds checkpoints stops."""
     disable_last_saving: bool = False
     """Skip the checkpoint of step `training.steps`. Early exits still save."""
+    enable_ft_package: bool = False
+    """Monitor every rank's progress, and end a replica that hangs. The deadlines are in `[monitor]`."""
+    calc_ft_timeouts: bool = False
+    """Learn the monitor's deadlines from observed times."""
+    inprocess_restart: bool = False
+    """Restart a failed replica inside the workers that torchrun already started."""
+    max_restarts: Index = 5
+    """Such restarts in a row, of a replica that gets no further, before it exits."""
+    max_identical_failures: Annotated[int, Field(ge=2)] = 3
+    """The same failure at the same step, this many times running, stops the job."""
+    check_for_nan_in_loss_and_grad: bool = True
+    """Deal with a non-finite result as `[guards]` says. Off, TorchTitan's own check crashes every member."""
+    check_for_spiky_loss: bool = False
+    """Catch a loss that is an outlier against the recent past."""
+    check_for_large_grads: bool = False
+    """Catch a gradient norm that is an outlier against the recent past."""
     decrease_batch_size_if_needed: bool = False
     """Round `training.global_batch_size` down to what the ranks can divide."""
 
@@ -277,6 +295,67 @@ class Resilience(Section):
             if name not in usable:
                 raise ValueError(f"resilience.exit_signals cannot hold {name}. Choose from {', '.join(usable)}")
         return names
+
+
+class Monitor(Section):
+    setup_timeout_seconds: Seconds = 600
+    """Deadline for building the trainer, and for a process's first step and first validation."""
+    step_timeout_seconds: Seconds = 180
+    """Deadline for computing one replica's share of a step."""
+    checkpoint_timeout_seconds: Seconds = 2400
+    """Deadline for a save, a load or a digest. Above `checkpoint.timeout_seconds`."""
+    heal_timeout_seconds: Seconds = 900
+    """Deadline for a heal. Above `fault_tolerance.heal_timeout_seconds`."""
+    validation_timeout_seconds: Seconds = 1800
+    """Deadline for one validation."""
+    other_timeout_seconds: Seconds = 300
+    """Deadline for anything else, and for a garbage collection."""
+    safety_factor: Annotated[float, Field(ge=1)] = 5
+    """A learned deadline is this many times the longest time seen."""
+    min_timeout_seconds: Seconds = 60
+    """The floor of a learned deadline."""
+    learn_after_steps: Count = 16
+    """Steps to observe before deadlines are learned."""
+    straggler_ratio: Annotated[float, Field(gt=1)] = 2
+    """A replica that computes this many times as long as its peers is a straggler."""
+    straggler_steps: Count = 20
+    """It must do so in nine tenths of this many steps."""
+    evict_stragglers: bool = False
+    """A straggler leaves the job, if enough members stay."""
+
+
+class Guards(Section):
+    nan_action: Literal["skip", "rollback", "abort"] = "skip"
+    """For a result that is non-finite twice. There is no `warn`: it would destroy the weights."""
+    spiky_loss_action: Literal["warn", "skip", "rollback", "abort"] = "skip"
+    """For `resilience.check_for_spiky_loss`."""
+    large_grads_action: Literal["warn", "skip", "rollback", "abort"] = "skip"
+    """For `resilience.check_for_large_grads`."""
+    max_skips_in_a_row: Count = 10
+    """After this many skips in a row, or rollbacks that get no further, the next trip stops the job."""
+    window_steps: Annotated[int, Field(ge=2, le=10000)] = 128
+    """Steps in the rolling window."""
+    warmup_steps: Annotated[int, Field(ge=2)] = 20
+    """Until the window holds this many, the threshold is 5 times its largest value."""
+    threshold_sigmas: Positive = 6
+    """Then it is this many standard deviations above the mean, and at least 1.2 times the mean."""
+    shift_steps: Count = 3
+    """After this many outliers in a row, the level has shifted, and the window starts again."""
+    max_transient_faults: Index = 3
+    """A replica is evicted at this many non-finite results that were finite at the second try. 0: never."""
+    suspect_steps: Count = 1000
+    """Those are counted over this many steps."""
+
+
+class Validation(Section):
+    enable: bool = False
+    """Log the loss on held-out data, after step 1 and then regularly."""
+    dataset_path: Text | None = None
+    """That data, in any form that `training.dataset_path` takes."""
+    freq: Count = 10
+    """Steps between validations."""
+    steps: Count = 10
+    """Batches that each rank validates on."""
 
 
 class History(Section):
@@ -301,6 +380,9 @@ class Settings(Section):
     fault_tolerance: FaultTolerance = Field(default_factory=FaultTolerance)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     resilience: Resilience = Field(default_factory=Resilience)
+    monitor: Monitor = Field(default_factory=Monitor)
+    guards: Guards = Field(default_factory=Guards)
+    validation: Validation = Field(default_factory=Validation)
     history: History = Field(default_factory=History)
 
     def replace(self, section: str, **values: Any) -> Self:

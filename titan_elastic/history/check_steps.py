@@ -50,6 +50,9 @@ def _follow(event: Event, process: _Process, tree: Tree, verdict: Verdict) -> No
     elif name == events.STEP_REJECTED and process.state and not process.thinned:
         if (event["step"] - 1, event["parent"]) != process.state:
             verdict.violated(2, f"{_who(event)} held step {process.state[0]}, and rejected step {event['step']}")
+    elif name == events.DATA_SKIPPED:
+        deal = event["deal"]
+        tree.skipped |= {(int(deal["restarts"]), int(deal["order"]), int(s), int(i)) for s, i, *_ in event["reads"]}
     elif name in (events.CHECKPOINT_SAVED, events.RUN_ROLLED_BACK):
         event |= {
             key: int(event[key]) for key in ("step", "from_step") if key == "step" or name == events.RUN_ROLLED_BACK
@@ -91,9 +94,11 @@ def _add_commit(event: Event, tree: Tree, verdict: Verdict) -> None:
 
 def check_steps(tree: Tree, verdict: Verdict) -> None:
     compared = 0
+    # A bit can flip in memory. The guarantee is then that the job notices, and does not go on from that state.
+    noticed = {event.get("lineage") for event in tree.named(events.REPLICA_DIVERGED)}
     for commit in tree.commits.values():
         for rank, digests in (commit.digests or {}).items():
-            if len(set(digests.values())) > 1:
+            if len(set(digests.values())) > 1 and commit.lineage not in noticed:
                 verdict.violated(1, f"step {commit.step}: rank {rank} has different state in the members: {digests}")
         compared += any(len(digests) > 1 for digests in (commit.digests or {}).values())
         parent = tree.commits.get(commit.parent)
@@ -114,4 +119,6 @@ def check_steps(tree: Tree, verdict: Verdict) -> None:
     if shared and not compared:
         verdict.doubted(1, "no two members recorded a digest of the same step; see fault_tolerance.digest_interval")
     verdict.evidence[1] = f"{len(tree.commits)} commits, digests compared at {compared}"
+    if noticed:
+        verdict.evidence[1] += f", {len(noticed)} divergences found and dealt with"
     verdict.evidence[2] = f"{sum(event.get('rank') == 0 for event in rejections)} rejections"

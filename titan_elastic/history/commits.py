@@ -48,6 +48,8 @@ class Commit:
 class Tree:
     def __init__(self) -> None:
         self.commits: dict[str, Commit] = {}
+        self.skipped: set[tuple[int, int, int, int]] = set()
+        """Batches that a guard passed over, as (restarts, order, stream, index)."""
         self.others: list[Event] = []
         """Every event but the commits."""
 

@@ -1,7 +1,11 @@
 """Fires the faults that `titan-elastic launch --fault` asked for."""
 
+import math
 import os
 import signal
+import threading
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from titan_elastic.config import environment
@@ -9,35 +13,60 @@ from titan_elastic.history import events
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.policy.faults import Fault, parse_fault
 
+_SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP}
+_SLOWDOWN = 4
+_SPIKE = 10.0
+
 
 class InjectedFault(RuntimeError):
     pass
 
 
 class Injector:
-    def __init__(self, replica: int, rank: int, history: HistoryWriter) -> None:
+    def __init__(self, replica: int, history: HistoryWriter) -> None:
         planned = [parse_fault(spec) for spec in os.environ.get(environment.FAULTS, "").split()]
-        self._pending = sorted({f for f in planned if f.replica == replica and rank == 0}, key=lambda f: f.step)
+        self._pending = sorted({fault for fault in planned if fault.replica == replica}, key=lambda f: f.step)
         self._history = history
+        self._slow = False
+        self._factors: dict[str, float] = {}
+        """Bad numbers that stay with a batch."""
 
-    def during(self, step: int) -> None:
-        """A fault whose step this replica missed fires in the first one that it takes part in."""
-        while self._pending and self._pending[0].step <= step:
-            fault = self._pending.pop(0)
-            if self._claim(fault):
-                self._history.emit(events.FAULT_INJECTED, step=step, kind=fault.kind, fault=str(fault))
-                self._fire(fault)
+    def during(self, step: int, seconds: float, batches: Sequence[str], *, first_rank: bool, has_loss: bool) -> float:
+        """After a backward pass that took `seconds`. Gives the factor for this rank's loss and gradients.
+
+        A fault whose step this replica missed fires in the first one that it takes part in.
+        """
+        once = 1.0
+        for fault in [fault for fault in self._pending if fault.step <= step]:
+            self._pending.remove(fault)
+            # A spike is in the whole replica's numbers, a NaN begins where the loss is, and the rest hit rank 0.
+            own = has_loss if fault.kind in ("nan", "poison") else first_rank
+            if (own or fault.kind == "spike") and self._claim(fault):
+                if own:
+                    self._history.emit(events.FAULT_INJECTED, step=step, kind=fault.kind, fault=str(fault))
+                once *= self._fire(fault, batches[0])
+        if self._slow:
+            time.sleep((_SLOWDOWN - 1) * seconds)
+        return once * self._factors.get(batches[0], 1.0)
 
     @staticmethod
     def _claim(fault: Fault) -> bool:
         try:
-            (Path(os.environ[environment.LAUNCH_FOLDER]) / f"fired-{fault}").touch(exist_ok=False)
+            marker = f"fired-{fault}-{os.environ['RANK']}"
+            (Path(os.environ[environment.LAUNCH_FOLDER]) / marker).touch(exist_ok=False)
         except OSError:
             return False
         return True
 
-    @staticmethod
-    def _fire(fault: Fault) -> None:
-        if fault.kind == "raise":
+    def _fire(self, fault: Fault, batch: str) -> float:
+        if fault.kind in _SIGNALS:
+            signal.raise_signal(_SIGNALS[fault.kind])
+        elif fault.kind == "raise":
             raise InjectedFault(f"--fault {fault}")
-        signal.raise_signal({"kill": signal.SIGKILL, "term": signal.SIGTERM}[fault.kind])
+        elif fault.kind == "hang":
+            threading.Event().wait()
+        elif fault.kind == "slow":
+            self._slow = True
+        elif fault.kind in ("poison", "spike"):
+            self._factors[batch] = math.nan if fault.kind == "poison" else _SPIKE
+        return math.nan if fault.kind == "nan" else 1.0

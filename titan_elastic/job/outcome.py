@@ -15,6 +15,10 @@ from titan_elastic.policy.exits import Exit
 class Report(BaseModel):
     why: Exit
     job_over: bool = False
+    abrupt: bool = False
+    """It left without its siblings' agreement."""
+    recorded: bool = False
+    """The history and the outcome file have it."""
 
 
 class OutcomeFile:

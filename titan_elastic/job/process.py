@@ -13,6 +13,7 @@ from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.door import Door
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.injector import Injector
+from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.roster import Entry, Roster
 from titan_elastic.job.stops import Stops
 from titan_elastic.policy.cards import fingerprint
@@ -45,23 +46,25 @@ def route_to(lighthouse: str | None, timeout: float) -> str:
 
 
 class Process:
-    def __init__(self, settings: Settings, history: HistoryWriter, stops: Stops, data: str) -> None:
+    def __init__(self, settings: Settings, history: HistoryWriter, stops: Stops, monitor: Monitor, data: str) -> None:
         """`data` identifies the data set, whose path may differ from host to host."""
         ft = settings.fault_tolerance
         self.settings = settings
         self.history = history
         self.stops = stops
+        self.monitor = monitor
         self.replica = ft.replica_id
         self.rank = int(os.environ["RANK"])
         self.incarnation = uuid.uuid4().hex[:12]
         self.lighthouse = environment.lighthouse_address() if ft.enable else None
         self.folder = RunFolder(settings)
         self.job = self.folder.job_id()
-        self.injector = Injector(self.replica, self.rank, history)
+        self.injector = Injector(self.replica, history)
         self.shared_settings = shared_settings(settings) | {"the data": data}
         self.layout = fingerprint(settings.parallelism.to_dict(), settings.ema.decays, settings.training.dtype)
         """Digests of the same state are equal only under the same layout."""
-        host = ft.advertise_address or route_to(self.lighthouse, ft.quorum_timeout_seconds)
+        with monitor.waiting(ft.quorum_timeout_seconds):
+            host = ft.advertise_address or route_to(self.lighthouse, ft.quorum_timeout_seconds)
         secret = self.folder.secret()
         try:
             self.door = Door(host, secret)

@@ -30,6 +30,7 @@ class Signals:
     def __init__(self, signals: Iterable[signal.Signals], exit_now: Callable[[Exit], None]) -> None:
         """`exit_now` is called for a signal that comes while this process holds nothing worth saving."""
         self.received: Exit | None = None
+        self.number = 0
         self.holds_state = False
         self._exit_now = exit_now
         self._signals = set(signals)
@@ -44,7 +45,7 @@ class Signals:
         threading.Thread(target=self._watch, name="signals", daemon=True).start()
 
     def _note(self, number: int) -> Exit:
-        name = signal.Signals(number).name
+        self.number, name = number, signal.Signals(number).name
         self.received = self.received or Exit(outcome="interrupted", reason="signal", message=f"Received {name}")
         return self.received
 

@@ -40,7 +40,7 @@ def plan_job(arguments: Sequence[str], replicas: int, ranks: int, faults: Sequen
     settings = resolve(load_settings(arguments), ranks, warn=lambda _: None)  # The replicas give the warnings.
     planned = [parse_fault(spec) for spec in faults]
     for fault in planned:
-        check_fault(fault, replicas, settings.training.steps)
+        check_fault(fault, settings)
     preflight(settings)
     gpus = hardware.visible_gpus()
     if ft.enable and ft.process_group == "nccl" and not gpus:

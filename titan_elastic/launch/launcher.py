@@ -32,6 +32,7 @@ from titan_elastic.policy.restarts import Restarts
 
 _POLL_SECONDS = 0.05
 _WIND_DOWN_SECONDS = 15.0
+_OUTAGE_SECONDS = 3.0
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Launcher:
         self._environ = os.environ | {environment.START_TIME: str(allocation_start())}
         longest_save = lifetime(self._run_dir).longest_save
         self._grace = job.settings.resilience.shutdown_timeout_seconds or exits.shutdown_timeout(longest_save)
+        self._outages = sorted({fault for fault in job.faults if fault.replica is None})
         self._signals: list[int] = []
         self._ending: Exit | None = None
         self._terminate_at: float | None = None
@@ -76,8 +78,8 @@ class Launcher:
             while running:
                 self._follow(tail, progress)
                 running = self._tend()
-                if lighthouse and lighthouse.revive():
-                    self._history.emit(events.RUN_WARNING, message="The lighthouse died, and was started again")
+                if lighthouse:
+                    self._tend_lighthouse(lighthouse)
                 time.sleep(_POLL_SECONDS)
             self._follow(tail, progress)
         tree, verdict = examine(self._run_dir)
@@ -99,6 +101,15 @@ class Launcher:
         stack.callback(lighthouse.close)
         self._environ[environment.LIGHTHOUSE] = f"http://{lighthouse.address}"
         return lighthouse
+
+    def _tend_lighthouse(self, lighthouse: LocalLighthouse) -> None:
+        step = max(replica.step for replica in self._replicas) + 1
+        if self._outages and self._outages[0].step <= step and any(replica.in_job for replica in self._replicas):
+            fault = self._outages.pop(0)
+            self._history.emit(events.FAULT_INJECTED, step=step, kind=fault.kind, fault=str(fault))
+            lighthouse.kill(stay_down=_OUTAGE_SECONDS)
+        if lighthouse.revive():
+            self._history.emit(events.RUN_WARNING, message="The lighthouse died, and was started again")
 
     def _follow(self, tail: HistoryTail, progress: Progress) -> None:
         for event in tail.poll():
@@ -156,20 +167,19 @@ class Launcher:
         why = report.why
         replica.child, replica.last = None, why if replica.in_job or not self._ending else None
         replica.planned_leave = why.outcome == "interrupted"
-        if report.job_over or why.outcome in ("finished", "fatal"):
+        if (report.job_over and why.reason != "diverged") or why.outcome in ("finished", "fatal"):
             self._end(why, now + _WIND_DOWN_SECONDS if report.job_over else now)
             for other in self._replicas:
                 if other.child and not other.in_job:  # It would take the job up again.
                     other.child.kill()
         if self._ending or (replica.planned_leave and why.reason != "signal"):
             return
-        if (delay := replica.restarts.after_failure(replica.step)) is not None:
+        # An evicted replica would come back on the same hardware.
+        if why.reason != "evicted" and (delay := replica.restarts.after_failure(replica.step)) is not None:
             replica.start_at = now + max(delay, replica.planned_leave)
             return
-        message = (
-            f"Replica {replica.id} is not started again, after --max-restarts {self._job.max_restarts}: "
-            f"{why.message}. See {self._log(replica)}"
-        )
+        limit = "evicted" if why.reason == "evicted" else f"--max-restarts {self._job.max_restarts}"
+        message = f"Replica {replica.id} is not started again ({limit}): {why.message}. See {self._log(replica)}"
         self._history.emit(events.RUN_WARNING, message=message)
         replica.last = why.model_copy(update={"message": message})
         left = sum(bool(r.child or r.start_at is not None) for r in self._replicas)

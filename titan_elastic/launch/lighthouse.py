@@ -42,18 +42,19 @@ class LocalLighthouse:
         self._command = [sys.executable, "-m", "titan_elastic.cli", "lighthouse", "--bind", self.address]
         self._command += ["--heartbeat-timeout-ms", str(heartbeat_timeout_ms)]
         self._log = log
-        self._started = time.monotonic()
+        self._not_before = time.monotonic() + 1
         self._child = Child(self._command, dict(os.environ), log)
 
     def revive(self) -> bool:
         """Starts it again if it has died, at most once a second."""
-        if self._child.code is None or time.monotonic() < self._started + 1:
+        if self._child.code is None or time.monotonic() < self._not_before:
             return False
-        self._started = time.monotonic()
+        self._not_before = time.monotonic() + 1
         self._child = Child(self._command, dict(os.environ), self._log)
         return True
 
-    def kill(self) -> None:
+    def kill(self, stay_down: float = 0.0) -> None:
+        self._not_before = time.monotonic() + stay_down
         self._child.kill()
 
     def close(self) -> None:

@@ -20,6 +20,8 @@ def preflight(settings: Settings) -> None:
         datafiles.format_of(data)
     elif data:
         datafiles.find_files(data)
+    if settings.validation.enable and (held_out := settings.validation.dataset_path):
+        datafiles.find_files(held_out)
     if (assets := settings.model.hf_assets_path) and not os.path.isdir(assets):
         raise BadInput(f"model.hf_assets_path = {assets!r} is no folder. Leave it out to use bytes as tokens")
     if settings.resilience.adlr_autoresume:

@@ -1,8 +1,8 @@
 """One rank, as torchrun starts it: from its arguments to its exit."""
 
 import contextlib
+import functools
 import gc
-import logging
 import os
 import signal
 import socket
@@ -21,7 +21,9 @@ from titan_elastic.history import events
 from titan_elastic.history.events import Event
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.background import brief
+from titan_elastic.job.beacon import Beacon
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.outcome import OutcomeFile, Report, tell_launcher
 from titan_elastic.job.process import Process
 from titan_elastic.job.signals import Signals, die_with_parent, exit_signals
@@ -30,7 +32,6 @@ from titan_elastic.launch.preflight import preflight
 from titan_elastic.observe.narration import narrate
 from titan_elastic.policy.exits import Exit, Stop, already_finished
 
-logger = logging.getLogger("titan_elastic")
 USAGE = "usage: torchrun [torchrun flags] -m titan_elastic.train --job.config_file FILE [--section.key VALUE]..."
 
 
@@ -43,12 +44,12 @@ def main(argv: Sequence[str]) -> NoReturn:
     try:
         settings = with_lighthouse(load_settings(argv), environment.lighthouse_address())
         settings = resolve(settings, int(os.environ["WORLD_SIZE"]), warnings.append)
-        worker = Worker(settings, warnings)
+        worker = Worker(settings, warnings, allocation_start())
     except BadInput as error:
         if os.environ["LOCAL_RANK"] == "0":
             print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    worker.run()
+    worker.run(worker.start)
 
 
 def _complete_environment() -> None:
@@ -57,15 +58,14 @@ def _complete_environment() -> None:
         die_with_parent(os.getppid(), signal.SIGKILL)
     if "RANK" not in os.environ:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            os.environ.update(
-                MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), RANK="0", WORLD_SIZE="1"
-            )
+            port = str(probe.getsockname()[1])
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, RANK="0", WORLD_SIZE="1")
     os.environ.setdefault("LOCAL_RANK", "0")
     os.environ.setdefault("RUST_LOG", "warn")  # torchft logs several lines for each quorum.
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Else reading a local file calls home.
 
 
-def _import_trainer() -> Callable[[Settings, Callable[[str], Process]], None]:
+def _import_trainer() -> Callable[[Settings, Callable[[str], Process]], NoReturn]:
     """Takes many seconds, so it comes after every check."""
     gc.disable()  # Imports make millions of objects and no garbage. TorchTitan collects by itself, between steps.
     from titan_elastic.titan.run import train
@@ -75,44 +75,67 @@ def _import_trainer() -> Callable[[Settings, Callable[[str], Process]], None]:
 
 
 class Worker:
-    def __init__(self, settings: Settings, warnings: list[str]) -> None:
+    """A process that trains, or one that supervises those that do."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        warnings: list[str],
+        started: float,
+        supervisor: Callable[[Report], None] | None = None,
+    ) -> None:
         self._settings = settings
         self._warnings = warnings
+        self._started = started
+        self._supervisor = supervisor
         self._replica = replica = settings.fault_tolerance.replica_id
         self._rank = rank = int(os.environ["RANK"])
         self._folder = RunFolder(settings)
         self._outcome = OutcomeFile(self._folder.path, replica)
-        name = f"replica-{replica}-rank-{rank}"
-        self._history = HistoryWriter(
-            self._folder.path, name, settings.history.rotate_mb, replica=replica, rank=rank, step=0
-        )
-        self._history.listeners.append(self._log)
+        name, size = f"replica-{replica}-rank-{rank}", settings.history.rotate_mb
+        self._history = HistoryWriter(self._folder.path, name, size, replica=replica, rank=rank, step=0)
+        self._history.listeners.append(self._tell)
         self._lineage: str | None = None
         self._exiting = threading.Lock()
         self._stops: Stops | None = None
-        self._started = allocation_start()
-        self._signals = Signals(exit_signals(settings.resilience), self._exit_unsettled)
+        self._signals = Signals(exit_signals(settings.resilience), lambda why: self._exit(Report(why=why, abrupt=True)))
 
-    def run(self) -> NoReturn:
+    def run(self, work: Callable[[], Report]) -> NoReturn:
         try:
-            preflight(self._settings)
-            if continues(self._settings) and (step := self._folder.finished_at()) is not None:
-                raise Stop(already_finished(step), job_over=True)
-            _import_trainer()(self._settings, self._enter)
-            raise AssertionError("training ends by raising Stop")
+            report = work()
         except Stop as stop:
-            self._exit(Report(why=stop.why, job_over=stop.job_over))
+            report = Report(why=stop.why, job_over=stop.job_over)
         except BadInput as error:
-            self._exit(Report(why=Exit(outcome="fatal", reason="bad_input", message=str(error))))
+            report = Report(why=Exit(outcome="fatal", reason="bad_input", message=str(error)))
         except KeyboardInterrupt:
-            self._exit(Report(why=Exit(outcome="failed", reason="signal", message="Received SIGINT")))
+            report = Report(why=Exit(outcome="failed", reason="signal", message="Received SIGINT"))
         except Exception as error:
             traceback.print_exc()
-            self._exit(Report(why=Exit(outcome="failed", reason="error", message=brief(error))))
+            report = Report(why=Exit(outcome="failed", reason="error", message=brief(error)))
+        self._exit(report)
 
-    def _enter(self, data: str) -> Process:
+    def start(self) -> Report:
+        preflight(self._settings)
+        if continues(self._settings) and (step := self._folder.finished_at()) is not None:
+            raise Stop(already_finished(step), job_over=True)
+        resilience = self._settings.resilience
+        if not (resilience.enable_ft_package or resilience.inprocess_restart):
+            self._train(Beacon())
+        from titan_elastic.launch.supervisor import Supervisor
+
+        return Supervisor(self._settings, self._history, self._signals).run(_import_trainer, self._be_trainer)
+
+    def _be_trainer(self, beacon: Beacon, supervisor: Callable[[Report], None]) -> NoReturn:
+        trainer = Worker(self._settings, self._warnings, self._started, supervisor)
+        trainer.run(functools.partial(trainer._train, beacon))
+
+    def _train(self, beacon: Beacon) -> NoReturn:
+        monitor = Monitor(self._settings, self._folder.path, self._rank, beacon)
+        _import_trainer()(self._settings, functools.partial(self._enter, monitor))
+
+    def _enter(self, monitor: Monitor, data: str) -> Process:
         self._stops = Stops(self._settings.resilience, self._signals, self._started)
-        process = Process(self._settings, self._history, self._stops, data)
+        process = Process(self._settings, self._history, self._stops, monitor, data)
         if self._rank == 0:
             self._outcome.begin()
             if not continues(self._settings):
@@ -126,19 +149,30 @@ class Worker:
                 self._history.emit(events.RUN_WARNING, message=message)
         return process
 
-    def _exit_unsettled(self, why: Exit) -> None:
-        # torchrun takes 0 for a rank that is done, and would leave its siblings waiting for it.
-        self._exit(Report(why=why), None if os.environ["WORLD_SIZE"] == "1" else 128 + signal.SIGTERM)
-
-    def _exit(self, report: Report, code: int | None = None) -> NoReturn:
+    def _exit(self, report: Report) -> NoReturn:
         """Without the interpreter's teardown, which would wait for threads that are stuck on a dead peer."""
         self._exiting.acquire()
         why = report.why
         try:
+            if not report.recorded:
+                self._record(report)
+            if self._supervisor:
+                self._supervisor(report.model_copy(update={"recorded": True}))
+            else:
+                tell_launcher(self._replica, report)
+                self._say(why)
             if why.reason == "autoresume" and self._stops and self._rank == 0:
                 self._stops.request_resume()
         except Exception:
             traceback.print_exc()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        # torchrun takes 0 for a rank that is done, and would leave its siblings waiting for it.
+        os._exit(128 + signal.SIGTERM if report.abrupt and os.environ["WORLD_SIZE"] != "1" else why.code)
+
+    def _record(self, report: Report) -> None:
+        why = report.why
         if why.reason == "refused" and self._rank == 0:
             self._history.emit(events.REPLICA_REFUSED, subject=self._replica, reason=why.message)
         elif why.code != 2 or self._history.has_written:
@@ -146,18 +180,15 @@ class Worker:
         # A failure on any rank is the replica's. A rank 0 that torchrun then ends must not hide it.
         if why.code or (self._rank == 0 and not self._outcome.failed_since_start()):
             self._outcome.end(why)
-        tell_launcher(self._replica, report)
-        with contextlib.suppress(OSError):
-            if why.code and (self._rank == 0 or why.reason == "error"):
-                print(f"error: {why.message}", file=sys.stderr)
-            elif self._rank == 0:
-                print(f"Replica {self._replica} {why.outcome}{': ' if why.message else ''}{why.message}")
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(why.code if code is None else code)
 
-    def _log(self, event: Event) -> None:
+    def _say(self, why: Exit) -> None:
+        if why.code and (self._rank == 0 or why.reason == "error"):
+            print(f"error: {why.message}", file=sys.stderr)
+        elif self._rank == 0:
+            print(f"Replica {self._replica} {why.outcome}{': ' if why.message else ''}{why.message}")
+
+    def _tell(self, event: Event) -> None:
         if event["event"] in (events.STEP_COMMITTED, events.REPLICA_HEALED, events.CHECKPOINT_LOADED):
             self._lineage = event["lineage"]
         if event["event"] not in (events.RUN_EXITED, events.REPLICA_REFUSED) and (line := narrate(event)):
-            logger.log(logging.WARNING if line.alarming else logging.INFO, "%s", line.text)
+            print(f"[elastic] {'WARNING' if line.alarming else 'INFO'} - {line.text}", flush=True)

@@ -28,6 +28,15 @@ _ALARMING = {
     events.REPLICA_DROPPED: "Replica {subject} dropped after step {step}: {reason}",
     events.REPLICA_REFUSED: "{reason}",
     events.REPLICA_RESTARTED: "Restarting replica {subject} (restart {restarts}): {reason}",
+    events.REPLICA_SLOW: "Replica {subject} ({device} on {host}) takes {ratio} times as long as its peers",
+    events.REPLICA_DIVERGED: "After step {step}, {reason}",
+    events.RANK_FAILED: "Replica {replica} rank {rank} ({device} on {host}) failed in step {step}: {reason}",
+    events.RANK_HUNG: "Replica {replica} rank {rank} ({device} on {host}) hung: {reason}. Stacks: {stacks}",
+    events.RANK_SUSPECT: "Replica {replica} rank {rank} ({device} on {host}) gave a non-finite result, but only once",
+    events.GUARD_TRIPPED: (
+        "Guard {reason} in step {step}, action {action}: {quantity} is {value} (threshold {threshold}) in replica "
+        "{subject} rank {subject_rank} ({device} on {host})"
+    ),
     events.HEAL_FAILED: "Replica {replica} could not heal from replica {donor}, and will try again: {reason}",
     events.STEP_REJECTED: "Replica {replica} rejected step {step}: {reason}",
     events.CHECKPOINT_FAILED: "Could not save {path}, and will try again: {reason}",

@@ -32,7 +32,7 @@ class Progress:
         self._live.stop()
 
     def show(self, event: Event) -> None:
-        if event.get("rank", 0) != 0:
+        if event.get("rank", 0) != 0 and not event["event"].startswith("rank."):
             return
         if event["event"] == events.STEP_COMMITTED:
             self._show_step(event)
@@ -41,9 +41,10 @@ class Progress:
 
     def _is_news(self, event: Event) -> bool:
         """Every member records the same join or drop, and gives the same warning."""
-        if "subject_incarnation" not in event and event["event"] != events.RUN_WARNING:
+        shared = (events.RUN_WARNING, events.GUARD_TRIPPED, events.REPLICA_DIVERGED)
+        if "subject_incarnation" not in event and event["event"] not in shared:
             return True
-        key = (event["event"], event.get("subject_incarnation"), event.get("message"), event.get("step"))
+        key = tuple(str(event.get(name)) for name in ("event", "subject_incarnation", "message", "step", "value"))
         news = key not in self._told
         self._told.add(key)
         return news

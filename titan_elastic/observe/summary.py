@@ -45,17 +45,18 @@ def _incidents(tree: Tree, since: float) -> list[Event]:
 
 def _describe(event: Event, run: list[Commit]) -> list[str]:
     victim = event.get("subject", event.get("replica"))
+    who = "the lighthouse" if victim is None else f"replica {victim}"
     what = f"{event['kind']} in step {event['step']}" if "kind" in event else f"dropped after step {event['step']}"
     later = [commit for commit in run if commit.time > event["time"]]
     if not later:
-        return [f"Failed:   replica {victim}, {what}; no step followed"]
+        return [f"Failed:   {who}, {what}; no step followed"]
     cost = f"the next step committed {later[0].time - event['time']:.2f} s later"
     away = next((index for index, commit in enumerate(later[:3]) if victim not in commit.members), None)
-    if away is not None:
+    if away is not None and victim is not None:
         back = next((commit for commit in later[away:] if victim in commit.members), None)
         if back:
             missed, seconds = back.step - later[away].step, back.time - event["time"]
             cost += f"; replica {victim} missed {missed} steps and was back after {seconds:.1f} s"
         else:
             cost += f"; replica {victim} did not come back"
-    return [f"Failed:   replica {victim}, {what}", f"Cost:     {cost}"]
+    return [f"Failed:   {who}, {what}", f"Cost:     {cost}"]

@@ -7,6 +7,9 @@ from pydantic import BaseModel
 
 from titan_elastic.policy.exits import Exit
 
+UNSOUND = "unsound"
+"""In place of a digest: the state is not finite, or is known not to be the job's."""
+
 
 def fingerprint(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
@@ -43,6 +46,10 @@ class Card(BaseModel, frozen=True):
     step: int = 0
     lineage: str = ""
     tokens: int = 0
+    skips: int = 0
+    detour: str = ""
+    """Like the lineage, for the batches skipped since the last commit."""
+    wants_rollback: bool = False
     digest: str | None = None
     settled: bool = False
     """Its state is the job's, not merely what the process was built with."""
@@ -55,14 +62,16 @@ class Card(BaseModel, frozen=True):
     """The quorum for which it knows that no newer state is to be had."""
     group: str | None = None
     """The connection to its peers that it holds."""
+    awaits: int = 0
+    """The size of that group, while all of it seems alive and is worth a short wait."""
     resting: bool = False
     """It failed to heal, and lets the others train before it tries again."""
     coasting: bool = False
     """A replica has just left, so it would rather not ask the lighthouse yet."""
 
     saved: Saved = Saved()
-    times_saves: bool = False
-    """Its exit depends on how long a save takes, so it wants one early."""
+    saves_early: bool = False
+    """It wants a checkpoint at once: to time a save, or to have one to roll back to."""
     saving: bool = False
     save_failures: int = 0
     save_resting: bool = False

@@ -38,6 +38,11 @@ def save_failed(step: int) -> Exit:
     return Exit(outcome="failed", reason="save_failed", message=message)
 
 
+def diverged(step: int) -> Exit:
+    message = f"No replica's state after step {step} can be trusted, and there is no checkpoint to go back to"
+    return Exit(outcome="failed", reason="diverged", message=message)
+
+
 class Stop(BaseException):
     """Ends training at a step boundary. Not an Exception, so that no handler upstream takes it for a crash."""
 

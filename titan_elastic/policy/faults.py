@@ -4,30 +4,40 @@ import re
 from typing import NamedTuple
 
 from titan_elastic.config.errors import BadInput
+from titan_elastic.config.schema import Settings
 
-KINDS = ("kill", "term", "raise")
+KINDS = ("kill", "term", "freeze", "hang", "raise", "slow", "spike", "nan", "poison")
+LIGHTHOUSE = "lighthouse"
 
 
 class Fault(NamedTuple):
     kind: str
-    replica: int
+    replica: int | None
+    """None for the lighthouse."""
     step: int
 
     def __str__(self) -> str:
-        return f"{self.kind}:{self.replica}@{self.step}"
+        return f"{self.kind}@{self.step}" if self.replica is None else f"{self.kind}:{self.replica}@{self.step}"
 
 
 def parse_fault(spec: str) -> Fault:
+    if match := re.fullmatch(rf"{LIGHTHOUSE}@(\d+)", spec):
+        return Fault(LIGHTHOUSE, None, int(match[1]))
     match = re.fullmatch(r"(\w+):(\d+)@(\d+)", spec)
-    if not match:
-        raise BadInput(f"--fault {spec} should be KIND:REPLICA@STEP, such as kill:1@20")
+    if not match or match[1] == LIGHTHOUSE:
+        raise BadInput(f"--fault {spec} should be KIND:REPLICA@STEP, such as kill:1@20, or {LIGHTHOUSE}@STEP")
     if match[1] not in KINDS:
         raise BadInput(f"--fault {spec} has an unknown kind. The kinds are {', '.join(KINDS)}")
     return Fault(match[1], int(match[2]), int(match[3]))
 
 
-def check_fault(fault: Fault, replicas: int, steps: int) -> None:
-    if fault.replica >= replicas:
+def check_fault(fault: Fault, settings: Settings) -> None:
+    replicas, steps = settings.fault_tolerance.group_size, settings.training.steps
+    if fault.replica is not None and fault.replica >= replicas:
         raise BadInput(f"--fault {fault} names replica {fault.replica}, and the ids run from 0 to {replicas - 1}")
     if not 1 <= fault.step <= steps:
         raise BadInput(f"--fault {fault} would never fire: the steps run from 1 to {steps}")
+    if fault.kind == LIGHTHOUSE and not settings.fault_tolerance.enable:
+        raise BadInput(f"--fault {fault} needs fault_tolerance.enable = true: without it there is no lighthouse")
+    if fault.kind == "hang" and not settings.resilience.enable_ft_package:
+        raise BadInput(f"--fault {fault} needs resilience.enable_ft_package = true, or nothing would end the hang")

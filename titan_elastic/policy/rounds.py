@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from titan_elastic.policy import saves
-from titan_elastic.policy.cards import Card, Saved, fingerprint
-from titan_elastic.policy.exits import Exit, save_failed
+from titan_elastic.policy.cards import UNSOUND, Card, Saved, fingerprint
+from titan_elastic.policy.exits import Exit, diverged, save_failed
 
-Action = Literal["wait", "audit", "heal", "save", "train", "end"]
+Action = Literal["wait", "audit", "digest", "rollback", "heal", "save", "train", "end"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class Plan:
     holders: tuple[Card, ...] = ()
     """Those with the job's state, less the leavers. In a `train` plan, the members."""
     busy: tuple[Card, ...] = ()
-    """Those that audit, heal or save. The others wait for them."""
+    """Those that carry out the action. The others wait for them."""
     donors: dict[str, Card] = field(default_factory=dict)
     """By the incarnation of the replica that heals."""
     leavers: tuple[Card, ...] = ()
@@ -42,7 +42,11 @@ class Plan:
     """The leavers are the last holders."""
     starting: bool = False
     """The wait is the one for the whole group, which has a deadline of its own."""
+    reunion: bool = False
+    """The wait is for a member that is alive, and only late."""
     audited: bool = False
+    deviants: tuple[Card, ...] = ()
+    """Those at the newest step whose state cannot be trusted."""
 
     @property
     def group(self) -> str:
@@ -58,17 +62,44 @@ def plan_round(cards: Sequence[Card], quorum: str, rules: Rules) -> Plan:
     """`cards` are the admitted ones, by replica. `quorum` changes whenever the lighthouse's participants do."""
     if not any(card.settled for card in cards):
         return _start(cards, rules)
-    holders, problem = _holders(cards)
-    if problem:
-        return Plan("end", exit=Exit(outcome="fatal", reason="diverged", message=problem))
+    newest = _newest(cards)
+    digests = {card.digest for card in newest} - {None}
+    if len(digests) < 2 and UNSOUND not in digests:
+        return _examined_first(_proceed(cards, newest, quorum, rules), newest)
+    if unexamined := tuple(card for card in newest if card.digest is None):
+        return Plan("digest", busy=unexamined)
+    votes = Counter(card.digest for card in newest if card.digest != UNSOUND)
+    majority = tuple(card for card in newest if 2 * votes[card.digest] > votes.total())
+    deviants = tuple(card for card in newest if card not in majority)
+    if majority:
+        return replace(_proceed(cards, majority, quorum, rules), deviants=deviants)
+    why = diverged(newest[0].step)
+    if rules.interval is None or any(card.ending == why for card in newest):
+        return Plan("end", exit=why, deviants=deviants)
+    return Plan("rollback", "diverged", busy=newest[:1], deviants=deviants)
+
+
+def _examined_first(plan: Plan, holders: Sequence[Card]) -> Plan:
+    """No state is saved or served before its holders have found it finite, and alike."""
+    unexamined = tuple(card for card in holders if card.digest is None)
+    if unexamined and plan.action in ("heal", "save") and not plan.drain_only:
+        return Plan("digest", holders=tuple(holders), busy=unexamined, saved=plan.saved, audited=plan.audited)
+    return plan
+
+
+def _proceed(cards: Sequence[Card], holders: tuple[Card, ...], quorum: str, rules: Rules) -> Plan:
     saved = max((card.saved for card in holders), key=lambda saved: (saved.step, saved.seconds))
     staying = tuple(card for card in holders if not card.leaving)
     behind = [card for card in cards if card not in holders]
     base = Plan("wait", holders=holders, saved=saved, leavers=tuple(card for card in behind if card.leaving))
 
+    if any(card.awaits > sum(other.group == card.group for other in cards) for card in staying):
+        return replace(base, reason="a member that is alive is missing from the quorum", reunion=True)
     if staying and not any(card.audited == quorum for card in holders):
         return replace(base, action="audit", busy=(next(card for card in holders if card.settled),))
     base = replace(base, audited=bool(staying))
+    if holders[0].wants_rollback:
+        return replace(base, action="rollback", reason="guard", busy=holders[:1])
     ending = next((card.ending for card in holders if card.ending), None)
     if ending or not staying:
         return _finish(base, ending, rules)
@@ -100,20 +131,13 @@ def _start(cards: Sequence[Card], rules: Rules) -> Plan:
     return Plan("audit", busy=(staying[0],), leavers=leavers)
 
 
-def _holders(cards: Sequence[Card]) -> tuple[tuple[Card, ...], str | None]:
+def _newest(cards: Sequence[Card]) -> tuple[Card, ...]:
     """Those with the newest state. Of two histories that are equally long, the one that saw more tokens wins."""
     settled = [card for card in cards if card.settled]
     copies = Counter(card.lineage for card in settled)
-    best = max(settled, key=lambda card: (card.era, card.step, card.tokens, copies[card.lineage], -card.replica))
-    same = [card for card in cards if (card.era, card.step, card.lineage) == (best.era, best.step, best.lineage)]
-    votes = Counter(card.digest for card in same if card.digest)
-    if len(votes) < 2:
-        return tuple(same), None
-    digest, count = votes.most_common(1)[0]
-    if 2 * count > votes.total():
-        return tuple(card for card in same if card.digest == digest), None
-    replicas = ", ".join(str(card.replica) for card in same)
-    return (), f"Replicas {replicas} hold different state after step {best.step}, and no majority says which is right"
+    best = max(settled, key=lambda c: (c.era, c.step, c.tokens, c.skips, copies[c.lineage], -c.replica))
+    state = (best.era, best.step, best.lineage, best.detour)
+    return tuple(card for card in cards if (card.era, card.step, card.lineage, card.detour) == state)
 
 
 def _finish(base: Plan, ending: Exit | None, rules: Rules) -> Plan:
@@ -136,7 +160,7 @@ def _periodic_writer(holders: Sequence[Card], saved: Saved, rules: Rules, *, in_
     step = holders[0].step
     if rules.interval is None or in_flight or step <= saved.step or any(card.save_resting for card in holders):
         return None
-    unmeasured = not saved.seconds and any(card.times_saves for card in holders)
+    unmeasured = not saved.seconds and any(card.saves_early for card in holders)
     if unmeasured or saves.is_due(step, saved.step, rules.interval, saved.auto_steps):
         return min(holders, key=lambda card: card.save_failures)
     return None

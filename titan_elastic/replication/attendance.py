@@ -4,12 +4,13 @@ import hmac
 import math
 import time
 
-from titan_elastic.config.resolve import group_size
+from titan_elastic.config.resolve import group_size, rolls_back
+from titan_elastic.history import events
 from titan_elastic.job.process import Process, refusal
-from titan_elastic.policy.cards import Card, Saved, admit, fingerprint
-from titan_elastic.policy.exits import FINISHED, Exit, Stop, save_failed
+from titan_elastic.policy.cards import UNSOUND, Card, Saved, admit, fingerprint
+from titan_elastic.policy.exits import FINISHED, Exit, Stop, diverged, save_failed
 from titan_elastic.policy.rounds import Plan, Rules, plan_round
-from titan_elastic.replication.audit import audit
+from titan_elastic.replication.audit import audit, roll_back
 from titan_elastic.replication.healing import Healer
 from titan_elastic.replication.meeting import Meeting, NoQuorum
 from titan_elastic.replication.membership import Membership
@@ -17,6 +18,8 @@ from titan_elastic.replication.peers import Peers
 from titan_elastic.replication.ranks import Ranks
 from titan_elastic.replication.state import Keeper, State
 from titan_elastic.replication.transport import StreamTransport
+
+_REUNION_SECONDS = 2.0
 
 
 class Attendance:
@@ -46,16 +49,18 @@ class Attendance:
                 settings=fingerprint(sorted(process.shared_settings.items())),
                 door=process.door.address,
                 store=self._meeting.store,
-                times_saves=settings.resilience.exit_duration_in_mins is not None,
+                saves_early=bool(settings.resilience.exit_duration_in_mins or rolls_back(settings)),
             )
         )
         self.digest: str | None = None
-        """Of the whole replica, if its last commit was a digest step."""
+        """Of the whole replica, where one was taken since its state last changed."""
         self.healed = False
         self._settled = False
         self._audited: str | None = None
         self._seniority = 0
         self._objected = False
+        self._reunion_until = math.inf
+        self._divergence: str | None = None
         self._arrived: float | None = None
 
     def next_step(self) -> Plan:
@@ -65,9 +70,18 @@ class Attendance:
             while not (plan := self._round()):
                 pass
         except NoQuorum as error:
-            self._stop_alone(error.why)
+            with self._process.monitor.section("checkpoint"):
+                self._stop_alone(error.why)
             raise Stop(error.why) from None
         return plan
+
+    def take_digest(self) -> str | None:
+        """For the next card. Gives this rank's own, or None if the replica's state is not finite."""
+        with self._process.monitor.section("checkpoint"):
+            own = self._state.digest() if self._state.is_finite() else None
+            digests = self._ranks.gather(own)
+        self.digest = fingerprint(digests) if all(digests) else UNSOUND
+        return own if all(digests) else None
 
     def close(self) -> None:
         self._meeting.close()
@@ -106,18 +120,12 @@ class Attendance:
         if plan.action == "wait":
             meeting.pause(plan.reason, has_deadline=not plan.starting)
             return
-        if plan.action == "audit" and me in plan.busy:
-            self._audit(quorum, present)
-            return
-        if plan.action == "save" and me in plan.busy:
-            assert self._keeper
-            self._keeper.drain() if plan.drain_only else self._keeper.save(final=plan.final)
-        elif me in plan.donors.values():
-            self._healer.offer()
-        elif me in plan.busy and self._healer.heal(plan.donors[me.incarnation]):
-            self.healed, self.digest = True, None
-            self._learn_of(plan.saved, replace=True)
-            self._settle()
+        if me in plan.busy or me in plan.donors.values():
+            with self._process.monitor.section("heal" if plan.action == "heal" else "checkpoint"):
+                if plan.action == "audit":
+                    self._audit(quorum, present)
+                    return
+                self._carry_out(plan)
         meeting.done_with(me.round)
         heals = plan.action == "heal"
         timeout = (
@@ -126,6 +134,26 @@ class Attendance:
         if others := [card for card in plan.busy if card != me]:
             meeting.wait_for(others, timeout, interruptible=heals)
         meeting.made_progress()
+
+    def _carry_out(self, plan: Plan) -> None:
+        if plan.action == "digest":
+            self.take_digest()
+        elif plan.action == "save":
+            assert self._keeper
+            self._keeper.drain() if plan.drain_only else self._keeper.save(final=plan.final)
+        elif plan.action == "rollback":
+            assert self._keeper
+            if roll_back(self._process, self._state, self._keeper, plan.reason):
+                self.digest = None
+                self._settle()
+        elif self.me not in plan.busy:
+            self._healer.offer()
+        elif self._healer.heal(donor := plan.donors[self.me.incarnation]):
+            # The transfer has a checksum, so what arrived is what the donor examined.
+            self.healed, self.digest = True, donor.digest
+            self._process.stops.ending = None
+            self._learn_of(plan.saved, replace=True)
+            self._settle()
 
     def _audit(self, quorum: str, present: list[Card]) -> None:
         before = self._state.progress
@@ -152,12 +180,29 @@ class Attendance:
     def _learn(self, plan: Plan, quorum: str) -> None:
         if not plan.starting:
             self._arrived = -math.inf  # The wait for the whole group happens once.
+        if plan.reunion:
+            self._reunion_until = min(self._reunion_until, time.monotonic() + _REUNION_SECONDS)
+        elif plan.action == "train":
+            self._reunion_until = math.inf
+        if plan.deviants:
+            self._note_divergence(plan)
         if plan.audited:
             self._audited = quorum
         if self.me in plan.holders:
             if not self._settled:
                 self._settle()
             self._learn_of(plan.saved)
+
+    def _note_divergence(self, plan: Plan) -> None:
+        if self.me in plan.deviants:
+            self.digest = UNSOUND  # Also if those who outvoted it die.
+        first, subjects = plan.deviants[0], [card.replica for card in plan.deviants]
+        if self._ranks.leads and self._divergence != first.lineage:
+            self._divergence = first.lineage
+            how = "is not finite" if first.digest == UNSOUND else "is not that of a majority"
+            reason = f"the state of replica {', '.join(map(str, subjects))} {how}"
+            fields = {"step": first.step, "lineage": first.lineage, "subjects": subjects, "reason": reason}
+            self._process.history.emit(events.REPLICA_DIVERGED, **fields)
 
     def _learn_of(self, saved: Saved, *, replace: bool = False) -> None:
         if self._keeper:
@@ -176,6 +221,8 @@ class Attendance:
         keeper, step = self._keeper, self._state.progress.step
         if not self._settled or self._ranks.decide(self._process.folder.finished_at) is not None:
             return
+        if self.digest == UNSOUND or self.take_digest() is None:
+            raise Stop(diverged(step))
         if keeper and (why != FINISHED or self._rules.save_last):
             keeper.drain()
             while self._ranks.broadcast(keeper.saved.step < step and not keeper.hopeless):
@@ -192,13 +239,14 @@ class Attendance:
         facts = {
             "round": self.me.round + 1,
             "seniority": self._seniority,
-            **progress.model_dump(include={"era", "step", "lineage", "tokens"}),
+            **progress.model_dump(include={"era", "step", "lineage", "tokens", "skips", "detour", "wants_rollback"}),
             "digest": self.digest,
             "settled": self._settled,
             "healed": self.healed,
             "impatient": now >= self._arrived + self._settings.fault_tolerance.start_timeout_seconds,
             "audited": self._audited,
             "group": self._peers.group,
+            "awaits": len(self._peers.members) if now < self._reunion_until and self._peers.intact else 0,
             "resting": self._healer.resting,
             "coasting": self._meeting.coasting,
             "leaving": self._meeting.leaving,

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from titan_elastic.history import events
 from titan_elastic.job.process import Process
 from titan_elastic.job.roster import Entry
-from titan_elastic.policy.cards import Card
-from titan_elastic.policy.exits import Stop, already_finished
+from titan_elastic.policy.cards import Card, fingerprint
+from titan_elastic.policy.exits import Stop, already_finished, diverged
 from titan_elastic.replication.ranks import Ranks
 from titan_elastic.replication.state import Keeper, Progress, Restored, State
 
@@ -49,6 +49,27 @@ def audit(
         if not settled:
             process.folder.unmark_finished()
     return None
+
+
+def roll_back(process: Process, state: State, keeper: Keeper, cause: str) -> bool:
+    """On purpose: after a guard, past the batches since the checkpoint; after a divergence, to do them again."""
+    before = state.progress
+    if not keeper.roll_back(keep_data=cause == "guard"):
+        if cause != "guard":
+            process.stops.ending = diverged(before.step)
+            return False
+        if process.rank == 0:
+            process.history.emit(events.RUN_WARNING, message="There is no checkpoint to roll back to, so it is a skip")
+        update = {"wants_rollback": False, "skips": before.skips + 1, "detour": fingerprint(before.detour)}
+        state.progress = before.model_copy(update=update)
+        return False
+    counts = before.guards.model_dump(include={"rollbacks", "rolled_back_from"})
+    state.progress = state.progress.model_copy(update={"guards": state.progress.guards.model_copy(update=counts)})
+    if process.rank == 0:
+        step = state.progress.step
+        fields = {"from_step": before.step, "steps": before.step - step, "cause": cause, "lineage": before.lineage}
+        process.history.emit(events.RUN_ROLLED_BACK, step=step, **fields)
+    return True
 
 
 def _far_ahead(entry: Entry, own: Progress) -> bool:

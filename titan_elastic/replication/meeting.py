@@ -98,11 +98,12 @@ class Meeting:
         if someone_goes and self._client:
             self._coast_until = time.monotonic() + 1.25 * self._client.heartbeat_timeout + _TICK_SECONDS
         coast = someone_goes or all(card.coasting for card in plan.holders)
-        coast = coast and plan.action in ("train", "save")
+        coast = coast and plan.action in ("train", "digest", "save")
         self._coast_with = tuple(card.incarnation for card in plan.holders) if coast else ()
 
     def pause(self, reason: str, *, has_deadline: bool = True) -> None:
         """Between two rounds that could do nothing. Raises NoQuorum."""
+        self._process.monitor.tick()
         if not has_deadline:
             self._waiting_since = time.monotonic()
         if why := self._ranks.decide(lambda: self._still_waiting(reason)):
@@ -153,6 +154,7 @@ class Meeting:
 
         def tick() -> list[T]:
             assert future
+            self._process.monitor.tick()
             if wait([future], _TICK_SECONDS).done:
                 return [future.result()]
             if why := reason_to_give_up():

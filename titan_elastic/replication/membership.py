@@ -19,7 +19,9 @@ class Membership:
             if self._members.pop(card.incarnation, None) is not None and card != me and card.leaving:
                 self._emit(events.REPLICA_LEFT, card.replica, card.incarnation, card.leaving.reason)
         here = {card.incarnation for card in present}
-        for incarnation in [incarnation for incarnation in self._members if incarnation not in here]:
+        for incarnation in [
+            incarnation for incarnation in self._members if incarnation not in here and not plan.reunion
+        ]:
             reason = self.last_failure or "it is missing from the quorum"
             self._emit(events.REPLICA_DROPPED, self._members.pop(incarnation), incarnation, reason)
         if plan.action == "train" and me in plan.holders:

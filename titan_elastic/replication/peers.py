@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions
 
-from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.job.background import brief, in_background
-from titan_elastic.job.door import Door, hang_up, knock, send_json
+from titan_elastic.job.door import hang_up, knock, send_json
+from titan_elastic.job.process import Process
 from titan_elastic.policy.cards import Card
 from titan_elastic.replication import upstream
 from titan_elastic.replication.ranks import Ranks
@@ -38,7 +38,9 @@ class Peers:
     would leave some to time out and NCCL would leave all.
     """
 
-    def __init__(self, settings: FaultTolerance, door: Door, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, process: Process, ranks: Ranks, device: torch.device) -> None:
+        settings, door = process.settings.fault_tolerance, process.door
+        self._monitor = process.monitor
         self.group: str | None = None
         self.members: tuple[str, ...] = ()
         """The incarnations in that group."""
@@ -77,7 +79,8 @@ class Peers:
             if card != me:
                 try:
                     request = {"op": "tether", "group": name}
-                    tether = knock(self.door_of(card), self._door.secret, request, self.connect_timeout)
+                    with self._monitor.waiting(2 * self.connect_timeout):
+                        tether = knock(self.door_of(card), self._door.secret, request, self.connect_timeout)
                 except (OSError, ValueError) as error:
                     raise PeerFailure(f"cannot reach replica {card.replica} at {card.door}: {brief(error)}") from None
                 self._tethers[tether] = card.replica
@@ -95,6 +98,10 @@ class Peers:
     @property
     def connected(self) -> bool:
         return self._process_group is not None
+
+    @property
+    def intact(self) -> bool:
+        return self.connected and not self._gone()
 
     def swap(self, note: Any) -> list[Any]:
         """Every member's JSON note, in the members' order."""
@@ -148,17 +155,21 @@ class Peers:
             torch.accelerator.current_stream().synchronize()
 
         group, future, deadline = self._process_group, in_background(to_completion, "peers"), time.monotonic() + timeout
+        with self._monitor.waiting(timeout):
+            while not wait([future], _POLL_SECONDS).done:
+                if gone := ", ".join(map(str, self._gone())):
+                    raise PeerFailure(f"replica {gone} died or gave up, during the wait for {what}")
+                if time.monotonic() > deadline:
+                    raise PeerFailure(f"waited {timeout:g} s for {what}, which is all that {setting} allows")
+        if error := future.exception() or group.errored():
+            raise PeerFailure(f"the wait for {what} failed: {brief(error)}")
+
+    def _gone(self) -> list[int]:
         watch = select.poll()
         for tether in self._tethers:
             watch.register(tether, select.POLLIN)
-        while not wait([future], _POLL_SECONDS).done:
-            if broken := {descriptor for descriptor, _ in watch.poll(0)}:
-                gone = [str(replica) for tether, replica in self._tethers.items() if tether.fileno() in broken]
-                raise PeerFailure(f"replica {', '.join(gone)} died or gave up, during the wait for {what}")
-            if time.monotonic() > deadline:
-                raise PeerFailure(f"waited {timeout:g} s for {what}, which is all that {setting} allows")
-        if error := future.exception() or group.errored():
-            raise PeerFailure(f"the wait for {what} failed: {brief(error)}")
+        broken = {descriptor for descriptor, _ in watch.poll(0)}
+        return [replica for tether, replica in self._tethers.items() if tether.fileno() in broken]
 
     def _hold(self, connection: socket.socket, request: dict[str, Any]) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from titan_elastic.job.background import brief
+from titan_elastic.job.monitor import Monitor
 
 T = TypeVar("T")
 
@@ -18,7 +19,8 @@ class SiblingLost(RuntimeError):
 class Ranks:
     """On a gloo group of its own, so that it never waits behind a GPU or mixes with the model's collectives."""
 
-    def __init__(self, timeout: float, setting: str) -> None:
+    def __init__(self, timeout: float, setting: str, monitor: Monitor) -> None:
+        self._monitor = monitor
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         self.leads = self.rank == 0
@@ -71,7 +73,8 @@ class Ranks:
             dist.set_timeout(timedelta(seconds=timeout), self.group)  # type: ignore[attr-defined,unused-ignore]
             self._applied = timeout
         try:
-            collective()
+            with self._monitor.waiting(patience):
+                collective()
         except RuntimeError as error:
             raise SiblingLost(
                 f"Another rank of this replica died, or did not answer within {self._setting}: {brief(error)}"

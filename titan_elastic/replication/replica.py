@@ -1,14 +1,17 @@
-"""One rank's side of a step: get a plan, reduce, vote, commit."""
+"""One rank's side of a step: get a plan, reduce, guard, vote, commit."""
 
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import TypeAdapter
 
 from titan_elastic.history import events
 from titan_elastic.job.process import Process
+from titan_elastic.policy import guards
 from titan_elastic.policy.cards import fingerprint
+from titan_elastic.policy.exits import Exit
 from titan_elastic.policy.rounds import Plan
 from titan_elastic.replication.attendance import Attendance
 from titan_elastic.replication.gradients import GradientMean
@@ -18,27 +21,37 @@ from titan_elastic.replication.state import Keeper, State
 
 
 class Contribution(NamedTuple):
+    """What a rank tells the same rank of the other members, before they reduce."""
+
     tokens: int
     """The replica's, by which its gradients are already divided."""
-    loss: float
+    loss_part: float
     """This rank's part of the replica's mean loss."""
-    loss_weight: float
-    """What that part counts for in a sum over the ranks: under TP or PP, several hold it, or none."""
+    measure: guards.Measure
     extra: Any = None
-    """JSON for the same rank of the other members."""
 
 
 class Reduced(NamedTuple):
-    tokens: int
-    loss: float
-    """The mean over the members' tokens."""
-    loss_part: float
-    """This rank's part of it."""
-    extras: list[Any]
+    """The same on every member. Unless the verdict is to apply, the gradients were not reduced."""
+
+    verdict: guards.Verdict
+    contributions: list[Contribution]
+
+    @property
+    def tokens(self) -> int:
+        return sum(each.tokens for each in self.contributions)
+
+    def mean(self, value: Callable[[Contribution], float]) -> float:
+        if len(self.contributions) == 1:
+            return value(self.contributions[0])
+        return sum(value(each) * each.tokens for each in self.contributions) / max(self.tokens, 1)
 
 
 class StepAgain(Exception):
     """The gradients no longer belong to the step that the job takes next."""
+
+
+_NOTE: TypeAdapter[tuple[str, Contribution | None]] = TypeAdapter(tuple[str, Contribution | None])
 
 
 class Replica:
@@ -48,8 +61,8 @@ class Replica:
         self._process = process
         self._state = state
         self._ranks = ranks
-        self._peers = Peers(process.settings.fault_tolerance, process.door, ranks, device)
-        self._mean = GradientMean(self._peers)
+        self._peers = Peers(process, ranks, device)
+        self._mean = GradientMean(self._peers, keep=process.settings.fault_tolerance.keep_gradients)
         self._attendance = Attendance(process, state, keeper, ranks, self._peers)
         self._plan: Plan | None = None
         self._began = 0.0
@@ -61,12 +74,13 @@ class Replica:
     def members(self) -> list[int]:
         """Blocks until this replica is a member of the next step, healing or saving on the way. Raises Stop."""
         if self._plan is None:
-            self._plan = self._attendance.next_step()
+            with self._process.monitor.section("other"):
+                self._plan = self._attendance.next_step()
             self._began = time.monotonic()
         return [card.replica for card in self._plan.holders]
 
     def reduce(self, contribution: Contribution, still_fits: Callable[[list[int]], bool]) -> Reduced:
-        """Leaves the members' mean in the gradients, and from then on the step must be applied. Raises StepAgain.
+        """The caller must then `commit` or `skip`, as the verdict says. Raises StepAgain.
 
         After a failure the same gradients are reduced again with the new members, if `still_fits` those.
         """
@@ -74,14 +88,43 @@ class Replica:
         while not (reduced := self._attempt(contribution)):
             self._plan = None
             members = self.members()
-            if self._state.progress is not progress or not still_fits(members):
+            if self._state.progress is not progress or not self._mean.keep or not still_fits(members):
                 raise StepAgain
+        for trip in reduced.verdict.trips:
+            self._record_trip(trip, reduced.verdict)
         return reduced
 
     def abstain(self) -> None:
         """Tells the members, who expect gradients, that the step is off."""
         self._attempt(None)
         self._plan = None
+
+    def heal_or_roll_back(self) -> bool:
+        """After a non-finite result that came twice: true if the cause is this replica's state, and not its batch."""
+        if self._attendance.take_digest() is not None:
+            return False
+        self.abstain()
+        return True
+
+    def skip(self, verdict: guards.Verdict) -> None:
+        """The weights and the step count stay, but the data and the guards' memory have moved on."""
+        assert self._plan
+        before = self._state.progress
+        update = {
+            "skips": before.skips + 1,
+            "detour": fingerprint(before.detour, self._round_id()),
+            "guards": verdict.memory,
+            "wants_rollback": verdict.action == "rollback",
+        }
+        self._state.progress = before.model_copy(update=update)
+        self._plan = None
+        if verdict.action == "abort":
+            trip = verdict.trips[-1]
+            message = (
+                f"Guard {trip.reason} stopped the job at step {before.step + 1}: {verdict.reason}. {trip.quantity} was "
+                f"{trip.value:.4g} in replica {trip.replica}, rank {trip.origin.rank}. A relaunch would meet the same"
+            )
+            self._process.stops.ending = Exit(outcome="fatal", reason="guard", message=message)
 
     def commit(self, reduced: Reduced, **fields: Any) -> None:
         """After the optimizer has run."""
@@ -91,9 +134,12 @@ class Replica:
         self._state.progress = progress = before.model_copy(
             update={
                 "step": step,
-                "lineage": fingerprint(before.lineage, step, [(card.incarnation, card.round) for card in plan.holders]),
+                "lineage": fingerprint(before.lineage, step, self._round_id()),
                 "tokens": before.tokens + reduced.tokens,
                 "batches_committed": before.batches_committed + len(plan.holders),
+                "guards": reduced.verdict.memory,
+                "skips": 0,
+                "detour": "",
             }
         )
         digest_step = (
@@ -101,17 +147,18 @@ class Replica:
             or step == settings.training.steps
             or any(card.healed for card in plan.holders)
         )
-        if digest_step:
-            fields["digest"] = self._state.digest()
+        self._attendance.digest, self._attendance.healed, self._plan = None, False, None
         if process.roster:
             process.roster.record(progress.era, step)
-        seconds = time.monotonic() - self._began
         process.history.common["step"] = step
+        if digest_step:
+            fields["digest"] = self._attendance.take_digest() or "non-finite"
+        seconds = time.monotonic() - self._began
         if self._ranks.leads or digest_step or step % settings.history.rank_interval == 0:
             process.history.emit(
                 events.STEP_COMMITTED,
                 members=[card.replica for card in plan.holders],
-                loss=reduced.loss,
+                loss=reduced.mean(lambda each: each.measure.loss),
                 tokens=reduced.tokens,
                 total_tokens=progress.tokens,
                 lineage=progress.lineage,
@@ -119,52 +166,71 @@ class Replica:
                 seconds=round(seconds, 4),
                 **fields,
             )
-        self._attendance.digest = fingerprint(self._ranks.gather(fields["digest"])) if digest_step else None
-        self._attendance.healed = False
-        self._plan = None
+        process.monitor.committed(step)
         process.stops.after_step(step, seconds)
 
     def close(self) -> None:
         self._attendance.close()
 
+    def _round_id(self) -> list[tuple[str, int]]:
+        assert self._plan
+        return [(card.incarnation, card.round) for card in self._plan.holders]
+
     def _attempt(self, contribution: Contribution | None) -> Reduced | None:
         plan, peers = self._plan, self._peers
         assert plan
         alone = len(plan.holders) == 1
-        notes, problem = [contribution], None
+        reduced, problem = None, None
         try:
-            if not alone:
-                notes = self._exchange(plan, contribution)
+            reduced = self._judge([contribution] if alone else self._swap(plan, contribution))
+            if contribution and reduced and reduced.verdict.action == "apply" and not alone:
+                self._mean.reduce(self._state.gradients(), contribution.tokens / max(reduced.tokens, 1))
         except PeerFailure as failure:
             peers.give_up()
             problem = str(failure)
-        given = [note for note in notes if note]
-        tokens = sum(note.tokens for note in given)
-        part = contribution.loss if contribution and alone else sum(n.loss * n.tokens for n in given) / max(tokens, 1)
-        # The vote: a replica applies a step on all of its ranks, or on none.
+        # The vote: a replica takes a step on all of its ranks, or on none.
         patience = len(plan.holders) * peers.connect_timeout + 3 * peers.timeout
-        votes = self._ranks.gather((problem, part * contribution.loss_weight if contribution else 0.0), patience)
-        if problem := next((problem for problem, _ in votes if problem), None):
+        if not alone and (problem := self._ranks.first(problem, patience)):
             peers.give_up()
             self._reject(problem)
             return None
+        if reduced and reduced.verdict.action == "apply" and not alone:
+            self._mean.hand_back(self._state.gradients())
+        return reduced
+
+    def _swap(self, plan: Plan, contribution: Contribution | None) -> list[Contribution | None]:
+        self._peers.connect(plan.holders, self._attendance.me)
+        state = self._state.progress.lineage + self._state.progress.detour
+        swapped = self._peers.swap([state, contribution])
+        if any(not isinstance(note, list) or note[0] != state for note in swapped):
+            raise PeerFailure("a member is at another step")
+        return [_NOTE.validate_python(note)[1] for note in swapped]
+
+    def _judge(self, notes: list[Contribution | None]) -> Reduced | None:
+        given = [note for note in notes if note]
         if len(given) < len(notes):
             return None
-        if not alone:
-            self._mean.hand_back(self._state.gradients())
-        return Reduced(tokens, sum(loss for _, loss in votes), part, [note.extra for note in given])
+        progress, settings = self._state.progress, self._process.settings
+        measures = [note.measure for note in given]
+        verdict = guards.judge(progress.step + 1, measures, progress.guards, settings.resilience, settings.guards)
+        return Reduced(verdict, given)
 
-    def _exchange(self, plan: Plan, contribution: Contribution | None) -> list[Contribution | None]:
-        self._peers.connect(plan.holders, self._attendance.me)
-        lineage = self._state.progress.lineage
-        swapped = self._peers.swap([lineage, contribution])
-        if any(not isinstance(note, list) or note[0] != lineage for note in swapped):
-            raise PeerFailure("a member is at another step")
-        notes = [Contribution(*note) if note else None for _, note in swapped]
-        if contribution and all(notes):
-            tokens = sum(note.tokens for note in notes if note)
-            self._mean.reduce(self._state.gradients(), contribution.tokens / max(tokens, 1))
-        return notes
+    def _record_trip(self, trip: guards.Trip, verdict: guards.Verdict) -> None:
+        self._process.history.emit(
+            events.GUARD_TRIPPED,
+            step=self._state.progress.step + 1,
+            reason=trip.reason,
+            action="warn" if trip.action == "warn" else verdict.action,
+            subject=trip.replica,
+            subject_rank=trip.origin.rank,
+            host=trip.origin.host,
+            device=trip.origin.device,
+            batches=trip.origin.batches,
+            quantity=trip.quantity,
+            value=trip.value,
+            threshold=trip.threshold,
+            message=verdict.reason,
+        )
 
     def _reject(self, reason: str) -> None:
         progress = self._state.progress

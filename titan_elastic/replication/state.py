@@ -8,6 +8,7 @@ import xxhash
 from pydantic import BaseModel
 
 from titan_elastic.policy.cards import Saved
+from titan_elastic.policy.guards import Memory
 
 
 class Progress(BaseModel, frozen=True):
@@ -18,6 +19,12 @@ class Progress(BaseModel, frozen=True):
     tokens: int = 0
     batches_committed: int = 0
     """torchft's counter: the members of every step, added up."""
+    guards: Memory = Memory()
+    skips: int = 0
+    """Times that a guard passed over batches since the last commit."""
+    detour: str = ""
+    """A hash chained over those."""
+    wants_rollback: bool = False
 
 
 class State(Protocol):
@@ -35,6 +42,8 @@ class State(Protocol):
 
     def digest(self) -> str:
         """Of this rank's part of what all members hold alike."""
+
+    def is_finite(self) -> bool: ...
 
     def gradients(self) -> list[torch.Tensor]: ...
 
@@ -70,6 +79,9 @@ class Keeper(Protocol):
 
     def restore(self, *, settled: bool, newest_era: int) -> Restored:
         """Loads the best checkpoint; for a `settled` replica, only one that is ahead of it."""
+
+    def roll_back(self, *, keep_data: bool) -> bool:
+        """To the newest checkpoint, in a new era; false if there is none. `keep_data`: the data does not go back."""
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:

@@ -58,6 +58,25 @@ class Checkpoints(Saver):
         self._on_leader(lambda: self._tidy(beyond, leftovers, f"the run went back to step {step}"))
         return Restored(max(beyond, default=0), rewinding)
 
+    def roll_back(self, *, keep_data: bool) -> bool:
+        self.drain()
+        shelf, own, data = self._shelf, self._state.progress, self._state.streams.state_dict()
+        everything, rewind = self._on_leader(lambda: (shelf.survey(), shelf.last_rewind()))
+        found = [checkpoint for checkpoint in reversed(everything) if checkpoint.condition != "leftover"]
+        candidates = [
+            checkpoint for checkpoint in found if checkpoint.step <= own.step and not rewind.undid(checkpoint)
+        ]
+        era = max(own.era, rewind.era) + 1
+        if not self._load_first(candidates, era, required=False):
+            return False
+        if keep_data:
+            self._state.streams.load_state_dict(data)
+        step = self._state.progress.step
+        self._on_leader(lambda: shelf.note_rewind(rewind._replace(step=step, era=era)))
+        beyond = [checkpoint.step for checkpoint in found if checkpoint.step > step]
+        self._on_leader(lambda: self._tidy(beyond, [], f"the run went back to step {step}"))
+        return True
+
     def _only(self, found: list[Checkpoint], step: int) -> list[Checkpoint]:
         chosen = [checkpoint for checkpoint in found if checkpoint.step == step]
         if step and not chosen:

@@ -22,7 +22,10 @@ from titan_elastic.titan import ON_CPU, cpu_model
 from titan_elastic.titan.sources import find_source
 from titan_elastic.titan.streams import Streams
 from titan_elastic.titan.tokenizer import ByteTokenizer
-from titan_elastic.titan.trainer import ElasticTrainer
+from titan_elastic.titan.trainer import ElasticTrainer, MonitoredValidator
+
+# The loader already reads ahead in a thread. Sixteen more would hold up a rejoin, for the GIL.
+_READ_OPTIONS = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
 
 def build_config(settings: Settings) -> Any:
@@ -62,6 +65,7 @@ def _assemble(settings: Settings) -> Any:
         ),
         optim=_optim(settings),
         dataloader=_dataloader(settings),
+        validator=_validator(settings),
         parallelism=parallelism,
         training=TrainingConfig(
             **training.model_dump(include={"steps", "dtype", "mixed_precision_param", "mixed_precision_reduce"}),
@@ -116,13 +120,21 @@ def _optim(settings: Settings) -> Any:
     )
 
 
+def _validator(settings: Settings) -> Any:
+    validation = settings.validation
+    if not validation.enable:
+        return None
+    held_out = settings.replace("training", dataset_path=validation.dataset_path).replace("dataloader", streaming=False)
+    loader = GrainDataLoader.Config(dataset=find_source(held_out).dataset, shuffle=False, read_options=_READ_OPTIONS)
+    return MonitoredValidator.Config(freq=validation.freq, steps=validation.steps, dataloader=loader)
+
+
 def _dataloader(settings: Settings) -> Any:
     source = find_source(settings)
     loader = GrainDataLoader.Config(
         dataset=source.dataset,
         **settings.dataloader.model_dump(include={"seed", "shuffle", "repeat"}),
-        # The loader already reads ahead in a thread. Sixteen more would hold up a rejoin, for the GIL.
-        read_options=grain.ReadOptions(num_threads=0, prefetch_buffer_size=0),
+        read_options=_READ_OPTIONS,
     )
     return Streams.Config(
         loader=loader,

@@ -1,22 +1,26 @@
 """Builds the trainer and runs it until it stops."""
 
 import logging
-import sys
+import re
 import warnings
 from collections.abc import Callable
+from typing import NoReturn
 
 from torchtitan.observability import structured_logger
 from torchtitan.observability.logging import init_logger
 
 from titan_elastic.config.schema import Settings
+from titan_elastic.job.background import brief
 from titan_elastic.job.process import Process
 from titan_elastic.policy.exits import Stop
+from titan_elastic.replication.ranks import SiblingLost
 from titan_elastic.titan.recipe import build_config
 
 logger = logging.getLogger(__name__)
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 
 
-def train(settings: Settings, enter: Callable[[str], Process]) -> None:
+def train(settings: Settings, enter: Callable[[str], Process]) -> NoReturn:
     """Ends by raising Stop, or an error. `enter` joins the job, given the data's identity, once the input is sound."""
     init_logger()
     logging.captureWarnings(True)
@@ -30,14 +34,22 @@ def train(settings: Settings, enter: Callable[[str], Process]) -> None:
         logger.info("Job: %s", settings.job.description)
     if settings.model.hf_assets_path is None:
         logger.info("model.hf_assets_path is not set, so the tokens are bytes")
-    trainer = config.build(process=process)
+    trainer = None
     try:
+        trainer = config.build(process=process)
         trainer.train()
     except Stop:
-        trainer.leave()
-        trainer.summarize_data()
+        if trainer:
+            trainer.leave()
+            trainer.summarize_data()
         raise
+    except RuntimeError as error:
+        if isinstance(error, SiblingLost) or not _TIMED_OUT.search(str(error)):
+            raise
+        setting = "comm.train_timeout_seconds" if trainer and trainer.has_committed else "comm.init_timeout_seconds"
+        raise SiblingLost(f"Another rank of this replica did not answer within {setting}: {brief(error)}") from error
     finally:
-        trainer.leave()
-        trainer.metrics_processor.close()
-        sys.stdout.flush()
+        if trainer:
+            trainer.leave()
+            trainer.metrics_processor.close()
+    raise AssertionError("training ends by raising Stop")

@@ -49,7 +49,8 @@ class Saver:
         self._settings = settings = process.settings.checkpoint
         self._state = state
         self._ranks = ranks
-        self._writers = Ranks(settings.timeout_seconds, "checkpoint.timeout_seconds")  # For the saving thread.
+        # A group of its own, because the saving thread runs beside the training thread.
+        self._writers = Ranks(settings.timeout_seconds, "checkpoint.timeout_seconds", process.monitor)
         self._shelf = shelf
         self._stage = dcp.Stage(pinned=settings.async_mode == "async_with_pinned_mem" and not ON_CPU)
         self._cadence = Cadence(process)

@@ -68,6 +68,11 @@ class TrainingState:
         tensors = self.distributed() if tensors is None else tensors
         return digest_of((name, get_local_tensor(t)) for name, t in tensors.items() if not name.startswith(RANDOM))
 
+    def is_finite(self) -> bool:
+        floats = [tensor for tensor in self.tensors().values() if tensor.is_floating_point()]
+        # A sum is the cheapest test. It may also overflow, which only the exact test tells apart.
+        return all(bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all()) for tensor in floats)
+
     def gradients(self) -> list[torch.Tensor]:
         return [get_local_tensor(p.grad) for p in self._engine.optim.parameters if p.grad is not None]
 

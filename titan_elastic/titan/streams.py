@@ -34,6 +34,7 @@ class Taken(NamedTuple):
     batches: list[Any]
     reads: list[list[int]]
     """For each batch: its stream, its index there, its epoch, and its reader."""
+    hashes: list[str]
     cursors: dict[str, Cursor]
 
 
@@ -94,7 +95,7 @@ class Streams(BaseDataLoader):
 
     def take(self, shares: Sequence[int], count: int, process: Process) -> Taken:
         """`count` batches for each of those replicas' shares. Raises NoBatch."""
-        deal, taken = self.deal, Taken([], [], {})
+        deal, taken = self.deal, Taken([], [], [], {})
         readers = [(share if self._config.group_size else 0) * self._data_ranks + self._data_rank for share in shares]
         in_use = {lane(reader, stream) for reader in readers for stream in deal.streams_of(reader)}
         for key in self._lanes.keys() - in_use:
@@ -165,6 +166,7 @@ class Streams(BaseDataLoader):
             if found := self._read(self._lanes[key], cursors[stream], index, process):
                 batch, taken.cursors[key] = found
                 taken.batches.append(batch)
+                taken.hashes.append(batch_hash(batch))
                 taken.reads.append([stream, index, int(taken.cursors[key].epochs), reader])
                 return
         if not any(cursor.at for cursor in cursors.values()):

@@ -1,12 +1,14 @@
 """TorchTitan's trainer and engine, with a replica's duties around their step."""
 
 import socket
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 import torch
+from torchtitan.components.validator import Validator
 from torchtitan.distributed.utils import set_pg_timeouts
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
@@ -14,29 +16,46 @@ from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
 from titan_elastic.config.resolve import data_ranks, group_size
 from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.history import events
+from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.process import Process
 from titan_elastic.policy.dealing import deal_shares
+from titan_elastic.policy.guards import Origin
+from titan_elastic.replication.conduct import Conduct
 from titan_elastic.replication.ranks import Ranks
 from titan_elastic.replication.replica import Contribution, Reduced, Replica, StepAgain
 from titan_elastic.titan import ON_CPU, cpu_model
 from titan_elastic.titan.checkpoints import Checkpoints
+from titan_elastic.titan.measuring import Measurer
 from titan_elastic.titan.state import TrainingState
-from titan_elastic.titan.streams import NoBatch, Taken, batch_hash, merged, stream_summary
+from titan_elastic.titan.streams import NoBatch, Taken, merged, stream_summary
+
+Pass = Callable[[], ForwardBackwardResult]
 
 
 class ElasticEngine(TrainingEngine):
-    after_backward: Callable[[float, int], float]
-    """From this rank's part of its replica's loss, and the replica's tokens, to its part of the members' loss."""
+    around_passes: Callable[[Pass, torch.Tensor], ForwardBackwardResult]
+    """Given the forward and backward passes to run, and the replica's token count."""
 
     def initialize(self, **arguments: Any) -> None:
         super().initialize(**arguments)
         if ON_CPU:
             cpu_model.adapt_model(self.model_parts)
 
-    def forward_backward(self, *, global_loss_token_counts: torch.Tensor, **arguments: Any) -> ForwardBackwardResult:
-        result = super().forward_backward(global_loss_token_counts=global_loss_token_counts, **arguments)
-        loss = self.after_backward(float(result.loss), int(global_loss_token_counts.flatten()[0]))
-        return result._replace(loss=torch.full_like(result.loss, loss))
+    def forward_backward(self, **arguments: Any) -> ForwardBackwardResult:
+        passes = super().forward_backward
+        return self.around_passes(lambda: passes(**arguments), arguments["global_loss_token_counts"])
+
+
+class MonitoredValidator(Validator):
+    @dataclass(kw_only=True, slots=True)
+    class Config(Validator.Config):
+        pass
+
+    monitor: Monitor
+
+    def validate(self, model_parts: list[Any], step: int) -> None:
+        with self.monitor.section("validation"):
+            super().validate(model_parts, step)
 
 
 class ElasticTrainer(Trainer):
@@ -48,20 +67,27 @@ class ElasticTrainer(Trainer):
 
     def __init__(self, config: Config, *, process: Process) -> None:
         super().__init__(config)
+        self.has_committed = False
         self._process = process
         self._passes_per_share: int = self.gradient_accumulation_steps
-        self._ranks = ranks = Ranks(config.comm.init_timeout_seconds, "comm.init_timeout_seconds")
+        self._ranks = ranks = Ranks(config.comm.init_timeout_seconds, "comm.init_timeout_seconds", process.monitor)
+        self._me = Origin(ranks.rank, socket.gethostname(), str(self.engine.device), [])
         self.state = TrainingState(self.engine, self.dataloader, self.metrics_processor, ranks)
         checkpoints = Checkpoints(process, self.state, ranks) if process.settings.checkpoint.enable else None
         self._replica = Replica(process, self.state, checkpoints, ranks, self.engine.device)
-        self._has_committed = False
+        self._measurer = Measurer(self.engine, ranks, process.replica)
+        self._conduct = Conduct(process, self._me)
+        self._has_first_loss = ranks.first(ranks.rank if self.engine.pp_has_last_stage else None) == ranks.rank
+        if config.validator is not None:
+            self.validator.monitor = process.monitor
+        process.monitor.at(0, self._me.device)
         process.history.emit(
             events.REPLICA_STARTED,
             format=events.FORMAT_VERSION,
             incarnation=self._replica.incarnation,
             lineage=self.state.progress.lineage,
-            host=socket.gethostname(),
-            device=str(self.engine.device),
+            host=self._me.host,
+            device=self._me.device,
             ranks=ranks.size,
             group_size=group_size(process.settings),
             steps=config.training.steps,
@@ -73,23 +99,26 @@ class ElasticTrainer(Trainer):
         return True
 
     def train_step(self, data_iterator: Iterator[Any]) -> None:
+        monitor = self._process.monitor
         while True:
-            shares = self._shares(self._replica.members())  # Quorum, and any heal or save that comes first.
-            if not (taken := self._take(shares)):
-                self._replica.abstain()
-                continue
-            rate = self.engine.optim.lr_schedulers.get_host_lrs_per_scheduler()[0][0]
-            try:
-                reduced = self._compute(shares, taken)  # Forward, backward, reduce, vote, apply.
-            except StepAgain:
-                continue
-            self._commit(reduced, taken, rate)
-            return
+            shares = self._shares(self._replica.members())  # The quorum, and any heal or save that comes first.
+            monitor.at(self.state.progress.step + 1, self._me.device)
+            with monitor.section("step", len(shares)):
+                if not (taken := self._take(shares)):
+                    self._replica.abstain()
+                    continue
+                rate = self.engine.optim.lr_schedulers.get_host_lrs_per_scheduler()[0][0]
+                try:
+                    reduced = self._compute(shares, taken)  # Forward and backward, guard, reduce, vote, apply.
+                except StepAgain:
+                    continue
+                self._commit(reduced, taken, rate)
+                return
 
     def summarize_data(self) -> None:
         """Needs every rank."""
         streams = stream_summary(merged(self._ranks.gather(self.dataloader.state_dict())))
-        if self._ranks.leads and self._has_committed:
+        if self._ranks.leads and self.has_committed:
             self._process.history.emit(events.DATA_READ, streams=streams)
 
     def leave(self) -> None:
@@ -100,58 +129,105 @@ class ElasticTrainer(Trainer):
         return deal_shares(members, ft.group_size, fixed=ft.enable and ft.global_batch == "fixed")[ft.replica_id]
 
     def _take(self, shares: list[int]) -> Taken | None:
-        taken, why, stops = None, None, self._process.stops
+        taken, why, process = None, None, self._process
+        patience = process.settings.dataloader.retry_timeout_seconds
         try:
-            taken = self.dataloader.take(shares, self._passes_per_share * self.num_pp_microbatches, self._process)
+            with process.monitor.waiting(patience):
+                taken = self.dataloader.take(shares, self._passes_per_share * self.num_pp_microbatches, process)
         except NoBatch as error:
             why = error.why
-        if not (why := self._ranks.first(why, self._process.settings.dataloader.retry_timeout_seconds)):
+        if not (why := self._ranks.first(why, patience)):
             return taken
         # The data's end, or a broken line, is the same for whoever reads it. An outage may be this host's alone.
         if why.outcome in ("finished", "fatal"):
-            stops.ending = why
+            process.stops.ending = why
         else:
-            stops.leaving = why
+            process.stops.leaving = why
         return None
 
     def _compute(self, shares: list[int], taken: Taken) -> Reduced:
-        engine, context = self.engine, self.engine.parallelism_context
-        loss_weight = 1 / context.tp if engine.pp_has_last_stage else 0.0
         results: list[Reduced] = []
 
-        def reduce(loss: float, tokens: int) -> float:
-            self._process.injector.during(self.state.progress.step + 1)
-            extra = {"data": self.dataloader.note(taken), "shares": len(shares)}
-            contribution = Contribution(tokens, loss, loss_weight, extra)
-            results.append(self._replica.reduce(contribution, lambda members: self._shares(members) == shares))
-            # TorchTitan logs the sum of this over the ranks that see different tokens.
-            engine.ntokens_seen = (self.state.progress.tokens + results[0].tokens) // data_ranks(self._process.settings)
-            return results[0].loss_part
+        def around_passes(passes: Pass, tokens: torch.Tensor) -> ForwardBackwardResult:
+            result, contribution = self._contribute(passes, tokens, len(shares), taken)
+            reduced = self._replica.reduce(contribution, lambda members: self._shares(members) == shares)
+            if reduced.verdict.action != "apply":
+                self._skip(reduced)
+                raise StepAgain
+            results.append(reduced)
+            # TorchTitan logs the sums of these over the ranks that see different tokens.
+            self.engine.ntokens_seen = (self.state.progress.tokens + reduced.tokens) // data_ranks(
+                self._process.settings
+            )
+            return result._replace(loss=torch.full_like(result.loss, reduced.mean(lambda each: each.loss_part)))
 
-        engine.after_backward = reduce
+        self.engine.around_passes = around_passes
         self.gradient_accumulation_steps = self._passes_per_share * len(shares)
-        self.state.rewind_random_state()
         super().train_step(self.microbatch_generator(taken.batches))
         return results[0]
 
+    def _contribute(
+        self, passes: Pass, tokens: torch.Tensor, shares: int, taken: Taken
+    ) -> tuple[ForwardBackwardResult, Contribution]:
+        """A non-finite result is computed once more: bad hardware gives another answer, and bad data does not."""
+        result, first = self._run_passes(passes, tokens, shares, taken)
+        if first.measure.finite or not self._process.settings.resilience.check_for_nan_in_loss_and_grad:
+            return result, first
+        result, second = self._run_passes(passes, tokens, shares, taken)
+        if second.measure.finite:
+            self._conduct.transient(self.state.progress.step + 1, first.measure.origin_of_non_finite)
+        elif self._replica.heal_or_roll_back():
+            raise StepAgain
+        return result, second
+
+    def _run_passes(
+        self, passes: Pass, tokens: torch.Tensor, shares: int, taken: Taken
+    ) -> tuple[ForwardBackwardResult, Contribution]:
+        self.state.rewind_random_state()
+        began = time.monotonic()
+        result = passes()
+        where = {"first_rank": self._ranks.leads, "has_loss": self._has_first_loss}
+        factor = self._process.injector.during(
+            self.state.progress.step + 1, time.monotonic() - began, taken.hashes, **where
+        )
+        if factor != 1:
+            torch._foreach_mul_([result.loss, *self.state.gradients()], factor)
+        measure, loss_part, count = self._measurer.measure(result.loss, tokens, self._me._replace(batches=taken.hashes))
+        extra = {"data": self.dataloader.note(taken), "reads": taken.reads, "shares": shares}
+        return result, Contribution(count, loss_part, measure, extra | {"seconds": (time.monotonic() - began) / shares})
+
+    def _skip(self, reduced: Reduced) -> None:
+        """Only the batches that tripped a guard are passed over. The other members use theirs again."""
+        verdict = reduced.verdict
+        for each in reduced.contributions:
+            if each.measure.replica in verdict.culprits and verdict.action != "abort":
+                self.dataloader.advance([each.extra["data"]])
+                deal = self.dataloader.describe() | {"order": each.extra["data"][0]}
+                fields = {"subject": each.measure.replica, "reads": each.extra["reads"], "deal": deal}
+                self._process.history.emit(events.DATA_SKIPPED, step=self.state.progress.step + 1, **fields)
+        self._replica.skip(verdict)
+
     def _commit(self, reduced: Reduced, taken: Taken, rate: float) -> None:
-        self.dataloader.advance([extra["data"] for extra in reduced.extras])
+        settings, extras = self._process.settings, {c.measure.replica: c.extra for c in reduced.contributions}
+        self.dataloader.advance([extra["data"] for extra in extras.values()])
         self.state.keep_random_state()
-        shares = sum(extra["shares"] for extra in reduced.extras)
-        passes = shares * self._passes_per_share * data_ranks(self._process.settings)
+        passes = sum(extra["shares"] for extra in extras.values()) * self._passes_per_share * data_ranks(settings)
         self._replica.commit(
             reduced,
             lr=rate,
             schedule=self.state.schedule_step,
-            batch_size=passes * self._process.settings.training.local_batch_size,
+            batch_size=passes * settings.training.local_batch_size,
             microbatches=passes * self.num_pp_microbatches,
-            batches=[batch_hash(batch) for batch in taken.batches],
+            batches=taken.hashes,
             reads=taken.reads,
             deal=self.dataloader.describe(),
         )
-        if not self._has_committed:
+        self._conduct.paced(
+            extras.pop(self._process.replica)["seconds"], [extra["seconds"] for extra in extras.values()]
+        )
+        if not self.has_committed:
             # TorchTitan does this itself only if no step came by a heal.
-            self._has_committed = True
+            self.has_committed = True
             seconds = self.config.comm.train_timeout_seconds
             set_pg_timeouts(timeout=timedelta(seconds=seconds), parallelism_context=self.engine.parallelism_context)
             self._ranks.set_timeout(seconds, "comm.train_timeout_seconds")

@@ -1,0 +1,75 @@
+"""Through real torchrun. Each start costs the imports, so these are few."""
+
+import signal
+import subprocess
+
+import psutil
+
+from tests.harness import DEMO, FOREVER, wait_until
+from tests.launching import BIN, Launch, all_gone
+from titan_elastic.history.verify import examine
+
+SMALL = {"training.seq_len": 64, "training.local_batch_size": 1, "training.steps": FOREVER}
+
+
+def test_the_demo_kills_heals_and_verifies(tmp_path):
+    done = subprocess.run([BIN / "titan-elastic", "demo"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for line in (
+        "quorum [0]",
+        "Failed:   replica 1, kill in step 20",
+        "bit-identical in replicas 0, 1",
+        "Verify:   valid",
+    ):
+        assert line in done.stdout
+    assert "[titan]" not in done.stdout + done.stderr
+    run = examine(tmp_path / "outputs" / "demo")[0].surviving()
+    assert run[-1].loss < run[0].loss / 2
+
+
+def test_torchrun_alone_embeds_a_lighthouse(tmp_path):
+    command = [BIN / "torchrun", "-m", "titan_elastic.train", "--job.config_file", DEMO, "--training.steps", "2"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert subprocess.run([BIN / "titan-elastic", "verify", tmp_path / "outputs" / "train"]).returncode == 0
+
+
+def test_the_launcher_restarts_replicas_and_the_lighthouse_and_ctrl_c_saves_and_leaves_nothing(tmp_path):
+    faults = ["--fault", "raise:1@3", "--fault", "lighthouse@2"]
+    with Launch(
+        tmp_path / "run", "--replicas", "2", *faults, settings=SMALL | {"resilience.inprocess_restart": False}
+    ) as launch:
+        healed = launch.wait_for("replica.healed", replica=1)
+        launch.wait_for("step.committed", step=healed["step"] + 2, members=[0, 1])
+        processes = launch.descendants()
+        assert sum("--shutdown-timeout=600" in process.cmdline() for process in processes) == 2
+        launch.process.send_signal(signal.SIGINT)
+        assert launch.process.wait(300) == 0, launch.log.read_text()
+    assert all_gone(processes)
+    tree, verdict = examine(launch.folder)
+    assert launch.events("checkpoint.saved")[-1]["step"] == tree.surviving()[-1].step
+    assert verdict.word == "valid" and not launch.events("run.rolled_back")
+    assert "The lighthouse died, and was started again" in launch.log.read_text()
+
+
+def test_ranks_restart_under_torchrun_and_the_launchers_own_death_leaves_nothing(tmp_path):
+    arguments = ["--replicas", "1", "--nproc-per-replica", "2", "--fault", "kill:0@2"]
+    with Launch(tmp_path / "run", *arguments, settings=SMALL) as launch:
+        launch.wait_for("step.committed", step=3)
+        assert len(launch.events("replica.restarted", in_process=True)) == len(launch.events("replica.restarted")) == 1
+        processes = launch.descendants()
+        launch.process.kill()
+        try:
+            wait_until(lambda: all_gone(processes), "the launcher's processes to end")
+        finally:
+            for process in processes:
+                if not all_gone([process]):
+                    psutil.Process(process.pid).kill()
+    assert launch.events("checkpoint.saved")
+
+
+def test_past_the_limit_the_launcher_gives_up_and_says_why(tmp_path):
+    arguments = ["--replicas", "1", "--max-restarts", "0", "--fault", "raise:0@1"]
+    with Launch(tmp_path / "run", *arguments, settings=SMALL | {"resilience.inprocess_restart": False}) as launch:
+        assert launch.process.wait(300) == 1
+    assert "error: Replica 0 is not started again (--max-restarts 0): InjectedFault" in launch.log.read_text()

@@ -1,0 +1,127 @@
+"""The trainer's half of the hang monitor: it names each section, and the time by which it will be heard from again."""
+
+import contextlib
+import gc
+import json
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from titan_elastic.config.resolve import accumulation, data_ranks
+from titan_elastic.config.schema import Settings
+from titan_elastic.job.beacon import Beacon, Pulse
+from titan_elastic.job.folder import write_whole
+from titan_elastic.policy.deadlines import LEARNED, Deadlines, SectionName
+
+FORMAT_VERSION = 1
+
+
+def _workload(settings: Settings) -> str:
+    """Times from another model, batch or layout are of no use. Stored, so it must not change with the schema."""
+    model, training, p = settings.model, settings.training, settings.parallelism
+    batch = f"{training.local_batch_size}x{accumulation(settings)}x{training.seq_len}"
+    layout = f"{data_ranks(settings)}x{p.tensor_parallel_degree}x{p.pipeline_parallel_degree}"
+    return f"{model.name}/{model.flavor}/{training.mixed_precision_param}/{batch}/{layout}"
+
+
+class Monitor:
+    """Only the training thread counts: another thread's progress is no sign of life."""
+
+    def __init__(self, settings: Settings, run_dir: Path, rank: int, beacon: Beacon) -> None:
+        self._settings = settings
+        self._beacon = beacon
+        self._path = run_dir / "job" / "timeouts" / f"replica-{settings.fault_tolerance.replica_id}.json"
+        self._key = _workload(settings)
+        self._learns = settings.resilience.calc_ft_timeouts
+        self._keeps = self._learns and rank == 0
+        self._kept = self._load() if self._learns else {}
+        self._deadlines = Deadlines(settings.monitor, learn=self._learns, earlier=self._kept)
+        self._pulse = Pulse()
+        self._section: tuple[SectionName, int] = ("other", 1)
+        self._allowance = 0.0
+        self._since = time.monotonic()
+        self._collecting_since = 0.0
+        self._validated = False
+        self.tick()
+        gc.callbacks.append(self._on_collection)
+
+    @contextlib.contextmanager
+    def section(self, name: SectionName, passes: int = 1) -> Iterator[None]:
+        outer = self._section, self._allowance
+        self._switch((name, passes), 0.0)
+        try:
+            yield
+        finally:
+            self._switch(*outer)
+            self._validated |= name == "validation"
+
+    @contextlib.contextmanager
+    def waiting(self, seconds: float) -> Iterator[None]:
+        """For something that has a deadline of its own, that far off. Whoever waits is not the one who hangs."""
+        outer = self._allowance
+        self._switch(self._section, seconds)
+        try:
+            yield
+        finally:
+            self._switch(self._section, outer)
+
+    def tick(self) -> None:
+        self._switch(self._section, self._allowance)
+
+    def at(self, step: int, device: str) -> None:
+        self._pulse = self._pulse._replace(step=step, device=device)
+
+    def committed(self, step: int) -> None:
+        self.tick()
+        self._pulse = self._pulse._replace(committed=step)
+        self._deadlines.count_step()
+        longest = self._deadlines.longest if self._keeps else {}
+        if any(not 0.8 < seconds / self._kept.get(name, 1e-9) < 1.2 for name, seconds in longest.items()):
+            self._kept = longest
+            with contextlib.suppress(OSError):
+                write_whole(self._path, json.dumps({"format": FORMAT_VERSION, "key": self._key, "longest": longest}))
+
+    def _name(self) -> SectionName:
+        """A process's first step, and its first validation, may compile for minutes."""
+        name = self._section[0]
+        first = not self._pulse.committed or (name == "validation" and not self._validated)
+        return "setup" if first and name in LEARNED else name
+
+    def _switch(self, section: tuple[SectionName, int], allowance: float) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        now = time.monotonic()
+        if not self._allowance:
+            self._deadlines.observe(self._name(), (now - self._since) / self._section[1])
+        self._section, self._allowance, self._since = section, allowance, now
+        name = self._name()
+        deadline = self._deadlines.of(name, section[1])
+        self._pulse = self._pulse._replace(
+            beats=self._pulse.beats + 1,
+            limit=deadline.seconds + allowance,
+            stopped_limit=min(deadline.seconds, self._deadlines.of("step").seconds),
+            section=name,
+            setting=deadline.setting,
+        )
+        self._beacon.write(self._pulse)
+
+    def _on_collection(self, phase: str, _: object) -> None:
+        """A collection stops every thread, for a time that no step foretells."""
+        if phase == "start":
+            self._collecting_since = time.monotonic()
+            limit = self._pulse.limit + self._settings.monitor.other_timeout_seconds
+            self._beacon.write(self._pulse._replace(collecting=True, limit=limit))
+        else:
+            self._since += time.monotonic() - self._collecting_since
+            self._pulse = self._pulse._replace(beats=self._pulse.beats + 1)
+            self._beacon.write(self._pulse)
+
+    def _load(self) -> dict[str, float]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            kept = json.loads(self._path.read_text())
+            if (kept["format"], kept["key"]) == (FORMAT_VERSION, self._key):
+                return {
+                    name: float(seconds) for name, seconds in kept["longest"].items() if name in LEARNED and seconds > 0
+                }
+        return {}

@@ -1,0 +1,51 @@
+"""A replica's loss and gradient norm, for the guards: one device synchronisation, and one small collective."""
+
+import math
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torchtitan.distributed.utils import get_local_tensor
+
+from titan_elastic.policy.guards import Measure, Origin
+from titan_elastic.replication.ranks import Ranks
+
+
+def _copies(gradient: torch.Tensor) -> int:
+    """How many ranks hold the same part of it."""
+    if not isinstance(gradient, DTensor):
+        return 1
+    return math.prod(gradient.device_mesh.size(axis) for axis, p in enumerate(gradient.placements) if p.is_replicate())
+
+
+def _worst(value: float) -> float:
+    return value if math.isfinite(value) else math.inf
+
+
+class Measurer:
+    def __init__(self, engine: Any, ranks: Ranks, replica: int) -> None:
+        self._engine = engine
+        self._ranks = ranks
+        self._replica = replica
+        self._shares: torch.Tensor | None = None
+        # Under TP several ranks hold the same part of the loss, and under PP most hold none.
+        self._loss_weight = 1 / engine.parallelism_context.tp if engine.pp_has_last_stage else 0.0
+
+    @torch.no_grad()
+    def measure(self, loss: torch.Tensor, tokens: torch.Tensor, me: Origin) -> tuple[Measure, float, int]:
+        """The replica's measure, this rank's part of the loss, and the replica's tokens."""
+        gradients = [p.grad for p in self._engine.optim.parameters if p.grad is not None]
+        if self._shares is None:
+            self._shares = torch.tensor([1 / _copies(g) for g in gradients], dtype=torch.float64, device=loss.device)
+        norms = torch._foreach_norm([get_local_tensor(gradient) for gradient in gradients], 2, dtype=torch.float32)
+        squares = (torch.stack(norms).double().square() * self._shares).sum()
+        part, own_squares, count = torch.stack([loss.double().sum(), squares, tokens.double().flatten()[0]]).tolist()
+        ranks = self._ranks.gather((part * self._loss_weight if self._loss_weight else 0.0, own_squares, me))
+        measure = Measure(
+            replica=self._replica,
+            loss=sum(loss for loss, _, _ in ranks),
+            grad_norm=math.sqrt(sum(squares for _, squares, _ in ranks)),
+            loss_origin=max(ranks, key=lambda rank: _worst(rank[0]))[2],
+            grad_origin=max(ranks, key=lambda rank: _worst(rank[1]))[2],
+        )
+        return measure, part, int(count)
