@@ -2,10 +2,16 @@ import math
 
 import pytest
 
-from tests.harness import NO_CHECKPOINTS
+from tests.harness import NO_CHECKPOINTS, ROOT
 
 NAN = float("nan")
-OUTLIERS = {"resilience.check_for_spiky_loss": True, "resilience.check_for_large_grads": True, "guards.warmup_steps": 8}
+# On data with no outliers of its own.
+OUTLIERS = {
+    "training.dataset_path": ROOT / "tests/fixtures/data.jsonl",
+    "resilience.check_for_spiky_loss": True,
+    "resilience.check_for_large_grads": True,
+    "guards.warmup_steps": 8,
+}
 ANY = {"rank": lambda _: True}
 LAYOUTS = {
     "one-rank": (2, 1, {}),

@@ -48,6 +48,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise BadInput(f"Cannot read the config file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8") from None
+    except tomli.TOMLDecodeError as error:
+        raise BadInput(f"{path}, line {error.lineno}: not valid TOML ({error.msg})") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}") from None
     values: dict[str, Any] = {}

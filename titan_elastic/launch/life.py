@@ -55,6 +55,7 @@ class Life:
         self._reports, report_end = os.pipe()
         self._dumps, dump_end = os.pipe()
         self._status: int | None = None
+        self._was_stopped = False
         supervisor = os.getpid()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -82,6 +83,10 @@ class Life:
             return bool(psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
         return False
 
+    @property
+    def failed(self) -> bool:
+        return bool(self._status)
+
     def over(self, wait: float = 0.0) -> bool:
         if self._status is None:
             if select.select([self._reports], [], [], wait)[0]:
@@ -93,6 +98,10 @@ class Life:
     def signal(self, number: int) -> None:
         if self._status is None:
             os.kill(self.pid, number)
+
+    def hold(self) -> None:
+        self._was_stopped = self._status is None and self.stopped
+        self.signal(signal.SIGSTOP)
 
     def end(self, *, dump: bool) -> Ending:
         """Kills it if it still runs. With `dump`, it first writes every thread's stack."""
@@ -107,7 +116,7 @@ class Life:
         )
         by_itself = self.over()
         if not by_itself:
-            ending.stopped = self.stopped
+            ending.stopped = self._was_stopped
             if dump:
                 self._dump(ending)
             self.signal(signal.SIGKILL)

@@ -63,18 +63,20 @@ class Supervisor:
         life = Life(trainer, environ, RunFolder(self._settings).path / "stacks" / name)
         try:
             overdue = self._watch(life)
+            self._siblings.count("hung", int(overdue is not None))
+            order = self._siblings.count("failed", 1) if overdue or life.failed else 0
+            # All stand still before any is killed: a rank's death would change what its siblings' stacks show.
+            life.hold()
+            self._siblings.share("held", "")
+            dump = bool(self._siblings.count("hung"))
         except BaseException:
             life.end(dump=False)
             raise
-        if overdue:
-            self._siblings.count("hung", 1)
-        ending = life.end(dump=bool(self._siblings.count("hung")))
-        ending.signalled = bool(self._signals.number)
+        ending = life.end(dump=dump)
+        ending.order, ending.signalled = order, bool(self._signals.number)
         if overdue:
             ending.report = Report(why=overdue)
-        if not ending.report or ending.report.why.code or ending.report.abrupt:
-            ending.order = self._siblings.count("failed", 1)
-        return [Ending.model_validate_json(text) for text in self._siblings.share(ending.model_dump_json())]
+        return [Ending.model_validate_json(text) for text in self._siblings.share("end", ending.model_dump_json())]
 
     def _watch(self, life: Life) -> Exit | None:
         """Until the trainer ends, a sibling fails, or the trainer is overdue."""

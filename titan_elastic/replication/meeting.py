@@ -80,12 +80,10 @@ class Meeting:
                     return self.leaving
             if card.ending and now > began + self._peers.timeout + self._client.heartbeat_timeout:
                 return card.ending
-            if now < began + _SILENT_SECONDS and not self._client.trouble:
-                return self._overdue("a quorum")
-            trouble = f" ({self._client.trouble})" if self._client.trouble else ""
-            return self._still_waiting(
-                f"waiting for a quorum from the lighthouse at {self._client.lighthouse}{trouble}"
-            )
+            reason = f"waiting for a quorum from the lighthouse at {self._client.lighthouse}"
+            if self._client.trouble:
+                return self._still_waiting(f"{reason} ({self._client.trouble})")
+            return self._still_waiting(reason) if now > began + _SILENT_SECONDS else self._overdue(reason)
 
         self._quorum, cards = self._await(lambda: self._fetch(card, progress), reason_to_give_up)
         return self._quorum, cards

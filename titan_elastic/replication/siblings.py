@@ -46,15 +46,15 @@ class Siblings:
     def count(self, name: str, more: int = 0) -> int:
         return int(self._store.add(self._key(name), more))
 
-    def share(self, text: str) -> list[str]:
+    def share(self, topic: str, text: str) -> list[str]:
         """Every rank's, once all have one."""
-        self._store.set(self._key(f"end/{self._rank}"), text)
-        texts = [self._store.get(self._key(f"end/{rank}")).decode() for rank in range(self._size)]
+        self._store.set(self._key(f"{topic}/{self._rank}"), text)
+        texts = [self._store.get(self._key(f"{topic}/{rank}")).decode() for rank in range(self._size)]
         # Rank 0 may host the store, so it goes last.
-        if self.count("read", 1) == self._size:
-            self._store.set(self._key("all-read"), "")
+        if self.count(f"{topic}/read", 1) == self._size:
+            self._store.set(self._key(f"{topic}/all-read"), "")
         if self._rank == 0:
-            self._store.wait([self._key("all-read")])
+            self._store.wait([self._key(f"{topic}/all-read")])
         return texts
 
     def _key(self, name: str) -> str:

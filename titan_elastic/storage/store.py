@@ -120,6 +120,9 @@ class Store:
         if self._local:
             with contextlib.suppress(OSError):
                 os.rmdir(self._path(folder))
+        elif not self.list(folder):  # Some object stores keep real folders.
+            bucket, _, key = self._path(folder).partition("/")
+            self._fs.call_s3("delete_object", Bucket=bucket, Key=f"{key}/")
 
     def move_or_copy(self, folder: str, target: str) -> None:
         """An object store cannot rename, so there the source stays, for the caller to delete."""

@@ -1,0 +1,60 @@
+"""Data through faults."""
+
+import contextlib
+
+import matplotlib.figure
+
+from benchmarks.figures import DEMO_MODEL, ratio, spread
+from tests.harness import FOREVER, ROOT, Job
+
+
+def rejoin_against_steps(scratch):
+    """From the start of a rejoining replica's trainer to its first commit: the heal, the seek and one step."""
+    seconds = {100: [], 1000: []}
+    with contextlib.closing(Job(scratch / "run", size=2, settings={"training.steps": FOREVER})) as job:
+        _, victim = job.start_all()
+        for steps, found in seconds.items():
+            job.wait_for("step.committed", step=steps, patience=900)
+            for _ in range(7):
+                victim.kill()
+                victim = job.start(1)
+                pid = victim.processes[0].pid
+                found.append(
+                    job.wait_for("step.committed", pid=pid)["time"] - job.wait_for("replica.started", pid=pid)["time"]
+                )
+            print(f"rejoin after {steps} steps: {spread(found)}")
+    print(f"1000 / 100: {ratio(seconds[1000], seconds[100])}")
+
+
+def fixed_batch_against_clean(scratch):
+    settings = DEMO_MODEL | {"training.steps": 60, "fault_tolerance.global_batch": "fixed"}
+    with contextlib.closing(Job(scratch / "clean", size=3, settings=settings)) as job:
+        for replica in job.start_all():
+            replica.finish(patience=900)
+        clean = job.surviving()
+    faults = ["kill:1@10", "kill:2@28", "kill:0@38"]
+    with contextlib.closing(
+        Job(scratch / "faulty", size=3, settings=settings, faults=faults, together={19: 3, 47: 2})
+    ) as job:
+        job.start_all()
+        for step, victim in ((18, 1), (46, 0)):
+            job.wait_for("step.committed", step=step, patience=900)
+            last = job.start(victim)
+        last.finish(patience=900)
+        faulty = job.surviving()
+    gaps = [abs(a.loss - b.loss) for a, b in zip(clean, faulty, strict=True)]
+    same = sum(a.reads == b.reads for a, b in zip(clean, faulty, strict=True))
+    print(f"steps with the same batches: {same} of {len(clean)}; largest difference in loss: {max(gaps):.1e}")
+
+    figure = matplotlib.figure.Figure(figsize=(8, 4.2), layout="constrained")
+    losses, members = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    steps = [commit.step for commit in clean]
+    losses.plot(steps, [commit.loss for commit in clean], color="#9db7d5", linewidth=5, label="no faults")
+    losses.plot(steps, [commit.loss for commit in faulty], color="#b3261e", linewidth=1.2, label="three kills")
+    losses.set(ylabel="loss", title=f'global_batch = "fixed": the losses differ by at most {max(gaps):.0e}')
+    losses.legend(frameon=False)
+    members.step(steps, [len(commit.members) for commit in faulty], where="mid", color="#b3261e")
+    members.set(xlabel="step", ylabel="members", yticks=[1, 2, 3], ylim=(0.5, 3.5))
+    (ROOT / "outputs").mkdir(exist_ok=True)
+    figure.savefig(ROOT / "outputs" / "fixed-batch.png", dpi=110)
+    print("plot: outputs/fixed-batch.png")

@@ -1,0 +1,27 @@
+"""How long a save holds training up."""
+
+import contextlib
+
+from benchmarks.figures import DEMO_MODEL, ratio, spread
+from tests.harness import Job
+
+INTERVAL = 5
+
+
+def pauses(folder, mode):
+    """From the commit before each save to the start of the next step: the digest, the rounds and the save itself."""
+    settings = DEMO_MODEL | {"checkpoint.async_mode": mode, "checkpoint.interval": INTERVAL, "training.steps": 31}
+    with contextlib.closing(Job(folder, settings=settings)) as job:
+        steps = {event["step"]: event for event in job.run().events("step.committed")}
+        saved = [event["step"] for event in job.events("checkpoint.saved") if event["step"] + 1 in steps]
+    return [steps[step + 1]["time"] - steps[step + 1]["seconds"] - steps[step]["time"] for step in saved]
+
+
+def blocking_against_async(scratch):
+    seconds = {"disabled": [], "async": []}
+    for repeat in range(3):
+        for mode, found in seconds.items():
+            found += pauses(scratch / f"{mode}-{repeat}", mode)
+    print(f"blocking save: {spread(seconds['disabled'])}")
+    print(f"async save:    {spread(seconds['async'])}")
+    print(f"async / blocking: {ratio(seconds['async'], seconds['disabled'])}")
