@@ -1,5 +1,7 @@
 """What a fault costs, under the launcher, with the demo config as it ships."""
 
+import itertools
+
 from benchmarks.figures import ratio, spread
 from tests.launching import Launch
 from titan_elastic.history.verify import examine
@@ -20,7 +22,7 @@ def after_faults(scratch):
             back = next(commit for commit in later if fault["replica"] in commit.members)
             costs.setdefault((fault["kind"], "the survivors' next commit"), []).append(later[0].time - fault["time"])
             costs.setdefault((fault["kind"], "the victim's next commit"), []).append(back.time - fault["time"])
-        steps = [after.time - before.time for before, after in zip(run[4:17], run[5:18], strict=True)]
+        steps = [after.time - before.time for before, after in itertools.pairwise(run[4:18])]
         print(f"{replicas} replicas, verify: {verdict.word}; a step with no fault: {spread(steps)}")
         for (kind, what), seconds in costs.items():
             print(f"  {kind} to {what}: {spread(seconds)}, {ratio(seconds, steps)} steps")

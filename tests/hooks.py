@@ -266,13 +266,14 @@ def driver_is_initialised():
     )
 
 
-def spoil_weight(step, how, rank=0):
-    """Just after the optimizer, once for the whole test."""
+def spoil_weight(step, how, rank=0, always=False):
+    """Just after the optimizer: once for the whole test, or else at that step and every later one."""
 
     @_around(ElasticTrainer, "_commit")
     def _(original, self, *arguments):
         marker = Path(os.environ[environment.LAUNCH_FOLDER]) / f"spoiled-{step}"
-        if self.state.progress.step + 1 == step and _rank() == rank and not marker.exists():
+        current = self.state.progress.step + 1
+        if _rank() == rank and (current >= step if always else current == step and not marker.exists()):
             marker.touch()
             name = "optimizer.state.norm.weight.exp_avg_sq" if how == "inf" else "norm.weight"
             tensor = self.state.tensors()[name]
@@ -300,6 +301,15 @@ def scale_results(factor, first, last=10**9, rank=None, first_try_only=False):
         if first <= step[0] <= last and rank in (None, _rank()) and not (first_try_only and step[0] in tried):
             loss_kwargs = loss_kwargs | {"global_loss_token_counts": loss_kwargs["global_loss_token_counts"] / factor}
         return original(self, loss_kwargs=loss_kwargs, **named)
+
+
+def shut_door():
+    """As a firewall would: this replica reaches the lighthouse, and its peers do not reach it."""
+
+    @_around(ElasticTrainer, "train")
+    def _(original, self):
+        self._process.door.close()
+        return original(self)
 
 
 def report_timeouts(path):

@@ -89,7 +89,9 @@ def test_a_loader_goes_on_from_any_position_after_a_trip_through_json(streaming,
         cursors.append(Cursor.model_validate(json.loads(json.dumps(cursor.model_dump()))))
         hashes.append(batch_hash(batch))
     for index in range(126, -1, -3):
-        assert batch_hash(jumping.read(cursors[index], index + 2)[0]) == hashes[index + 2]
+        batch, cursor = jumping.read(cursors[index], index + 2)
+        assert batch_hash(batch) == hashes[index + 2]
+        assert streaming or cursor == cursors[index + 3]
     if not streaming:
         assert cursors[1].epochs < 1 and 2 < cursors[-1].epochs < 3
     straight.close()

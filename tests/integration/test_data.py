@@ -249,3 +249,17 @@ def test_a_stream_over_http_that_stays_away_fails_with_the_setting(new_job, tmp_
         server.shutdown()
     assert "dataloader.retry_timeout_seconds" in replica.output
     assert job.outcome() == ["failed", "data_unavailable"] and job.checkpoints() == [job.surviving()[-1].step]
+
+
+def test_repetitive_text_is_not_taken_for_a_repeated_batch(new_job, tmp_path):
+    data = jsonl(tmp_path / "data.jsonl", ["=" * 2000, *texts(9)])
+    new_job(
+        settings={"training.dataset_path": data, "dataloader.shuffle": False, "training.steps": 8}
+    ).run().assert_valid()
+
+
+def test_a_damaged_parquet_page_is_bad_input(new_job, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts(30)}), path := tmp_path / "data.parquet")
+    path.write_bytes(b"PAR1" + b"\xff" * 40 + path.read_bytes()[44:])
+    replica = new_job(settings={"training.dataset_path": path}).start()
+    assert replica.wait() == 2 and "data.parquet, row group 0" in replica.output

@@ -120,9 +120,11 @@ def test_the_window_survives_a_heal_and_a_resume_and_membership_is_no_spike(new_
     job.assert_valid()
 
 
-def test_a_lasting_shift_does_not_stall_the_run(new_job):
-    job = new_job(settings=OUTLIERS, hooks=[("scale_results", 10, 12)]).run()
-    assert [e["action"] for e in job.events("guard.tripped", reason="spiky_loss")] == ["skip"] * 3 + ["warn"]
+@pytest.mark.parametrize("action", ["skip", "rollback"])
+def test_a_lasting_shift_does_not_stall_the_run(new_job, action):
+    settings = OUTLIERS | {"guards.spiky_loss_action": action, "checkpoint.interval": 11}
+    job = new_job(settings=settings, hooks=[("scale_results", 10, 12)]).run()
+    assert [e["action"] for e in job.events("guard.tripped", reason="spiky_loss")] == [action] * 3 + ["warn"]
     assert len(job.surviving()) == 20
     job.assert_valid()
 
@@ -176,3 +178,19 @@ def test_non_finite_state_is_never_served(new_job):
     job.wait_for("step.committed", step=3)
     assert [job.start(1).wait(), donor.wait()] == [1, 1]
     assert not job.events("replica.healed") and job.outcome() == ["failed", "diverged"]
+
+
+def test_state_that_diverges_again_and_again_stops_the_job_for_good(new_job):
+    job = new_job(size=2, settings={"checkpoint.interval": 2})
+    replicas = [job.start(0), job.start(1, hooks=[("spoil_weight", 4, "bit", 0, True)])]
+    assert [replica.wait() for replica in replicas] == [1, 1]
+    assert job.outcome() == ["fatal", "diverged"] and len(job.events("run.rolled_back")) == 2
+
+
+def test_a_replica_that_is_outvoted_again_and_again_is_evicted(new_job):
+    job = new_job(size=3, settings={"training.steps": 9})
+    healthy = [job.start(0), job.start(2)]
+    assert job.start(1, hooks=[("spoil_weight", 2, "bit", 0, True)]).wait() == 1
+    for replica in healthy:
+        replica.finish()
+    assert job.outcome(1) == ["failed", "evicted"] and job.surviving()[-1].members == [0, 2]

@@ -223,3 +223,21 @@ def test_a_frozen_peer_is_waited_out_by_the_named_timeout_and_cannot_corrupt_the
     assert job.digests()[11] == clean.digests()[11]
     assert [event["step"] for event in job.events("step.committed", replica=1)] == [1, 2, 3, 4, *range(12, 21)]
     job.assert_valid()
+
+
+def test_a_replica_that_its_peers_cannot_reach_sits_out_and_they_train_on(new_job):
+    job = new_job(size=3, settings={"training.steps": 4, "fault_tolerance.timeout": "1s"})
+    cut_off = job.start(0, hooks=[("shut_door",)])
+    for replica in [job.start(1), job.start(2)]:
+        replica.finish()
+    assert "cannot reach replica 0 at 127.0.0.1:" in job.events("step.rejected", replica=1)[0]["reason"]
+    assert [commit.members for commit in job.surviving()] == [[1, 2]] * 4
+    cut_off.finish()
+    job.assert_valid()
+
+
+def test_a_step_that_is_always_rejected_ends_at_the_quorum_deadline(new_job):
+    job = new_job(size=2, settings={"fault_tolerance.min_replica_size": 2, "fault_tolerance.quorum_timeout_seconds": 3})
+    replicas = [job.start(0), job.start(1, hooks=[("shut_door",)])]
+    assert [replica.wait() for replica in replicas] == [1, 1]
+    assert "fault_tolerance.quorum_timeout_seconds" in replicas[0].output and "again and again" in replicas[0].output

@@ -64,7 +64,7 @@ def test_flags_are_read(config, flags, key, value):
         ("--training.steps", "needs a value"),
         ("--optimizer.lr nan", "finite"),
         ("--checkpoint.interval often", "a valid integer or 'auto'"),
-        ("--model.flavor 8b", "llama3 has debugmodel"),
+        ("--model.flavor 8b", "Did you mean '8B'?"),
         ("--fault_tolerance.group_size 2 --fault_tolerance.replica_id 2", "ids run from 0 to 1"),
         ("--fault_tolerance.group_size 2 --fault_tolerance.min_replica_size 3", "above fault_tolerance.group_size"),
         ("--fault_tolerance.timeout 10", "needs a number and a unit"),
@@ -73,9 +73,10 @@ def test_flags_are_read(config, flags, key, value):
         ("--fault_tolerance.timeout_ms 100000", "below comm.train_timeout_seconds"),
         ("--fault_tolerance.quorum_timeout_seconds 2", "above fault_tolerance.heartbeat_timeout_ms"),
         ("--checkpoint.enable false", "resilience.exit_signal_handler saves before it exits"),
+        ("--fault_tolerance.heartbeat_timeout_ms 50", "greater than or equal to 100"),
+        ("--fault_tolerance.advertise_address 0.0.0.0", "not a wildcard"),
         ("--guards.nan_action warn", "'skip', 'rollback' or 'abort'"),
         ("--guards.nan_action rollback --checkpoint.no-enable --resilience.no-exit_signal_handler", "needs checkpoint"),
-        ("--resilience.enable_ft_package false", "resilience.calc_ft_timeouts learns"),
         ("--fault_tolerance.heal_timeout_seconds 1000", "monitor.heal_timeout_seconds must be above"),
         ("--resilience.exit_signals KILL", "cannot hold SIGKILL"),
         ("--fault_tolerance.global_batch fixed", "Set fault_tolerance.group_size"),
@@ -115,6 +116,20 @@ def test_a_timeout_flag_beats_the_file_under_either_name(config, tmp_path):
 
 def load(*flags):
     return load_settings(["--job.config_file", str(DEMO), *flags])
+
+
+@pytest.mark.parametrize(
+    ("flag", "warning"),
+    [
+        ("--resilience.enable_ft_package=false", "calc_ft_timeouts has no effect"),
+        ("--fault_tolerance.quorum_timeout_seconds=20", "may give up before a hung one is ended"),
+    ],
+)
+def test_settings_that_work_against_each_other_get_a_warning(flag, warning):
+    warnings = []
+    resolve(load(), 1, warnings.append)
+    resolve(load(flag), 1, warnings.append)
+    assert len(warnings) == 1 and warning in warnings[0]
 
 
 def test_the_global_batch_is_spread_over_replicas_ranks_and_passes():

@@ -66,3 +66,15 @@ def test_rollbacks_that_get_no_further_stop_the_job():
         verdict = judge(7, [Measure(0, math.nan, 1.0, HERE, HERE)], memory, CHECKS, settings)
         memory, actions = verdict.memory, [*actions, verdict.action]
     assert actions == ["rollback", "rollback", "abort"]
+
+
+def test_the_strictest_limit_on_skips_still_catches_a_spike():
+    assert run([[(3.0, 1.0)]] * 30 + [[(30.0, 1.0)]], Guards(max_skips_in_a_row=1))[-1].action == "skip"
+
+
+def test_handing_a_share_back_is_no_large_gradient():
+    memory = Memory()
+    for step, (shares, norm) in enumerate([(3, 0.58)] * 50 + [(1, 1.0)] * 50, 1):
+        verdict = judge(step, [Measure(0, 2.0, norm, HERE, HERE, shares)], memory, CHECKS, Guards())
+        memory = verdict.memory
+        assert not verdict.trips

@@ -126,3 +126,20 @@ def test_only_enough_holders_of_the_one_newest_state_ever_train(fields, least):
         assert len({(c.step, c.lineage) for c in made.holders}) == 1
         assert made.holders[0].step == max(c.step for c in cards)
     assert all(donor.step == max(c.step for c in cards) for donor in made.donors.values())
+
+
+def test_state_is_examined_before_it_is_saved_or_served():
+    assert plan(card(0, 10, digest=None), card(1, 10)).action == "digest"
+    assert plan(card(0, digest=None), blank(1)).action == "digest"
+
+
+def test_a_rollback_waits_for_a_save_in_flight_on_any_replica():
+    for first, second in [({"wants_rollback": True},) * 2, ({"digest": "a"}, {"digest": "b"})]:
+        assert plan(card(0, **first), card(1, **second)).action == "rollback"
+        draining = plan(card(0, **first), card(1, **second, saving=True))
+        assert (draining.drain_only, ids(draining.busy)) == (True, [1])
+
+
+def test_a_live_member_that_is_late_for_the_quorum_is_waited_for():
+    assert plan(card(0, group="g", awaits=2)).reunion
+    assert plan(card(0, group="g", awaits=2), card(1, group="g")).action == "train"

@@ -5,12 +5,14 @@ import pytest
 import xxhash
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.storage.manifest import Manifest
-from titan_elastic.storage.shelf import Shelf
+from titan_elastic.storage.manifest import Manifest, Part
+from titan_elastic.storage.shelf import Rewind, Shelf
 
 
 def manifest(step, writer):
-    return Manifest(writer=writer, era=0, step=step, lineage="x", ranks=1)
+    return Manifest(
+        writer=writer, era=0, step=step, lineage="x", ranks=1, files={f"{writer}.distcp": Part(size=4, xxh3="")}
+    )
 
 
 def save(shelf, step, writer="w"):
@@ -79,3 +81,29 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_not_taken_for_damage(tmp_
     shelf.store.write("step-1/manifest.json", json.dumps(body | {"checksum": checksum}).encode())
     with pytest.raises(BadInput, match="Upgrade"):
         shelf.survey()
+
+
+@pytest.mark.parametrize("stalls_before", ["manifest.json", ".metadata"])
+@pytest.mark.parametrize("successor_finishes", [True, False])
+def test_a_writer_that_stalls_while_it_publishes_spoils_nothing(tmp_path, stalls_before, successor_finishes):
+    frozen, successor = Shelf(str(tmp_path)), Shelf(str(tmp_path))
+    write = frozen.store.write
+
+    def stalling(name, *arguments, **named):
+        if name.endswith(stalls_before):
+            save(successor, 1, "b") if successor_finishes else successor.begin(1, "b", take_over=True)
+        write(name, *arguments, **named)
+
+    frozen.store.write = stalling
+    with pytest.raises(FileExistsError):
+        save(frozen, 1, "a")
+    frozen.discard(1, "a")
+    assert successor.inspect(1).condition == ("whole" if successor_finishes else "leftover")
+
+
+def test_a_checkpoint_that_a_rewind_undid_deletes_no_other(tmp_path):
+    shelf = Shelf(str(tmp_path))
+    save(shelf, 1)
+    shelf.note_rewind(Rewind(step=1, era=1))
+    save(shelf, 22)
+    assert not list(shelf.prune(22, keep=1)) and shelf.steps() == [1, 22]

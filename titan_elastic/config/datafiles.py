@@ -19,6 +19,10 @@ _FORMATS: dict[str, Format] = {
 }
 
 
+class Unreadable(BadInput):
+    """Bad input at the start. Once the file has been read from, an outage."""
+
+
 def is_url(path: str) -> bool:
     return "://" in path
 
@@ -63,7 +67,7 @@ def lines(file: Path) -> Iterator[tuple[int, int, bytes]]:
                     yield number, offset, line
                 offset += len(line)
     except OSError as error:
-        raise BadInput(f"Cannot read the data file {file}: {error.strerror}") from None
+        raise Unreadable(f"Cannot read the data file {file}: {error.strerror}") from None
 
 
 def parse_line(file: Path, number: int, line: bytes) -> str:

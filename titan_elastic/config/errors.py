@@ -9,4 +9,5 @@ class BadInput(Exception):
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    return difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
+    spellings = {each.lower(): each for each in known}
+    return spellings[difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)[0]]

@@ -54,6 +54,9 @@ def _convert(kind: Any, text: Any) -> Any:
     for candidate in (None, text) if text in ("none", "None") else (text,):
         try:
             return adapter.validate_python(candidate)
-        except ValidationError:
-            continue
+        except ValidationError as error:
+            if any(problem["type"].startswith(("greater", "less")) for problem in error.errors()) and isinstance(
+                text, str
+            ):
+                return int(text) if text.lstrip("-").isdecimal() else float(text)  # So that the range is what is named.
     return text

@@ -19,7 +19,7 @@ def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) 
     """Refuse what cannot work, and fill in what was left to derive. `ranks` is a replica's, where it is known."""
     _check_group(settings)
     _check_exits(settings)
-    _check_watchers(settings)
+    _check_watchers(settings, warn)
     settings = _with_timeouts(settings)
     if ranks is not None:
         settings = _with_shard_degree(settings, ranks)
@@ -106,6 +106,8 @@ def _check_group(settings: Settings) -> None:
             f"fault_tolerance.min_replica_size is {ft.min_replica_size}, above fault_tolerance.group_size = "
             f"{ft.group_size}, so no step could ever be taken"
         )
+    if ft.advertise_address in ("0.0.0.0", "::"):
+        raise BadInput("fault_tolerance.advertise_address must be one address that peers can reach, not a wildcard")
     if not ft.enable and ft.replica_id:
         raise BadInput(
             f"fault_tolerance.replica_id is {ft.replica_id} but fault_tolerance.enable is false, so this replica "
@@ -136,7 +138,7 @@ def rolls_back(settings: Settings) -> str | None:
     return next((key for key in on if getattr(settings.guards, key) == "rollback"), None)
 
 
-def _check_watchers(settings: Settings) -> None:
+def _check_watchers(settings: Settings, warn: Callable[[str], None]) -> None:
     resilience, monitor, guards = settings.resilience, settings.monitor, settings.guards
     if (key := rolls_back(settings)) and not settings.checkpoint.enable:
         raise BadInput(f'guards.{key} = "rollback" needs checkpoint.enable = true')
@@ -145,7 +147,17 @@ def _check_watchers(settings: Settings) -> None:
     if settings.validation.enable and not settings.validation.dataset_path:
         raise BadInput("validation.enable needs validation.dataset_path")
     if resilience.calc_ft_timeouts and not resilience.enable_ft_package:
-        raise BadInput("resilience.calc_ft_timeouts learns the deadlines of resilience.enable_ft_package, which is off")
+        warn("resilience.calc_ft_timeouts has no effect: it learns for resilience.enable_ft_package, which is off")
+    ft = settings.fault_tolerance
+    longest, key = max(
+        (getattr(monitor, key), key)
+        for key in (f"{name}_timeout_seconds" for name in ("setup", "step", "validation", "other"))
+    )
+    if resilience.enable_ft_package and ft.enable and longest >= ft.quorum_timeout_seconds:
+        warn(
+            f"fault_tolerance.quorum_timeout_seconds ({ft.quorum_timeout_seconds:g}) is not above monitor.{key} "
+            f"({longest:g}), so a healthy replica may give up before a hung one is ended"
+        )
     pairs = {
         "checkpoint": (settings.checkpoint.enable, "checkpoint.timeout_seconds", settings.checkpoint.timeout_seconds),
         "heal": (

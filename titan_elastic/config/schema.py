@@ -306,7 +306,7 @@ class Monitor(Section):
     """Deadline for a save, a load or a digest. Above `checkpoint.timeout_seconds`."""
     heal_timeout_seconds: Seconds = 900
     """Deadline for a heal. Above `fault_tolerance.heal_timeout_seconds`."""
-    validation_timeout_seconds: Seconds = 1800
+    validation_timeout_seconds: Seconds = 600
     """Deadline for one validation."""
     other_timeout_seconds: Seconds = 300
     """Deadline for anything else, and for a garbage collection."""

@@ -42,7 +42,8 @@ class Cadence:
         resilience = self._process.settings.resilience
         grace = resilience.shutdown_timeout_seconds or environment.number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
         grace = grace or exits.TORCHRUN_GRACE_SECONDS
-        needed = exits.seconds_to_exit(self._process.stops.step_seconds, save_seconds)
+        saving = saves.seconds_before_exit(save_seconds, self._process.settings.checkpoint.async_mode)
+        needed = exits.seconds_to_exit(self._process.stops.step_seconds, saving)
         if resilience.exit_signal_handler and needed > grace and not self._warned:
             self._warned = True
             self._process.history.emit(

@@ -40,11 +40,6 @@ class RunFolder:
         self._settings = settings
         self._finished = self.path / "job" / "finished.json"
 
-    def check_writable(self) -> None:
-        existing = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise BadInput(f"job.dump_folder is {self.path}, and {existing} is not a folder that can be written")
-
     def job_id(self) -> str:
         return self._first_written("id", lambda: uuid.uuid4().hex[:16], 0o644)
 

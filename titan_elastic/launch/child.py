@@ -44,4 +44,5 @@ class Child:
         for process in below:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        self._process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # One that is stuck in a driver may never end.
+            self._process.wait(30)

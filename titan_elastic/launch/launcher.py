@@ -167,8 +167,13 @@ class Launcher:
         why = report.why
         replica.child, replica.last = None, why if replica.in_job or not self._ending else None
         replica.planned_leave = why.outcome == "interrupted"
+        if why.reason == "refused":
+            self._give_up(replica, why, "turned away", now)
+            return
         if (report.job_over and why.reason != "diverged") or why.outcome in ("finished", "fatal"):
             self._end(why, now + _WIND_DOWN_SECONDS if report.job_over else now)
+            if report.job_over:
+                self._grace = 0  # All is saved. Whatever still runs by then is frozen.
             for other in self._replicas:
                 if other.child and not other.in_job:  # It would take the job up again.
                     other.child.kill()
@@ -178,8 +183,12 @@ class Launcher:
         if why.reason != "evicted" and (delay := replica.restarts.after_failure(replica.step)) is not None:
             replica.start_at = now + max(delay, replica.planned_leave)
             return
-        limit = "evicted" if why.reason == "evicted" else f"--max-restarts {self._job.max_restarts}"
-        message = f"Replica {replica.id} is not started again ({limit}): {why.message}. See {self._log(replica)}"
+        self._give_up(
+            replica, why, "evicted" if why.reason == "evicted" else f"--max-restarts {self._job.max_restarts}", now
+        )
+
+    def _give_up(self, replica: _Replica, why: Exit, cause: str, now: float) -> None:
+        message = f"Replica {replica.id} is not started again ({cause}): {why.message}. See {self._log(replica)}"
         self._history.emit(events.RUN_WARNING, message=message)
         replica.last = why.model_copy(update={"message": message})
         left = sum(bool(r.child or r.start_at is not None) for r in self._replicas)

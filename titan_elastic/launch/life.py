@@ -23,6 +23,7 @@ from titan_elastic.policy.exits import Exit
 
 _DUMP = signal.SIGPROF  # Ends a process by default, and nothing else here uses it.
 _DUMP_SECONDS = 2.0
+_DYING_SECONDS = 60.0
 _IN_COLLECTIVE = re.compile(r'File "[^"]*/(torch/distributed/|torch/_ops\.py|titan_elastic/replication/ranks\.py)')
 
 
@@ -42,6 +43,8 @@ class Ending(BaseModel):
     stacks: str | None = None
     stopped: bool = False
     in_collective: bool = False
+    lingers: bool = False
+    """SIGKILL did not end it: it is stuck in the kernel or a driver, and still holds its device."""
     signalled: bool = False
     """Its supervisor was asked to exit."""
 
@@ -120,8 +123,10 @@ class Life:
             if dump:
                 self._dump(ending)
             self.signal(signal.SIGKILL)
-            if self._status is None:
-                self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            deadline = time.monotonic() + _DYING_SECONDS
+            while not self.over(0.05) and time.monotonic() < deadline:
+                pass
+            ending.lingers = self._status is None
         if line := _read(self._reports, 0).partition(b"\n")[0]:
             with contextlib.suppress(ValueError):
                 ending.report = Report.model_validate_json(line)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 from titan_elastic.config import datafiles
 from titan_elastic.config.errors import BadInput
@@ -14,7 +15,7 @@ from titan_elastic.storage.store import check_location
 
 
 def preflight(settings: Settings) -> None:
-    RunFolder(settings).check_writable()
+    _check_writable("job.dump_folder", RunFolder(settings).path)
     secret_from_environment()
     if (data := settings.training.dataset_path) and settings.dataloader.streaming and datafiles.is_url(data):
         datafiles.format_of(data)
@@ -30,13 +31,18 @@ def preflight(settings: Settings) -> None:
         _check_checkpoints(settings)
 
 
+def _check_writable(key: str, folder: Path) -> None:
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise BadInput(f"{key} is {folder}, and {existing} is not a folder that can be written")
+
+
 def _check_checkpoints(settings: Settings) -> None:
     location = checkpoint_location(settings)
     check_location("checkpoint.folder", location)
     check_location("checkpoint.initial_load_path", settings.checkpoint.initial_load_path or "")
-    if os.path.isfile(location):
-        raise BadInput(f"checkpoint.folder is {location}, which is a file")
     if "://" not in location:  # An object store is asked later, where an outage can be waited out.
+        _check_writable("checkpoint.folder", Path(location))
         with contextlib.suppress(OSError):
             shelf = Shelf(location)
             if not continues(settings):

@@ -106,17 +106,18 @@ class Supervisor:
         culprits, report = blame(endings)
         why, step = report.why, max(ending.step for ending in endings)
         self._history.common["step"] = committed = max(ending.committed for ending in endings)
-        if why.reason not in _WORTH_A_RESTART:
+        if why.reason not in _WORTH_A_RESTART or why.outcome == "fatal":
             return report
         for ending in culprits if self._rank == 0 and why.reason != "diverged" else ():
             where = ending.model_dump(include={"rank", "host", "device", "step", "section", "stacks"})
             event = events.RANK_HUNG if why.reason == "hung" else events.RANK_FAILED
             self._history.emit(event, **where, reason=why.message)
-        if not self._settings.resilience.inprocess_restart or any(ending.signalled for ending in endings):
+        if not self._settings.resilience.inprocess_restart or any(e.signalled or e.lingers for e in endings):
             return report
-        # SIGKILL comes from outside, and says nothing about the step. A hang's message holds a time that varies.
+        # SIGKILL comes from outside, and a failure before any step may be this host's: neither condemns the job.
+        # A hang's message holds a time that varies.
         sameness = {"killed": None, "hung": culprits[0].section}.get(why.reason, why.message)
-        delay = self._restarts.after_failure(committed, None if sameness is None else (step, sameness))
+        delay = self._restarts.after_failure(committed, None if sameness is None or not step else (step, sameness))
         if self._restarts.repeats_itself:
             message = f"The same failure {self._restarts.identical} times running, at step {step}: {why.message}"
             return Report(why=Exit(outcome="fatal", reason="repeated_failure", message=message))

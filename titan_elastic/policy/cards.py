@@ -64,6 +64,10 @@ class Card(BaseModel, frozen=True):
     """The connection to its peers that it holds."""
     awaits: int = 0
     """The size of that group, while all of it seems alive and is worth a short wait."""
+    rejections: int = 0
+    """Of the present step."""
+    unreachable: int | None = None
+    """The replica that it last failed to connect to, in that step."""
     resting: bool = False
     """It failed to heal, and lets the others train before it tries again."""
     coasting: bool = False

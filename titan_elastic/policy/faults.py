@@ -39,5 +39,6 @@ def check_fault(fault: Fault, settings: Settings) -> None:
         raise BadInput(f"--fault {fault} would never fire: the steps run from 1 to {steps}")
     if fault.kind == LIGHTHOUSE and not settings.fault_tolerance.enable:
         raise BadInput(f"--fault {fault} needs fault_tolerance.enable = true: without it there is no lighthouse")
-    if fault.kind == "hang" and not settings.resilience.enable_ft_package:
+    stalls_the_job = fault.kind == "hang" or (fault.kind == "freeze" and replicas == 1)
+    if stalls_the_job and not settings.resilience.enable_ft_package:
         raise BadInput(f"--fault {fault} needs resilience.enable_ft_package = true, or nothing would end the hang")

@@ -31,6 +31,8 @@ class Measure(NamedTuple):
     loss_origin: Origin
     """The rank with the highest loss, a non-finite one first."""
     grad_origin: Origin
+    shares: int = 1
+    """More than its own, where it stands in for an absent replica."""
 
     @property
     def finite(self) -> bool:
@@ -46,6 +48,8 @@ class Memory(BaseModel, frozen=True):
 
     losses: tuple[float, ...] = ()
     grad_norms: tuple[float, ...] = ()
+    shares: int = 1
+    """The most that a member computed. The mean gradient of more batches is shorter, so norms depend on it."""
     skips_in_a_row: int = 0
     outliers_in_a_row: int = 0
     rollbacks: int = 0
@@ -85,10 +89,12 @@ def threshold(window: Sequence[float], settings: Guards) -> float | None:
 
 
 def judge(step: int, measures: Sequence[Measure], memory: Memory, checks: Resilience, settings: Guards) -> Verdict:
+    if (shares := max(measure.shares for measure in measures)) != memory.shares:
+        memory = memory.model_copy(update={"grad_norms": (), "shares": shares})
     trips = _trips(measures, memory, checks, settings)
     outliers_only = bool(trips) and all(trip.reason != "nan" for trip in trips)
     reason = ""
-    if outliers_only and memory.outliers_in_a_row >= min(settings.shift_steps, settings.max_skips_in_a_row - 1):
+    if outliers_only and memory.outliers_in_a_row >= min(settings.shift_steps, settings.max_skips_in_a_row):
         reason = "the level has shifted, so the window starts again"
         trips = [trip._replace(action="warn") if trip.action != "abort" else trip for trip in trips]
         memory = memory.model_copy(update={"losses": (), "grad_norms": (), "outliers_in_a_row": -1})

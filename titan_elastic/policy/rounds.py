@@ -10,6 +10,7 @@ from titan_elastic.policy.cards import UNSOUND, Card, Saved, fingerprint
 from titan_elastic.policy.exits import Exit, diverged, save_failed
 
 Action = Literal["wait", "audit", "digest", "rollback", "heal", "save", "train", "end"]
+_REJECTIONS_TO_BENCH = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +74,17 @@ def plan_round(cards: Sequence[Card], quorum: str, rules: Rules) -> Plan:
     deviants = tuple(card for card in newest if card not in majority)
     if majority:
         return replace(_proceed(cards, majority, quorum, rules), deviants=deviants)
-    why = diverged(newest[0].step)
-    if rules.interval is None or any(card.ending == why for card in newest):
-        return Plan("end", exit=why, deviants=deviants)
-    return Plan("rollback", "diverged", busy=newest[:1], deviants=deviants)
+    why = next((card.ending for card in newest if card.ending and card.ending.reason == "diverged"), None)
+    if why or rules.interval is None:
+        return Plan("end", exit=why or diverged(newest[0].step), deviants=deviants)
+    return _rollback(Plan("wait", deviants=deviants), cards, newest[0], "diverged")
+
+
+def _rollback(base: Plan, cards: Sequence[Card], loader: Card, cause: str) -> Plan:
+    """A save in flight ends first: finishing later, it would delete the checkpoint that the job went back to."""
+    if writing := tuple(card for card in cards if card.saving):
+        return replace(base, action="save", busy=writing, drain_only=True)
+    return replace(base, action="rollback", reason=cause, busy=(loader,))
 
 
 def _examined_first(plan: Plan, holders: Sequence[Card]) -> Plan:
@@ -99,7 +107,7 @@ def _proceed(cards: Sequence[Card], holders: tuple[Card, ...], quorum: str, rule
         return replace(base, action="audit", busy=(next(card for card in holders if card.settled),))
     base = replace(base, audited=bool(staying))
     if holders[0].wants_rollback:
-        return replace(base, action="rollback", reason="guard", busy=holders[:1])
+        return _rollback(base, cards, holders[0], "guard")
     ending = next((card.ending for card in holders if card.ending), None)
     if ending or not staying:
         return _finish(base, ending, rules)
@@ -119,7 +127,15 @@ def _proceed(cards: Sequence[Card], holders: tuple[Card, ...], quorum: str, rule
     if not enough:
         reason = f"{len(members)} of the {rules.min_members} members that fault_tolerance.min_replica_size asks for"
         return replace(base, reason=f"{reason} are here; waiting for {_absent(members, rules)}")
-    return replace(base, action="train")
+    return replace(base, action="train", holders=_able_to_reduce(members, rules))
+
+
+def _able_to_reduce(members: tuple[Card, ...], rules: Rules) -> tuple[Card, ...]:
+    """When a step is rejected again and again, members sit out one by one, the one most often out of reach first."""
+    benched = min(max(card.rejections for card in members) // _REJECTIONS_TO_BENCH, len(members) - rules.min_members)
+    named = Counter(card.unreachable for card in members)
+    out = sorted(members, key=lambda card: (named[card.replica], card.replica), reverse=True)[:benched]
+    return tuple(card for card in members if card not in out)
 
 
 def _start(cards: Sequence[Card], rules: Rules) -> Plan:

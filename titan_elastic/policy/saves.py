@@ -11,6 +11,11 @@ def is_due(step: int, saved: int, interval: int | Literal["auto"], auto_steps: i
     return step // interval > saved // interval
 
 
+def seconds_before_exit(save_seconds: float, async_mode: str) -> float:
+    """An async save may have just begun, and must end before the last one can."""
+    return save_seconds if async_mode == "disabled" else 2 * save_seconds
+
+
 def mean_time_between_failures(prior_seconds: float, trained_seconds: float, failures: int) -> float:
     """The setting counts as one observed gap, and so weighs less with each failure."""
     return (prior_seconds + trained_seconds) / (1 + failures)

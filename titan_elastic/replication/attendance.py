@@ -2,11 +2,14 @@
 
 import hmac
 import math
+import socket
 import time
+from dataclasses import dataclass
 
 from titan_elastic.config.resolve import group_size, rolls_back
 from titan_elastic.history import events
 from titan_elastic.job.process import Process, refusal
+from titan_elastic.policy import saves
 from titan_elastic.policy.cards import UNSOUND, Card, Saved, admit, fingerprint
 from titan_elastic.policy.exits import FINISHED, Exit, Stop, diverged, save_failed
 from titan_elastic.policy.rounds import Plan, Rules, plan_round
@@ -16,10 +19,25 @@ from titan_elastic.replication.meeting import Meeting, NoQuorum
 from titan_elastic.replication.membership import Membership
 from titan_elastic.replication.peers import Peers
 from titan_elastic.replication.ranks import Ranks
-from titan_elastic.replication.state import Keeper, State
+from titan_elastic.replication.state import Keeper, Progress, State
 from titan_elastic.replication.transport import StreamTransport
 
 _REUNION_SECONDS = 2.0
+
+_LONG_AUDIT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class _Rejection:
+    """The last one, and how many there have been from the same state."""
+
+    progress: Progress | None = None
+    times: int = 0
+    reason: str = ""
+    unreachable: int | None = None
+
+    def count(self, progress: Progress) -> int:
+        return self.times if progress is self.progress else 0
 
 
 class Attendance:
@@ -33,7 +51,7 @@ class Attendance:
         transport = StreamTransport(process.door, peers.timeout, lambda: bool(process.stops.signals.received))
         self._healer = Healer(process, state, ranks, peers, transport)
         self._meeting = Meeting(process, ranks, peers, transport)
-        self.membership = Membership(process.history) if ranks.leads else None
+        self._membership = Membership(process.history) if ranks.leads else None
         self._rules = Rules(
             group_size=group_size(settings),
             min_members=settings.fault_tolerance.min_replica_size if settings.fault_tolerance.enable else 1,
@@ -60,13 +78,19 @@ class Attendance:
         self._seniority = 0
         self._objected = False
         self._reunion_until = math.inf
+        self._rejection = _Rejection()
+        self._outvoted: list[int] = []
         self._divergence: str | None = None
         self._arrived: float | None = None
 
     def next_step(self) -> Plan:
         """Returns a plan in which this replica trains. Raises Stop."""
-        self._meeting.made_progress()
+        rejections = self._rejection.count(self._state.progress)
         try:
+            if rejections < 2:
+                self._meeting.made_progress()
+            else:
+                self._meeting.pause(f"the step is rejected again and again: {self._rejection.reason}")
             while not (plan := self._round()):
                 pass
         except NoQuorum as error:
@@ -74,6 +98,12 @@ class Attendance:
                 self._stop_alone(error.why)
             raise Stop(error.why) from None
         return plan
+
+    def rejected(self, reason: str, unreachable: int | None) -> None:
+        progress = self._state.progress
+        self._rejection = _Rejection(progress, self._rejection.count(progress) + 1, reason, unreachable)
+        if self._membership:
+            self._membership.last_failure = reason
 
     def take_digest(self) -> str | None:
         """For the next card. Gives this rank's own, or None if the replica's state is not finite."""
@@ -98,8 +128,8 @@ class Attendance:
         plan = plan_round(present, quorum, self._rules)
         meeting.note_plan(plan, someone_goes=bool(plan.leavers or objections))
         self._learn(plan, quorum)
-        if self.membership:
-            self.membership.observe(me, present, plan)
+        if self._membership:
+            self._membership.observe(me, present, plan)
         if plan.exit:
             if plan.exit.outcome == "finished" and self._ranks.leads:
                 self._process.folder.mark_finished(plan.holders[0].step)
@@ -131,9 +161,14 @@ class Attendance:
         timeout = (
             self._settings.fault_tolerance.heal_timeout_seconds if heals else self._settings.checkpoint.timeout_seconds
         )
+        began = time.monotonic()
         if others := [card for card in plan.busy if card != me]:
             meeting.wait_for(others, timeout, interruptible=heals)
-        meeting.made_progress()
+        # An audit that comes back at once may have found only a reason to wait. A long one loaded a checkpoint.
+        if plan.action != "audit" or time.monotonic() > began + _LONG_AUDIT_SECONDS:
+            meeting.made_progress()
+        else:
+            meeting.check_deadline(f"replica {plan.busy[0].replica} waits for newer state outside this quorum")
 
     def _carry_out(self, plan: Plan) -> None:
         if plan.action == "digest":
@@ -196,6 +231,8 @@ class Attendance:
     def _note_divergence(self, plan: Plan) -> None:
         if self.me in plan.deviants:
             self.digest = UNSOUND  # Also if those who outvoted it die.
+            if plan.holders:
+                self._note_outvoted()
         first, subjects = plan.deviants[0], [card.replica for card in plan.deviants]
         if self._ranks.leads and self._divergence != first.lineage:
             self._divergence = first.lineage
@@ -204,10 +241,18 @@ class Attendance:
             fields = {"step": first.step, "lineage": first.lineage, "subjects": subjects, "reason": reason}
             self._process.history.emit(events.REPLICA_DIVERGED, **fields)
 
+    def _note_outvoted(self) -> None:
+        guards, step = self._settings.guards, self.me.step
+        self._outvoted = [*(at for at in self._outvoted if step - guards.suspect_steps < at < step), step]
+        if len(self._outvoted) >= guards.max_transient_faults > 0:
+            message = f"Its state on {socket.gethostname()} differed from the majority's {len(self._outvoted)} times"
+            self._process.stops.leaving = Exit(outcome="failed", reason="evicted", message=message)
+
     def _learn_of(self, saved: Saved, *, replace: bool = False) -> None:
         if self._keeper:
             self._keeper.learn_of(saved, replace=replace)
-            self._process.stops.save_seconds = max(self._process.stops.save_seconds, saved.seconds)
+            seconds = saves.seconds_before_exit(saved.seconds, self._settings.checkpoint.async_mode)
+            self._process.stops.save_seconds = max(self._process.stops.save_seconds, seconds)
 
     def _settle(self) -> None:
         self._settled = self._process.stops.signals.holds_state = True
@@ -223,6 +268,8 @@ class Attendance:
             return
         if self.digest == UNSOUND or self.take_digest() is None:
             raise Stop(diverged(step))
+        if self._state.progress.wants_rollback:
+            return  # A guard has condemned this state.
         if keeper and (why != FINISHED or self._rules.save_last):
             keeper.drain()
             while self._ranks.broadcast(keeper.saved.step < step and not keeper.hopeless):
@@ -247,6 +294,8 @@ class Attendance:
             "audited": self._audited,
             "group": self._peers.group,
             "awaits": len(self._peers.members) if now < self._reunion_until and self._peers.intact else 0,
+            "rejections": (rejections := self._rejection.count(progress)),
+            "unreachable": self._rejection.unreachable if rejections else None,
             "resting": self._healer.resting,
             "coasting": self._meeting.coasting,
             "leaving": self._meeting.leaving,

@@ -10,7 +10,7 @@ from titan_elastic.history import events
 from titan_elastic.job.process import Process
 from titan_elastic.job.roster import Entry
 from titan_elastic.policy.cards import Card, fingerprint
-from titan_elastic.policy.exits import Stop, already_finished, diverged
+from titan_elastic.policy.exits import Exit, Stop, already_finished, diverged
 from titan_elastic.replication.ranks import Ranks
 from titan_elastic.replication.state import Keeper, Progress, Restored, State
 
@@ -54,6 +54,17 @@ def audit(
 def roll_back(process: Process, state: State, keeper: Keeper, cause: str) -> bool:
     """On purpose: after a guard, past the batches since the checkpoint; after a divergence, to do them again."""
     before = state.progress
+    counts = before.guards.model_dump(include={"rollbacks", "rolled_back_from", "outliers_in_a_row"})
+    if cause != "guard":
+        counts["rollbacks"] += 1
+        counts["rolled_back_from"] = max(counts["rolled_back_from"], before.step + 1)
+        if counts["rollbacks"] >= (limit := process.settings.resilience.max_identical_failures):
+            message = (
+                f"The state diverged, or was not finite, {limit} times with no progress past step "
+                f"{counts['rolled_back_from'] - 1} (resilience.max_identical_failures)"
+            )
+            process.stops.ending = Exit(outcome="fatal", reason="diverged", message=message)
+            return False
     if not keeper.roll_back(keep_data=cause == "guard"):
         if cause != "guard":
             process.stops.ending = diverged(before.step)
@@ -63,7 +74,6 @@ def roll_back(process: Process, state: State, keeper: Keeper, cause: str) -> boo
         update = {"wants_rollback": False, "skips": before.skips + 1, "detour": fingerprint(before.detour)}
         state.progress = before.model_copy(update=update)
         return False
-    counts = before.guards.model_dump(include={"rollbacks", "rolled_back_from"})
     state.progress = state.progress.model_copy(update={"guards": state.progress.guards.model_copy(update=counts)})
     if process.rank == 0:
         step = state.progress.step

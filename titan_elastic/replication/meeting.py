@@ -108,6 +108,11 @@ class Meeting:
             raise NoQuorum(why)
         time.sleep(_KEEPALIVE_SECONDS)
 
+    def check_deadline(self, reason: str) -> None:
+        """Raises NoQuorum."""
+        if why := self._ranks.decide(lambda: self._overdue(reason)):
+            raise NoQuorum(why)
+
     def wait_for(self, busy: Sequence[Card], timeout: float, *, interruptible: bool) -> None:
         """Until they are done, dead or silent. At the lighthouse the wait would end with its join timeout."""
         deadline = time.monotonic() + timeout

@@ -30,6 +30,10 @@ _COLLECTIVE = "fault_tolerance.process_group_timeout_ms"
 class PeerFailure(Exception):
     """A collective between replicas failed. Its buffers hold garbage, and may yet be written to."""
 
+    def __init__(self, reason: str, unreachable: int | None = None) -> None:
+        super().__init__(reason)
+        self.unreachable = unreachable
+
 
 class Peers:
     """Beside the process group, each member holds a *tether*: an idle connection to every other member's door.
@@ -82,7 +86,10 @@ class Peers:
                     with self._monitor.waiting(2 * self.connect_timeout):
                         tether = knock(self.door_of(card), self._door.secret, request, self.connect_timeout)
                 except (OSError, ValueError) as error:
-                    raise PeerFailure(f"cannot reach replica {card.replica} at {card.door}: {brief(error)}") from None
+                    reason = f"cannot reach replica {card.replica} at {card.door}: {brief(error)}"
+                    if card.door.startswith("127.") and not self._door.host.startswith("127."):
+                        reason += ". That is a loopback address: give it fault_tolerance.advertise_address"
+                    raise PeerFailure(reason, card.replica) from None
                 self._tethers[tether] = card.replica
         longest = max(self.timeout, self.connect_timeout)
         group = self._process_group = upstream.new_group(self._backend, self._door.host, longest)

@@ -187,12 +187,12 @@ class Replica:
                 self._mean.reduce(self._state.gradients(), contribution.tokens / max(reduced.tokens, 1))
         except PeerFailure as failure:
             peers.give_up()
-            problem = str(failure)
+            problem = (str(failure), failure.unreachable)
         # The vote: a replica takes a step on all of its ranks, or on none.
         patience = len(plan.holders) * peers.connect_timeout + 3 * peers.timeout
         if not alone and (problem := self._ranks.first(problem, patience)):
             peers.give_up()
-            self._reject(problem)
+            self._reject(*problem)
             return None
         if reduced and reduced.verdict.action == "apply" and not alone:
             self._mean.hand_back(self._state.gradients())
@@ -232,7 +232,7 @@ class Replica:
             message=verdict.reason,
         )
 
-    def _reject(self, reason: str) -> None:
+    def _reject(self, reason: str, unreachable: int | None) -> None:
         progress = self._state.progress
         self._process.history.emit(
             events.STEP_REJECTED,
@@ -241,5 +241,4 @@ class Replica:
             parent=progress.lineage,
             total_tokens=progress.tokens,
         )
-        if self._attendance.membership:
-            self._attendance.membership.last_failure = reason
+        self._attendance.rejected(reason, unreachable)

@@ -82,6 +82,8 @@ class Shelf:
                 return Checkpoint(step, "leftover")
             if manifest.step != step:
                 return Checkpoint(step, "damaged", problem=f"its manifest is that of step {manifest.step}")
+            if missing := sorted(set(manifest.files) - set(names)):
+                return Checkpoint(step, "damaged", problem=f"{missing[0]} is missing")
             return Checkpoint(step, "whole", manifest)
         return Checkpoint(step, "leftover" if unfinished else "damaged", problem=problem)
 
@@ -97,11 +99,14 @@ class Shelf:
 
     def prune(self, newest: int, keep: int) -> Iterator[tuple[int, str]]:
         """Deletes what the whole checkpoint `newest` has made useless, and says what and why."""
+        rewind, own = self.last_rewind(), self.inspect(newest)
+        if not own.manifest or rewind.undid(own):
+            return
         steps = [step for step in self.steps() if step <= newest]
         self._resumable &= set(steps) - {newest}
         for step in set(steps) - self._resumable:
             found = self.inspect(step)
-            if found.manifest and not found.manifest.model_only:
+            if found.manifest and not found.manifest.model_only and not rewind.undid(found):
                 self._resumable.add(step)
             elif found.condition == "leftover" and step < newest:
                 self.delete(step)
@@ -121,8 +126,11 @@ class Shelf:
         if marker not in self.store.list(folder):
             raise FileExistsError(f"another replica took over the save of step {manifest.step}")
         self.store.write(f"{folder}/{manifests.NAME}", manifest.encode(), exclusive=True)
-        self.store.write(f"{folder}/{DCP_METADATA}", metadata)
+        self.store.write(f"{folder}/{DCP_METADATA}", metadata, exclusive=True)
         self.store.remove(f"{folder}/{marker}")
+        # It may have stalled after the first look, and been taken over since.
+        if not (found := self.inspect(manifest.step).manifest) or found.writer != manifest.writer:
+            raise FileExistsError(f"another replica took over the save of step {manifest.step}")
         self.store.sync(folder)
         self.store.sync("")
 
@@ -133,7 +141,10 @@ class Shelf:
         found = self.inspect(step)
         if found.manifest and found.manifest.writer == writer:
             return  # It failed after it was whole.
-        if found.condition == "leftover" and [n for n in names if n.startswith(_MARKER)] == [_MARKER + writer]:
+        if self._writer_of(step) == writer:
+            self.store.remove(f"{folder}/{DCP_METADATA}")
+            self.store.remove(f"{folder}/{manifests.NAME}")
+        elif found.condition == "leftover" and [n for n in names if n.startswith(_MARKER)] == [_MARKER + writer]:
             self._empty(step, keep=_MARKER + writer)
         for name in [*(name for name in names if name.startswith(writer)), _MARKER + writer]:
             self.store.remove(f"{folder}/{name}")
@@ -160,11 +171,19 @@ class Shelf:
     def last_rewind(self) -> Rewind:
         try:
             return Rewind(**json.loads(self.store.read(_REWIND)))
-        except (FileNotFoundError, ValueError, TypeError):
+        except FileNotFoundError:
             return Rewind()
+        except (ValueError, TypeError):
+            raise BadInput(f"{self.store.url(_REWIND)} is damaged. Delete it, and unset checkpoint.load_step") from None
 
     def note_rewind(self, rewind: Rewind) -> None:
-        self.store.write(_REWIND, json.dumps(rewind._asdict()).encode())
+        self.store.replace(_REWIND, json.dumps(rewind._asdict()).encode())
+
+    def _writer_of(self, step: int) -> str | None:
+        try:
+            return Manifest.decode(self.store.read(f"{folder_of(step)}/{manifests.NAME}"), self.url(step)).writer
+        except (FileNotFoundError, ValueError):
+            return None
 
     def _empty(self, step: int, keep: str) -> None:
         folder = folder_of(step)

@@ -97,6 +97,13 @@ class Store:
             os.fsync(stream.fileno())
         self.sync(posixpath.dirname(name))
 
+    def replace(self, name: str, data: bytes) -> None:
+        """All at once, as a put to an object store is."""
+        self.write(f"{name}.new" if self._local else name, data)
+        if self._local:
+            os.replace(self._path(f"{name}.new"), self._path(name))
+            self.sync(posixpath.dirname(name))
+
     def sync(self, folder: str) -> None:
         """Makes the names in a folder durable."""
         if self._local:

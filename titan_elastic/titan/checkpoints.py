@@ -43,7 +43,10 @@ class Checkpoints(Saver):
             rewind = Rewind(load_step=wanted, step=wanted or 0, era=max(eras) + 1)
             candidates = self._only(found, wanted or 0)
         else:
+            undone = f"it is from before the rewind to step {rewind.step}"
             candidates = [c for c in reversed(found) if not rewind.undid(c)]
+            if rewind.step and not candidates:
+                candidates = [Checkpoint(c.step, "damaged", None, undone) for c in found]
             if settled and own.era >= rewind.era:
                 candidates = [c for c in candidates if c.step > own.step]
 
@@ -126,7 +129,7 @@ class Checkpoints(Saver):
         if problem or ".metadata" not in names:
             raise BadInput(f"checkpoint.initial_load_path {path} is no whole checkpoint: {problem or 'no .metadata'}")
         if self._settings.initial_load_model_only:
-            self._read(store, "", state.weights())
+            self._read(store, "", state.weights(), patient="://" in path)
             state.restart_averages()
             state.start_lineage()
         elif manifest and not manifest.model_only:
@@ -144,22 +147,22 @@ class Checkpoints(Saver):
     def _load(self, store: Store, folder: str, manifest: Manifest, era: int) -> None:
         state = self._state
         record = manifest.record | {"data": state.streams.fitted(manifest.record["data"], self._process)}
-        record["progress"] = record["progress"] | {"era": max(manifest.era, era)}
+        record["progress"] = record["progress"] | {"era": max(manifest.era, era), "wants_rollback": False}
         tensors = {stored_name(name, self._ranks.rank % manifest.ranks): t for name, t in state.distributed().items()}
         if any(name.startswith(EMA) for name in self._read(store, folder, tensors)):
             state.restart_averages()
         state.load_record(record)
 
-    def _read(self, store: Store, folder: str, tensors: dict[str, Any]) -> list[str]:
+    def _read(self, store: Store, folder: str, tensors: dict[str, Any], *, patient: bool = True) -> list[str]:
         """Gives the names that the checkpoint lacks: an average or a device may be new, a weight may not."""
-        shapes = self._on_all(lambda: dcp.shapes(store, folder))
+        shapes = self._on_all(lambda: dcp.shapes(store, folder), patient=patient)
         absent = [name for name in tensors if name not in shapes and name.startswith((EMA, RANDOM))]
         tensors = {name: tensor for name, tensor in tensors.items() if name not in absent}
         misfit = next((name for name, tensor in tensors.items() if shapes.get(name) != tuple(tensor.shape)), None)
         problem = misfit and f"{misfit} is {shapes.get(misfit, 'absent')} there and {tuple(tensors[misfit].shape)} here"
         if problem := self._ranks.first(problem):
             raise BadInput(f"The checkpoint {store.url(folder)} is of another model or optimizer: {problem}")
-        self._on_all(lambda: dcp.read(dict(tensors), store, folder, self._writers))
+        self._on_all(lambda: dcp.read(dict(tensors), store, folder, self._writers), patient=patient)
         return absent
 
     def _loaded(self, path: str, **fields: Any) -> None:
@@ -186,7 +189,7 @@ class Checkpoints(Saver):
         result: T = self._ranks.broadcast(self._on_all(lambda: call() if self._ranks.leads else None))  # type: ignore[assignment]
         return result
 
-    def _on_all(self, call: Callable[[], T]) -> T:
+    def _on_all(self, call: Callable[[], T], *, patient: bool = True) -> T:
         """An outage is waited out. Falling back to an older checkpoint for it would lose steps for nothing."""
         deadline, failures = time.monotonic() + self._settings.retry_timeout_seconds, 0
         timeout = self._settings.timeout_seconds
@@ -202,6 +205,8 @@ class Checkpoints(Saver):
                 return result
             if isinstance(problem, BadInput):
                 raise problem
+            if not patient:
+                raise BadInput(f"checkpoint.initial_load_path is no whole checkpoint: {problem}")
             if self._ranks.broadcast(time.monotonic() >= deadline):
                 message = f"The checkpoints stayed out of reach for checkpoint.retry_timeout_seconds: {problem}"
                 raise Stop(Exit(outcome="failed", reason="storage_unavailable", message=message))

@@ -1,8 +1,11 @@
 """Where the text comes from."""
 
 import bisect
+import contextlib
 import functools
 import itertools
+import os
+import zlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -49,7 +52,9 @@ class LineFile:
 def _row_group(path: Path, group: int) -> Any:
     try:
         return pyarrow.parquet.ParquetFile(path).read_row_group(group, columns=["text"])["text"]
-    except pyarrow.ArrowInvalid as error:
+    except (pyarrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # pyarrow reports a damaged page as an OSError with no number.
+            raise
         raise BadInput(f"{path}, row group {group}: not valid Parquet ({error})") from None
 
 
@@ -59,7 +64,8 @@ class ParquetFile:
         try:
             file = pyarrow.parquet.ParquetFile(path)
         except (OSError, pyarrow.ArrowException) as error:
-            raise BadInput(f"Cannot read the data file {path} as Parquet: {error}") from None
+            kind = datafiles.Unreadable if getattr(error, "errno", None) else BadInput
+            raise kind(f"Cannot read the data file {path} as Parquet: {error}") from None
         if "text" not in (columns := file.schema_arrow.names):
             raise BadInput(f'{path}: no "text" column (it has {", ".join(columns) or "none"})')
         rows = (file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
@@ -123,7 +129,7 @@ class Source:
     def explain_failure(self) -> None:
         """Raises BadInput if a streamed file is broken: Hugging Face's own errors do not say where."""
         for path in self.streamed_files:
-            if path.exists():
+            with contextlib.suppress(datafiles.Unreadable, OSError):
                 _open(path).check()
 
 
@@ -144,10 +150,24 @@ def find_source(settings: Settings) -> Source:
         if len(formats := {datafiles.format_of(file) for file in files}) > 1:
             raise BadInput(f"dataloader.streaming reads one format, and {path} has {' and '.join(sorted(formats))}")
         return Source(
-            _streamed(formats.pop(), [str(f) for f in files], path), f"{len(files)} files (streamed)", None, files
+            _streamed(formats.pop(), [str(f) for f in files], path),
+            f"{len(files)} files (streamed, {_mark(files)})",
+            None,
+            files,
         )
     texts = Texts([_open(file) for file in files])
     return Source(_packed(texts, path), f"{len(files)} files ({len(texts)} samples)", len(texts))
+
+
+def _mark(files: list[Path]) -> str:
+    """Of the names and the first sample: counting the samples would mean reading them all."""
+    first = files[0]
+    if datafiles.format_of(first) == "parquet":
+        sample = ParquetFile(first)[0]
+    else:
+        number, _, line = next(datafiles.lines(first))
+        sample = datafiles.parse_line(first, number, line)
+    return f"{zlib.crc32(os.fsencode(' '.join(file.name for file in files)) + sample.encode()):08x}"
 
 
 def _streamed(kind: str, files: str | list[str], where: str) -> Any:

@@ -1,5 +1,6 @@
 """The job's data: every stream's position, and the batches of the next step. A position moves only on a commit."""
 
+import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -44,8 +45,10 @@ class NoBatch(Exception):
         self.why = why
 
 
-def batch_hash(batch: Any) -> str:
-    return digest_of((name, value) for name, value in batch.as_input_dict().items() if isinstance(value, torch.Tensor))
+def batch_hash(batch: Any, place: Any = None) -> str:
+    """With the loader's own `place` in it, a loader that goes back repeats a hash, and repetitive text does not."""
+    tensors = ((name, value) for name, value in batch.as_input_dict().items() if isinstance(value, torch.Tensor))
+    return digest_of(tensors, json.dumps(place, sort_keys=True))
 
 
 class Streams(BaseDataLoader):
@@ -166,7 +169,10 @@ class Streams(BaseDataLoader):
             if found := self._read(self._lanes[key], cursors[stream], index, process):
                 batch, taken.cursors[key] = found
                 taken.batches.append(batch)
-                taken.hashes.append(batch_hash(batch))
+                # A streaming source describes one place in several ways, depending on where it was resumed.
+                taken.hashes.append(
+                    batch_hash(batch, taken.cursors[key].state if self._config.source.samples else index)
+                )
                 taken.reads.append([stream, index, int(taken.cursors[key].epochs), reader])
                 return
         if not any(cursor.at for cursor in cursors.values()):

@@ -76,7 +76,7 @@ class ElasticTrainer(Trainer):
         checkpoints = Checkpoints(process, self.state, ranks) if process.settings.checkpoint.enable else None
         self._replica = Replica(process, self.state, checkpoints, ranks, self.engine.device)
         self._measurer = Measurer(self.engine, ranks, process.replica)
-        self._conduct = Conduct(process, self._me)
+        self._conduct = Conduct(process, ranks.gather(self._me))
         self._has_first_loss = ranks.first(ranks.rank if self.engine.pp_has_last_stage else None) == ranks.rank
         if config.validator is not None:
             self.validator.monitor = process.monitor
@@ -193,8 +193,10 @@ class ElasticTrainer(Trainer):
         if factor != 1:
             torch._foreach_mul_([result.loss, *self.state.gradients()], factor)
         measure, loss_part, count = self._measurer.measure(result.loss, tokens, self._me._replace(batches=taken.hashes))
-        extra = {"data": self.dataloader.note(taken), "reads": taken.reads, "shares": shares}
-        return result, Contribution(count, loss_part, measure, extra | {"seconds": (time.monotonic() - began) / shares})
+        extra = {"data": self.dataloader.note(taken), "reads": taken.reads}
+        return result, Contribution(
+            count, loss_part, measure._replace(shares=shares), extra | {"seconds": (time.monotonic() - began) / shares}
+        )
 
     def _skip(self, reduced: Reduced) -> None:
         """Only the batches that tripped a guard are passed over. The other members use theirs again."""
@@ -211,7 +213,9 @@ class ElasticTrainer(Trainer):
         settings, extras = self._process.settings, {c.measure.replica: c.extra for c in reduced.contributions}
         self.dataloader.advance([extra["data"] for extra in extras.values()])
         self.state.keep_random_state()
-        passes = sum(extra["shares"] for extra in extras.values()) * self._passes_per_share * data_ranks(settings)
+        passes = (
+            sum(each.measure.shares for each in reduced.contributions) * self._passes_per_share * data_ranks(settings)
+        )
         self._replica.commit(
             reduced,
             lr=rate,
