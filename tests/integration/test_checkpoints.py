@@ -272,7 +272,7 @@ def test_a_run_of_format_1_still_verifies_and_resumes(new_job, tmp_path):
     expected = json.loads((FIXTURES / "format-1-continued.json").read_text())
     job = new_job(size=2, settings=expected["settings"]).run()
     resumed = job.surviving()[6:]
-    assert job.events("checkpoint.loaded")[0]["digest"] == job.events("checkpoint.saved", step=6)[0]["digest"]
+    assert job.events("checkpoint.loaded", step=6)[0]["digest"] == job.events("checkpoint.saved", step=6)[0]["digest"]
     assert [sorted(map(list, commit.reads)) for commit in resumed] == expected["reads"]
     assert [sorted(read[2] for read in commit.reads.values()) for commit in resumed] == expected["batches"]
     assert [commit.loss for commit in resumed] == pytest.approx(expected["losses"], abs=1e-3)

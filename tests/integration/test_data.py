@@ -77,7 +77,7 @@ def test_rejoining_reads_no_more_samples_after_ten_times_the_steps(new_job):
     assert 0 < samples_read(15) < 20 and 0 < samples_read(150) < 20
 
 
-@pytest.mark.parametrize(("ranks", "batch"), [(1, 12), (2, -1)])
+@pytest.mark.parametrize(("ranks", "batch"), [(1, 12), pytest.param(2, -1, marks=pytest.mark.soak)])
 def test_with_a_fixed_batch_faults_change_neither_batches_nor_losses(new_job, ranks, batch):
     settings = FIXED | {"training.global_batch_size": batch, "training.steps": 30}
     clean = new_job("clean", size=3, ranks=ranks, settings=settings).run()

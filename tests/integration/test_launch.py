@@ -4,6 +4,7 @@ import signal
 import subprocess
 
 import psutil
+import pytest
 
 from tests.harness import DEMO, FOREVER, wait_until
 from tests.launching import BIN, Launch, all_gone
@@ -68,6 +69,7 @@ def test_ranks_restart_under_torchrun_and_the_launchers_own_death_leaves_nothing
     assert launch.events("checkpoint.saved")
 
 
+@pytest.mark.soak
 def test_past_the_limit_the_launcher_gives_up_and_says_why(tmp_path):
     arguments = ["--replicas", "1", "--max-restarts", "0", "--fault", "raise:0@1"]
     with Launch(tmp_path / "run", *arguments, settings=SMALL | {"resilience.inprocess_restart": False}) as launch:

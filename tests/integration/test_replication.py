@@ -32,7 +32,9 @@ def test_a_killed_replica_rejoins_and_ends_bit_identical(new_job, victim, ranks)
         {"parallelism.tensor_parallel_degree": 2},
         {"parallelism.pipeline_parallel_degree": 2},
         {"parallelism.data_parallel_replicate_degree": 2},
-        {"model.name": "qwen3", "model.flavor": "debugmodel", "optimizer.lr": 0.001},
+        pytest.param(
+            {"model.name": "qwen3", "model.flavor": "debugmodel", "optimizer.lr": 0.001}, marks=pytest.mark.soak
+        ),
     ],
     ids=["tensor", "pipeline", "replicate", "qwen3"],
 )

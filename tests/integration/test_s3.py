@@ -79,9 +79,15 @@ def s3(server):
     return server
 
 
-@pytest.mark.parametrize(("mode", "ranks"), [("async", 2), ("disabled", 1)])
+@pytest.mark.parametrize(
+    ("mode", "ranks"), [("async", 1), ("disabled", 1), pytest.param("async", 2, marks=pytest.mark.soak)]
+)
 def test_training_goes_on_through_an_outage_and_a_resume_waits_one_out(new_job, s3, mode, ranks):
-    settings = {"checkpoint.folder": f"s3://bucket/{mode}", "checkpoint.async_mode": mode, "checkpoint.interval": 10}
+    settings = {
+        "checkpoint.folder": f"s3://bucket/{mode}-{ranks}",
+        "checkpoint.async_mode": mode,
+        "checkpoint.interval": 10,
+    }
     job = new_job(size=2, ranks=ranks, settings=settings | {"training.steps": FOREVER})
     job.start_all(environ=s3.environ)
     job.wait_for("checkpoint.saved")
@@ -92,7 +98,7 @@ def test_training_goes_on_through_an_outage_and_a_resume_waits_one_out(new_job, 
     job.wait_for("checkpoint.saved", step=lambda step: step > failed["step"])
     job.stop()
     last = job.surviving()[-1].step
-    assert len(s3.names(mode)) == 2 and f"step-{last}" in s3.names(mode)
+    assert len(s3.names(f"{mode}-{ranks}")) == 2 and f"step-{last}" in s3.names(f"{mode}-{ranks}")
     assert not job.events("step.rejected") and not (job.folder / "checkpoint").exists()
 
     s3.down()

@@ -19,11 +19,15 @@ def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) 
     """Refuse what cannot work, and fill in what was left to derive. `ranks` is a replica's, where it is known."""
     _check_group(settings)
     _check_exits(settings)
-    _check_watchers(settings, warn)
+    warnings: list[str] = []  # Held back, so that a refusal is the only message.
+    _check_watchers(settings, warnings.append)
     settings = _with_timeouts(settings)
     if ranks is not None:
         settings = _with_shard_degree(settings, ranks)
-    return _with_global_batch(settings, warn)
+    settings = _with_global_batch(settings, warnings.append)
+    for warning in warnings:
+        warn(warning)
+    return settings
 
 
 def with_lighthouse(settings: Settings, lighthouse: str | None) -> Settings:

@@ -15,6 +15,9 @@ from torchft.process_group import ProcessGroup, ProcessGroupGloo, ProcessGroupNC
 from titan_elastic.config.environment import join_address
 
 _RETRY_PAUSE_SECONDS = 0.1
+# torchft's pause between attempts to reconnect grows until this has passed. Were it long, replicas would find a
+# restarted lighthouse seconds apart, and the first would train alone.
+_CONNECT_SECONDS = 1.0
 
 
 class _CardHolder(ProcessGroup):  # type: ignore[misc,unused-ignore]
@@ -91,7 +94,7 @@ class CardManager(torchft.manager.Manager):  # type: ignore[misc,unused-ignore]
                 store_port=store[1],
                 checkpoint_transport=transport,
                 timeout=timedelta(seconds=timeout),
-                connect_timeout=timedelta(seconds=timeout),
+                connect_timeout=timedelta(seconds=_CONNECT_SECONDS),
                 quorum_timeout=timedelta(seconds=quorum_timeout),
                 heartbeat_interval=timedelta(seconds=heartbeat_interval),
                 # The pause between retries is the timeout divided by their number.

@@ -28,6 +28,7 @@ def train(settings: Settings, enter: Callable[[str], Process]) -> NoReturn:
         logging.getLogger(name).setLevel(logging.ERROR)  # They say nothing that the history does not.
     warnings.filterwarnings("ignore", "torch.distributed is disabled")  # DCP, for a replica of one rank.
     structured_logger.init_structured_logger(source="training", output_dir=settings.job.dump_folder, enable=False)
+    warnings.filterwarnings("ignore", "To get the last learning rate")  # TorchTitan, loading a schedule.
     config = build_config(settings)
     process = enter(config.dataloader.source.identity)
     if settings.job.description:
