@@ -241,7 +241,7 @@ def test_a_checkpoint_of_another_model_is_refused(new_job):
 
 
 def test_the_auto_interval_is_logged_followed_and_learns_from_failures(new_job):
-    settings = {"checkpoint.interval": "auto", "checkpoint.mtbf_hours": 0.0005, "training.steps": FOREVER}
+    settings = {"checkpoint.interval": "auto", "checkpoint.mtbf_hours": 0.01, "training.steps": FOREVER}
     job = new_job(settings=settings)
     replica = job.start()
     job.wait_for("checkpoint.interval", count=3)

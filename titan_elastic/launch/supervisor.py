@@ -44,7 +44,7 @@ class Supervisor:
 
         if not siblings.fork_is_safe() and not os.environ.get(_LATE_IMPORT):
             print("An import initialised CUDA, so each restart will import TorchTitan again", file=sys.stderr)
-            os.execve(sys.executable, sys.orig_argv, os.environ | {_LATE_IMPORT: "1"})
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_LATE_IMPORT: "1"})
         self._siblings = siblings.Siblings(self._settings.comm.init_timeout_seconds)
         while True:
             try:

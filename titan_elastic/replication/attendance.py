@@ -23,7 +23,6 @@ from titan_elastic.replication.state import Keeper, Progress, State
 from titan_elastic.replication.transport import StreamTransport
 
 _REUNION_SECONDS = 2.0
-
 _LONG_AUDIT_SECONDS = 10.0
 
 
