@@ -131,7 +131,11 @@ def test_a_rejected_step_changes_nothing(new_job, ranks, peer_commits):
     job.assert_valid()
 
 
-@pytest.mark.parametrize(("ranks", "batch"), [(1, -1), (1, 8), (2, -1)], ids=["plain", "accumulating", "sharded"])
+@pytest.mark.parametrize(
+    ("ranks", "batch"),
+    [(1, -1), (1, 8), pytest.param(2, -1, marks=pytest.mark.soak)],
+    ids=["plain", "accumulating", "sharded"],
+)
 def test_two_replicas_give_the_losses_of_plain_data_parallelism(new_job, ranks, batch):
     settings = {"training.global_batch_size": batch} | NO_CHECKPOINTS
     if (ranks, batch) == (1, -1):

@@ -1,6 +1,7 @@
 """One forked trainer, watched until it ends."""
 
 import contextlib
+import ctypes
 import faulthandler
 import os
 import re
@@ -140,7 +141,10 @@ class Life:
         return ending
 
     def _dump(self, ending: Ending) -> None:
-        self.signal(_DUMP)
+        # To the main thread itself, which then takes no further step. Any other thread would dump while it ran on.
+        tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
+        if not tgkill or tgkill(self.pid, self.pid, int(_DUMP)):
+            self.signal(_DUMP)
         self.signal(signal.SIGCONT)
         text = _read(self._dumps, _DUMP_SECONDS).decode(errors="replace")
         # The main thread is printed last, and its innermost frame first.
