@@ -3,7 +3,7 @@ UV_VERSION := 0.13.15
 UV := .uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: setup demo test lint soak bench lock
+.PHONY: setup demo test test-system lint soak bench lock
 
 setup: .venv/.installed
 
@@ -23,6 +23,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+test-system: setup
+	$(BIN)/pytest -m "system and not soak"
 
 lint: setup
 	$(BIN)/ruff check .

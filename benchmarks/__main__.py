@@ -5,9 +5,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import data, recovery, saves
+from benchmarks import data, methods, recovery, report, saves
 
 BENCHMARKS = {
+    "report": report.a_million_steps,
+    "methods": methods.loss_against_bytes,
     "saves": saves.blocking_against_async,
     "recovery": recovery.after_faults,
     "rejoin": data.rejoin_against_steps,

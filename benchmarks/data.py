@@ -2,10 +2,8 @@
 
 import contextlib
 
-import matplotlib.figure
-
-from benchmarks.figures import DEMO_MODEL, ratio, spread
-from tests.harness import FOREVER, ROOT, Job
+from benchmarks.figures import DEMO_MODEL, new_figure, ratio, save_figure, spread
+from tests.harness import FOREVER, Job
 
 
 def rejoin_against_steps(scratch):
@@ -46,8 +44,7 @@ def fixed_batch_against_clean(scratch):
     same = sum(a.reads == b.reads for a, b in zip(clean, faulty, strict=True))
     print(f"steps with the same batches: {same} of {len(clean)}; largest difference in loss: {max(gaps):.1e}")
 
-    figure = matplotlib.figure.Figure(figsize=(8, 4.2), layout="constrained")
-    losses, members = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    figure, (losses, members) = new_figure(2, 1, sharex=True, height_ratios=(3, 1))
     steps = [commit.step for commit in clean]
     losses.plot(steps, [commit.loss for commit in clean], color="#9db7d5", linewidth=5, label="no faults")
     losses.plot(steps, [commit.loss for commit in faulty], color="#b3261e", linewidth=1.2, label="three kills")
@@ -55,6 +52,4 @@ def fixed_batch_against_clean(scratch):
     losses.legend(frameon=False)
     members.step(steps, [len(commit.members) for commit in faulty], where="mid", color="#b3261e")
     members.set(xlabel="step", ylabel="members", yticks=[1, 2, 3], ylim=(0.5, 3.5))
-    (ROOT / "outputs").mkdir(exist_ok=True)
-    figure.savefig(ROOT / "outputs" / "fixed-batch.png", dpi=110)
-    print("plot: outputs/fixed-batch.png")
+    save_figure(figure, "fixed-batch")

@@ -1,5 +1,9 @@
 import statistics
 
+import matplotlib.figure
+
+from tests.harness import ROOT
+
 DEMO_MODEL = {
     "model.flavor": "debugmodel",
     "training.seq_len": 128,
@@ -14,3 +18,14 @@ def spread(seconds):
 
 def ratio(ours, peers):
     return f"{statistics.median(ours) / statistics.median(peers):.2f}"
+
+
+def new_figure(*shape, **options):
+    figure = matplotlib.figure.Figure(figsize=(9, 3.8), layout="constrained")
+    return figure, figure.subplots(*(shape if len(shape) > 1 else (1, *shape)), **options)
+
+
+def save_figure(figure, name):
+    (ROOT / "outputs").mkdir(exist_ok=True)
+    figure.savefig(ROOT / "outputs" / f"{name}.png", dpi=100)
+    print(f"plot: outputs/{name}.png")

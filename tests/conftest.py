@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -21,6 +22,15 @@ os.environ.update(
 for name in list(os.environ):
     if name.startswith(("TORCHFT_", "TITAN_ELASTIC_", "SLURM_", "OTEL_")):
         del os.environ[name]
+
+
+@pytest.fixture
+def collector():
+    """Makes OTLP receivers on loopback."""
+    from tests.collector import Collector
+
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments: stack.enter_context(contextlib.closing(Collector(*arguments)))
 
 
 @pytest.fixture

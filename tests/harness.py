@@ -1,11 +1,11 @@
 """Real replicas, forked from one process that has done the imports."""
 
+import collections
 import contextlib
 import json
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
@@ -15,6 +15,7 @@ import psutil
 from titan_elastic.config import environment
 from titan_elastic.history.reader import HistoryTail, read_history
 from titan_elastic.history.verify import examine
+from titan_elastic.job.door import reserve_port
 from titan_elastic.launch.lighthouse import LocalLighthouse
 
 ROOT = Path(__file__).parent.parent
@@ -30,6 +31,7 @@ TINY = {
     "fault_tolerance.digest_interval": 1,
     "fault_tolerance.heartbeat_timeout_ms": 500,
     "resilience.inprocess_restart": False,
+    "resilience.run_workload_inspector_server": False,
     "resilience.enable_ft_package": False,
     "resilience.calc_ft_timeouts": False,
     "resilience.check_for_spiky_loss": False,
@@ -43,9 +45,14 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preload"])
 
 
+_RESERVED = collections.deque(maxlen=32)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    if len(_RESERVED) == _RESERVED.maxlen:
+        _RESERVED.popleft().close()
+    _RESERVED.append(reserve_port(""))
+    return _RESERVED[-1].getsockname()[1]
 
 
 def flags(settings):
@@ -70,9 +77,9 @@ def _rank(argv, environ, log, hooks, entry):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.stdout.reconfigure(line_buffering=True)
-    for name, *arguments in hooks:
-        getattr(library, name)(*arguments)
-    (getattr(library, entry) if entry else worker.main)(argv)
+    for hook, *arguments in hooks:
+        (getattr(library, hook) if isinstance(hook, str) else hook)(*arguments)
+    (getattr(library, entry) if isinstance(entry, str) else entry or worker.main)(argv)
 
 
 class Replica:
@@ -216,6 +223,14 @@ class Job:
     def outcome(self, replica=0):
         return (self.folder / "outcome" / f"replica-{replica}").read_text().split("\n")[:2]
 
+    def stored(self, step):
+        """The tensors of a checkpoint, as DCP's own tools read them."""
+        import torch
+        from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+        dcp_to_torch_save(self.folder / "checkpoint" / f"step-{step}", self.scratch / "stored.pt")
+        return torch.load(self.scratch / "stored.pt")
+
     def checkpoints(self):
         return sorted(int(path.name[5:]) for path in (self.folder / "checkpoint").glob("step-*"))
 
@@ -227,3 +242,8 @@ class Job:
             replica.kill()
         if self.lighthouse:
             self.lighthouse.close()
+
+
+def semi_sync(method="diloco", **more):
+    """Settings, with rounds of 4 steps."""
+    return {f"fault_tolerance.{key}": v for key, v in ({"semi_sync_method": method, "sync_steps": 4} | more).items()}

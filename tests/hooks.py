@@ -320,7 +320,36 @@ def report_timeouts(path):
         return original(timeout, group)
 
 
-def plain_torchtitan(argv):
+def slow_steps(seconds):
+    _during(lambda _: time.sleep(seconds))
+
+
+def fail_outer_reduction(number):
+    """Once, after the peers have their result."""
+    calls = []
+
+    @_around(Peers, "add_up")
+    def _(original, self, tensor):
+        calls.append(original(self, tensor))
+        if len(calls) == number:
+            time.sleep(0.3)
+            tensor.fill_(float("nan"))
+            raise PeerFailure("a test cut the reduction")
+
+
+def scale_live_weights(step, factor):
+    """Once, just before that inner step's optimizer."""
+    done = []
+
+    @_around(ElasticTrainer, "_run_passes")
+    def _(original, self, *arguments):
+        result = original(self, *arguments)
+        if self.engine.num_completed_steps + 1 == step and not done:
+            done.append(self.state.live_weights()["norm.weight"].to_local().mul_(factor))
+        return result
+
+
+def plain_trainer(argv):
     """TorchTitan's own Trainer and loader, with none of ours but the CPU adapter, the tokenizer and the text."""
     from torchtitan.components.checkpointer import CheckpointManager
     from torchtitan.trainer import Trainer
@@ -339,6 +368,11 @@ def plain_torchtitan(argv):
         values["checkpointer"] = CheckpointManager.Config(initial_load_path=path)
     trainer = Trainer.Config(**values).build()
     cpu_model.adapt_model(trainer.engine.model_parts)
+    return trainer, settings
+
+
+def plain_torchtitan(argv):
+    trainer, settings = plain_trainer(argv)
     losses = []
     trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.append(loss)
     trainer.train()

@@ -1,20 +1,21 @@
 """TorchTitan's Llama 3, small enough for hundreds of steps in a test and for a checkpoint in the repository."""
 
 from dataclasses import replace
+from functools import partial
 
 from titan_elastic.config.models import FLAVORS
 
 
-def _tiny(attn_backend, *, seq_len, parallelism):
+def _sized(dim, depth, attn_backend, *, seq_len, parallelism):
     from torchtitan.models.llama3 import flavors
 
-    dim, heads, vocabulary = 16, 2, 264
+    heads, vocabulary = 2, 264
     debug = flavors.build_model_config("debugmodel", parallelism=parallelism, seq_len=seq_len)
     layers = flavors._build_llama3_layers(
-        n_layers=2,
+        n_layers=depth,
         dim=dim,
         n_heads=heads,
-        hidden_dim=32,
+        hidden_dim=2 * dim,
         rope=replace(debug.layers[0].attention.rope, dim=dim // heads),
         attn_backend=attn_backend,
         enable_sp=parallelism.enable_sequence_parallel,
@@ -33,5 +34,6 @@ def _tiny(attn_backend, *, seq_len, parallelism):
 def register():
     from torchtitan.models.llama3 import flavors
 
-    flavors.MODEL_FLAVORS["tiny"] = (_tiny, 4096)
-    FLAVORS["llama3"].append("tiny")
+    for name, dim, depth in (("tiny", 16, 2), ("small", 96, 2)):
+        flavors.MODEL_FLAVORS[name] = (partial(_sized, dim, depth), 4096)
+        FLAVORS["llama3"].append(name)

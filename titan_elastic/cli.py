@@ -61,7 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     command("config", "check the settings, and print them as JSON", settings=True)
     verify = command("verify", "check a run's history against the guarantees: exit 0 valid, 1 invalid, 3 cannot tell")
-    verify.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    status = command("status", "who is in, at which step, the last checkpoint, and recent incidents")
+    status.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
+    report = command("report", "write RUN_DIR/report.html: lanes, loss, incidents, goodput and the verdict")
+    report.add_argument("--json", action="store_true", help="print its figures")
+    for reader in (verify, status, report):
+        reader.add_argument("run_dir", type=Path, metavar="RUN_DIR")
     return parser
 
 
@@ -89,11 +94,28 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         return 0
     if not options.run_dir.is_dir():
         raise BadInput(f"{options.run_dir} is no folder. RUN_DIR is the run's job.dump_folder")
-    from titan_elastic.history.verify import examine
+    return _read_run(options)
 
-    _, verdict = examine(options.run_dir)
-    print("\n".join(verdict.lines()))
-    return verdict.code
+
+def _read_run(options: argparse.Namespace) -> int:
+    if options.command == "verify":
+        from titan_elastic.history.verify import examine
+
+        _, verdict = examine(options.run_dir)
+        print("\n".join(verdict.lines()))
+        return verdict.code
+    if not (options.run_dir / "history").is_dir() and not getattr(options, "watch", False):
+        raise BadInput(f"{options.run_dir} has no history. RUN_DIR is the job.dump_folder of a run that has started")
+    if options.command == "status":
+        from titan_elastic.observe.status_screen import show_status
+
+        show_status(options.run_dir, watch=options.watch)
+        return 0
+    from titan_elastic.observe.report import write_report
+
+    path, figures = write_report(options.run_dir, must_write=not options.json)
+    print(json.dumps(figures, indent=2) if options.json else path)
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -106,6 +128,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from titan_elastic.config import environment
+from titan_elastic.config import environment, semisync
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
 
@@ -21,6 +21,7 @@ def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) 
     _check_exits(settings)
     warnings: list[str] = []  # Held back, so that a refusal is the only message.
     _check_watchers(settings, warnings.append)
+    settings = semisync.resolve(settings, warnings.append)
     settings = _with_timeouts(settings)
     if ranks is not None:
         settings = _with_shard_degree(settings, ranks)
@@ -59,6 +60,12 @@ def group_size(settings: Settings) -> int:
     return settings.fault_tolerance.group_size if settings.fault_tolerance.enable else 1
 
 
+def stride(settings: Settings) -> int:
+    """The optimizer steps in one commit."""
+    ft = settings.fault_tolerance
+    return ft.sync_steps // ft.num_fragments if ft.semi_sync_method else 1
+
+
 def data_ranks(settings: Settings) -> int:
     """The ranks of one replica that read different data."""
     parallelism = settings.parallelism
@@ -83,6 +90,7 @@ def shared_settings(settings: Settings) -> dict[str, Any]:
             "global_batch",
             "digest_interval",
             "keep_gradients",
+            *(semisync.KEYS if settings.fault_tolerance.semi_sync_method else ()),
         ),
         "checkpoint": ("enable", "interval"),
         "resilience": ("disable_last_saving", *_GUARDS.values()),

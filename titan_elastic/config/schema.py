@@ -170,6 +170,10 @@ class Metrics(Section):
     """Write TensorBoard files, one series for each replica."""
     save_tb_folder: Text = "tb"
     """Their folder, inside the run folder."""
+    enable_wandb: bool = False
+    """Log to Weights & Biases: one run for each replica, in one group."""
+    save_for_all_ranks: bool = False
+    """Every rank logs, not only the one with the loss."""
 
 
 class Debug(Section):
@@ -217,6 +221,26 @@ class FaultTolerance(Section):
     """Reduce a float32 copy of the gradients, so that a fault costs no second pass. Off saves that memory."""
     advertise_address: Text | None = None
     """The address at which peers reach this host. Unset, the one that leads to the lighthouse."""
+    semi_sync_method: Literal["diloco", "local_sgd"] | None = None
+    """Replicas train alone between syncs. Unset, they share the gradients of every step."""
+    sync_steps: Count = 5
+    """Inner steps in a round: every weight is synchronised once in so many."""
+    num_fragments: Count = 1
+    """DiLoCo: parts of the model, which are synchronised in turn. It must divide `sync_steps`."""
+    module_fqns_per_model_fragment: list[Annotated[list[Text], Field(min_length=1)]] = []
+    """DiLoCo: the modules of each fragment, such as `layers.0`. Unset, the layers are divided evenly."""
+    fragment_sync_delay: Index = 0
+    """DiLoCo: inner steps that are taken while an outer gradient travels."""
+    fragment_update_alpha: Fraction = 0.0
+    """DiLoCo: the share of its own weights that a replica keeps at a sync."""
+    should_quantize: bool = False
+    """Send outer gradients in 8 bits, and make up for the error at the next sync."""
+    outer_lr: Positive = 0.7
+    """DiLoCo: the outer optimizer's learning rate."""
+    outer_momentum: Decay = 0.9
+    """DiLoCo: its momentum."""
+    outer_nesterov: bool = True
+    """DiLoCo: whether that is Nesterov momentum."""
 
 
 class Checkpoint(Section):
@@ -271,6 +295,8 @@ class Resilience(Section):
     """Monitor every rank's progress, and end a replica that hangs. The deadlines are in `[monitor]`."""
     calc_ft_timeouts: bool = False
     """Learn the monitor's deadlines from observed times."""
+    run_workload_inspector_server: bool = False
+    """Serve health, metrics, status and stacks over HTTP, as `[inspector]` says."""
     inprocess_restart: bool = False
     """Restart a failed replica inside the workers that torchrun already started."""
     max_restarts: Index = 5
@@ -365,6 +391,28 @@ class History(Section):
     """Ranks above 0 record only digest steps and every Nth step. Above 1, `verify` cannot check their data."""
 
 
+class Telemetry(Section):
+    enable: bool | None = None
+    """Export to an OpenTelemetry collector. Unset: if an endpoint is named, here or in an `OTEL_*` variable."""
+    endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    """The collector's base URL. Unset, `OTEL_EXPORTER_OTLP_ENDPOINT`, or else the protocol's port on this host."""
+    protocol: Literal["grpc", "http/protobuf"] | None = None
+    """Unset, `OTEL_EXPORTER_OTLP_PROTOCOL`, or else `http/protobuf`."""
+    export_interval_seconds: Seconds | None = None
+    """Time between exports of the metrics. Unset, `OTEL_METRIC_EXPORT_INTERVAL`, or else 10."""
+    step_interval: Count = 100
+    """One step in so many gets a trace."""
+    run_name: Text | None = None
+    """The `run` label of every metric. Unset, the name of the run folder."""
+
+
+class Inspector(Section):
+    host: Text = "127.0.0.1"
+    """Where it listens. On any but a loopback address, `/status` and `/stacks` need the job's secret."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """0: a free one, which the history names. The launcher adds the replica's id to any other."""
+
+
 class Settings(Section):
     job: Job = Field(default_factory=Job)
     model: Model = Field(default_factory=Model)
@@ -384,6 +432,8 @@ class Settings(Section):
     guards: Guards = Field(default_factory=Guards)
     validation: Validation = Field(default_factory=Validation)
     history: History = Field(default_factory=History)
+    telemetry: Telemetry = Field(default_factory=Telemetry)
+    inspector: Inspector = Field(default_factory=Inspector)
 
     def replace(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

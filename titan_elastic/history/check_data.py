@@ -1,12 +1,20 @@
-"""Guarantee 4, on the surviving run."""
+"""Guarantee 4, on the surviving run. It has millions of batches, so numpy finds the few that need a closer look."""
 
 import itertools
 import math
-from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
 
 from titan_elastic.history import events
 from titan_elastic.history.commits import Commit, Tree
 from titan_elastic.history.verdict import Verdict
+
+_READ = numpy.dtype(
+    [("order", "<u4"), ("stream", "<u4"), ("index", "<i8"), ("epoch", "<u4"), ("reader", "<u4"), ("hash", "S16")]
+)
+Column = numpy.ndarray[Any, Any]
 
 
 def _reader_of(stream: int, index: int, streams: int, readers: int) -> int:
@@ -17,14 +25,90 @@ def _reader_of(stream: int, index: int, streams: int, readers: int) -> int:
 
 def _passed_over(tree: Tree, surviving: list[Commit]) -> tuple[set[tuple[int, int, int, int]], int]:
     """The batches that guards left out, and how many more of them nobody recorded."""
-    skipped, unrecorded, seen = set(tree.skipped), 0, {commit.lineage for commit in surviving}
-    for event in tree.named(events.RUN_ROLLED_BACK):
-        tip = tree.commits.get(event.get("lineage", "")) if event.get("cause") == "guard" else None
+    skipped, unrecorded = set(tree.skipped), 0
+    given_up = [event for event in tree.named(events.RUN_ROLLED_BACK) if event.get("cause") == "guard"]
+    seen = {commit.lineage for commit in surviving} if given_up else set()
+    for event in given_up:
+        tip = tree.commits.get(event.get("lineage", ""))
         for commit in itertools.takewhile(lambda commit: commit.lineage not in seen, tree.ancestry(tip)):
             seen.add(commit.lineage)
             skipped |= {(commit.deal[2], *key) for key in commit.reads}
             unrecorded += max(commit.microbatches - len(commit.reads), 0)
     return skipped, unrecorded
+
+
+def _groups(order: Column, *keys: Column) -> Iterator[Column]:
+    """`order` sorts by the keys. Gives its parts in which they are equal."""
+    differs = numpy.zeros(max(len(order) - 1, 0), dtype=bool)
+    for key in keys:
+        differs |= numpy.diff(key[order]) != 0
+    return iter(numpy.split(order, numpy.flatnonzero(differs) + 1) if len(order) else ())
+
+
+class _Batches:
+    """Every batch of a run, in the order of its commits."""
+
+    def __init__(self, run: list[Commit]) -> None:
+        self._run = run
+        packed = bytearray()
+        for commit in run:
+            packed += commit.packed
+        self.reads = numpy.frombuffer(packed, _READ)
+        counts = numpy.fromiter((len(commit.packed) // _READ.itemsize for commit in run), numpy.int32)
+        self._at = numpy.repeat(numpy.arange(len(run), dtype=numpy.int32), counts)
+        self._readers, self._restarts = (
+            numpy.fromiter((commit.deal[part] for commit in run), numpy.int32)[self._at] for part in (1, 2)
+        )
+        owed = numpy.fromiter((commit.microbatches for commit in run), numpy.int32)
+        self.unrecorded = numpy.maximum(owed - counts, 0).cumsum()
+        """Up to each commit. A member can die between adding its gradients and writing its line."""
+
+    def streams(self) -> Iterator[Column]:
+        """The rows of each stream, by index."""
+        keys = (self.reads["stream"], self.reads["order"], self._restarts)
+        return _groups(numpy.lexsort((self.reads["index"], *keys)), *keys)
+
+    def repeated_places(self, rows: Column) -> Iterator[str]:
+        for place in numpy.flatnonzero(numpy.diff(self.reads["index"][rows]) == 0):
+            read, first, second = self.reads[rows[place]], self._step(rows[place]), self._step(rows[place + 1])
+            batch = f"batch {read['index']} of stream {read['stream']}"
+            yield (
+                f"step {first}: ranks disagree on {batch}"
+                if first == second
+                else (f"{batch} is in steps {first} and {second}")
+            )
+
+    def repeated_contents(self) -> Iterator[str]:
+        halves = self.reads.view(numpy.dtype([("", "V24"), ("low", "<u8"), ("high", "<u8")]))
+        keys = halves["low"] * numpy.uint64(0x9E3779B97F4A7C15) + halves["high"] + self.reads["epoch"]
+        order = numpy.argsort(keys)
+        alike = numpy.flatnonzero(numpy.diff(keys[order]) == 0)
+        first: dict[tuple[object, ...], Any] = {}
+        for row in numpy.union1d(order[alike], order[alike + 1]):
+            read = self.reads[row]
+            earlier = first.setdefault((self._restarts[row], read["order"], read["epoch"], read["hash"]), row)
+            if (self.reads[earlier]["stream"], self.reads[earlier]["index"]) != (read["stream"], read["index"]):
+                steps = f"steps {self._step(earlier)} and {self._step(row)}"
+                yield f"{steps} hold the same batch, {read['hash'].decode(errors='replace')}, in one epoch"
+
+    def holes(self, rows: Column) -> Iterator[tuple[int, tuple[int, int, int, int]]]:
+        """Each batch that a reader owed and went past, after the place of the commit in which it did."""
+        indexes, ats = self.reads["index"][rows], self._at[rows]
+        keys = (self.reads["reader"][rows], self._readers[rows])
+        for lane in _groups(numpy.lexsort((ats, *keys)), *keys):
+            reached = numpy.concatenate([[0], numpy.maximum.accumulate(indexes[lane])[:-1] + 1])
+            for place in numpy.flatnonzero(indexes[lane] > reached):
+                order, stream, index, _, reader, _ = self.reads[rows[lane[place]]].item()
+                at = int(ats[lane[place]])
+                streams, readers, restarts = self._run[at].deal
+                for before in range(int(reached[place]), index):
+                    if _reader_of(stream, before, streams, readers) == reader:
+                        used = int(indexes.searchsorted(before))
+                        if indexes[used] != before or ats[used] > at:
+                            yield at, (restarts, order, stream, before)
+
+    def _step(self, row: Any) -> int:
+        return self._run[int(self._at[row])].step
 
 
 def check_data(tree: Tree, surviving: list[Commit], verdict: Verdict) -> None:
@@ -36,31 +120,20 @@ def check_data(tree: Tree, surviving: list[Commit], verdict: Verdict) -> None:
     if any(event.get("rank_interval", 1) > 1 and event.get("rank") for event in started):
         verdict.doubted(4, "history.rank_interval left out the batches of ranks above 0")
 
-    used: dict[tuple[int, int, int], dict[int, int]] = defaultdict(dict)
-    contents: dict[tuple[int, int, int, str], int] = {}
-    checked: dict[tuple[object, ...], int] = defaultdict(int)
-    # A member can die between adding its gradients and writing its line. Only such batches may be missing.
-    skipped, unrecorded = _passed_over(tree, surviving)
-    total = 0
-    from_start = bool(surviving) and surviving[0].step == 1
-    for commit in surviving:
-        streams, readers, restarts = commit.deal
-        unrecorded += max(commit.microbatches - len(commit.reads), 0)
-        total += len(commit.reads)
-        for (order, stream, index), (epoch, reader, content) in sorted(commit.reads.items()):
-            steps = used[restarts, order, stream]
-            if index in steps:
-                verdict.violated(4, f"batch {index} of stream {stream} is in steps {steps[index]} and {commit.step}")
-            elif (earlier := contents.get((restarts, order, epoch, content))) is not None:
-                verdict.violated(4, f"steps {earlier} and {commit.step} hold the same batch, {content}, in one epoch")
-            steps[index] = contents[restarts, order, epoch, content] = commit.step
-            lane = (restarts, order, stream, readers, reader)
-            for before in range(checked[lane], index) if from_start else ():
-                owed = _reader_of(stream, before, streams, readers) == reader
-                if owed and before not in steps and (restarts, order, stream, before) not in skipped:
-                    steps[before] = commit.step
-                    if (unrecorded := unrecorded - 1) < 0:
-                        verdict.violated(4, f"step {commit.step} skips batch {before} of stream {stream}")
-                        unrecorded = 0
-            checked[lane] = max(checked[lane], index + 1)
-    verdict.evidence[4] = f"{total} batches" + (f", {len(skipped)} skipped on purpose" if skipped else "")
+    batches = _Batches(surviving)
+    skipped, excused = _passed_over(tree, surviving)
+    from_start = bool(surviving) and surviving[0].step == surviving[0].steps
+    holes = []
+    for rows in batches.streams():
+        for finding in batches.repeated_places(rows):
+            verdict.violated(4, finding)
+        holes += [hole for hole in (batches.holes(rows) if from_start else ()) if hole[1] not in skipped]
+    for finding in batches.repeated_contents():
+        verdict.violated(4, finding)
+    first_holes = {batch: at for at, batch in sorted(holes, reverse=True)}
+    for (_, _, stream, index), at in sorted(first_holes.items(), key=lambda item: item[::-1]):
+        if excused + batches.unrecorded[at] > 0:
+            excused -= 1
+        else:
+            verdict.violated(4, f"step {surviving[at].step} skips batch {index} of stream {stream}")
+    verdict.evidence[4] = f"{len(batches.reads)} batches" + (f", {len(skipped)} skipped on purpose" if skipped else "")

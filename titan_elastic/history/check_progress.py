@@ -13,31 +13,30 @@ def check_progress(tree: Tree, surviving: list[Commit], verdict: Verdict) -> Non
     loads, heals = tree.named(events.CHECKPOINT_LOADED), tree.named(events.REPLICA_HEALED)
     steps = {event["lineage"]: 0 for event in tree.named(events.REPLICA_STARTED)}
     steps |= {event["lineage"]: event["step"] for event in loads if event.get("initial")}
-    steps |= {commit.lineage: commit.step for commit in tree.commits.values()}
     for event in [*heals, *loads]:
+        if commit := tree.commits.get(event["lineage"]):
+            steps[commit.lineage] = commit.step
         what = f"replica {event.get('replica')} took step {event['step']} by {event['event']}"
         if event["lineage"] not in steps:
             verdict.doubted(3, f"{what}, and the history has no commit of that state")
         elif steps[event["lineage"]] != event["step"]:
             verdict.violated(3, f"{what}, with the state of step {steps[event['lineage']]}")
     for commit in tree.commits.values():
-        if commit.parent not in steps:
+        if commit.parent not in tree.commits and commit.parent not in steps:
             verdict.doubted(3, f"step {commit.step} builds on a state that is not in the history")
 
     rollbacks = tree.named(events.RUN_ROLLED_BACK)
-    kept = {commit.lineage for commit in surviving}
     replaced = {event.get("replaced") for event in heals}
-    times = [commit.time for commit in surviving]
-    for tip in tree.tips():
+    for tip in tree.tips:
         branch = []
         for commit in tree.ancestry(tip):
-            if commit.lineage in kept:
+            if commit.survives:
                 break
             branch.append(commit)
         # One step is an orphan: a replica committed it, the others rejected it, and that replica died.
         if len(branch) <= 1 or tip.lineage in replaced:
             continue
-        following = bisect.bisect_right(times, tip.time)
+        following = bisect.bisect_right(surviving, tip.time, key=lambda commit: commit.time)
         if following == len(surviving) or surviving[following].step >= tip.step:
             continue
         if not any(e["from_step"] >= tip.step and e["time"] > tip.time - _CLOCK_SKEW_SECONDS for e in rollbacks):
@@ -48,7 +47,8 @@ def check_progress(tree: Tree, surviving: list[Commit], verdict: Verdict) -> Non
 def check_checkpoints(tree: Tree, verdict: Verdict) -> None:
     whole: dict[str, events.Event] = {}
     saves = resumes = 0
-    for event in sorted(tree.others, key=lambda event: event["time"]):
+    stride = max(commit.steps for commit in tree.commits.values())
+    for event in tree.others:
         name, path = event["event"], str(event.get("path"))
         if name == events.CHECKPOINT_SAVED:
             saves += 1
@@ -65,7 +65,9 @@ def check_checkpoints(tree: Tree, verdict: Verdict) -> None:
         elif name == events.CHECKPOINT_LOADED and event.get("rank") == 0 and not event.get("initial"):
             resumes += _check_resume(event, whole.get(path), verdict)
         elif name == events.RUN_ROLLED_BACK and event.get("cause") != "rewind":
-            usable = [s["step"] for s in whole.values() if not s.get("model_only") and s["step"] > event["step"] + 1]
+            usable = [
+                s["step"] for s in whole.values() if not s.get("model_only") and s["step"] > event["step"] + stride
+            ]
             if usable:
                 # Whether the job passed it over, or someone removed it, is not in the history.
                 verdict.doubted(

@@ -1,95 +1,176 @@
 """Guarantees 1 and 2, and the half of 3 that concerns one process: it follows each through its own file."""
 
+import struct
 from collections.abc import Iterable
+from typing import Any
 
 from titan_elastic.history import events
-from titan_elastic.history.commits import Commit, Tree
-from titan_elastic.history.events import Event
+from titan_elastic.history.clocks import NOISE_SECONDS
+from titan_elastic.history.commits import READ, Commit, Log, Tree
+from titan_elastic.history.events import CommitLine, Event, work_seconds
 from titan_elastic.history.reader import UNREADABLE
 from titan_elastic.history.verdict import Verdict
 
 _ALIKE = ("step", "parent", "members", "lr", "loss", "tokens", "total_tokens")
+_SKEW_SAMPLES = 25
+_STATE: dict[str, type] = {"step": int, "lineage": str}
+_ABSENCE: dict[str, type] = {"step": int, "subject": int, "subject_incarnation": str, "reason": str}
+_FAILURE: dict[str, type] = {"replica": int, "reason": str}
+_NEEDED: dict[str, dict[str, type]] = {
+    events.REPLICA_STARTED: _STATE | {"replica": int, "rank": int, "incarnation": str},
+    events.REPLICA_HEALED: _STATE,
+    events.CHECKPOINT_LOADED: _STATE,
+    events.CHECKPOINT_SAVED: {"step": int},
+    events.RUN_ROLLED_BACK: {"step": int, "from_step": int},
+    events.REPLICA_DROPPED: _ABSENCE,
+    events.REPLICA_LEFT: _ABSENCE,
+    events.RANK_FAILED: _FAILURE,
+    events.RANK_HUNG: _FAILURE,
+    events.FAULT_INJECTED: {"step": int, "kind": str, "fault": str},
+    events.RUN_EXITED: {"step": int, "outcome": str, "message": str},
+}
+"""The fields on which readers of the tree rely."""
 
 
-class _Process:
-    def __init__(self) -> None:
-        self.state: tuple[int, str] | None = None
-        """The step and lineage that it holds, where its lines leave no gap."""
-        self.thinned = False
-
-
-def follow(lines: Iterable[Event], tree: Tree, verdict: Verdict) -> None:
+class Follower:
     """Adds one process's events to the tree."""
-    process = _Process()
-    for event in lines:
-        if event["event"] == UNREADABLE or event.get("lost_lines"):
-            verdict.doubted(0, f"{event.get('where', 'a process could not write some lines')}: history is missing")
-            process.state = None
-        try:
-            _follow(event, process, tree, verdict)
-        except (KeyError, TypeError, ValueError) as error:
-            verdict.doubted(0, f"a {event['event']} line at step {event.get('step')} is incomplete ({error!r})")
-            process.state = None
+
+    def __init__(self, tree: Tree, verdict: Verdict) -> None:
+        self._tree = tree
+        self._verdict = verdict
+        self._log = Log()
+        self._state: tuple[int, str] | None = None
+        """The step and lineage that it holds, where its lines leave no gap."""
+        self._thinned = False
+        self._stride = 1
+        self._shared: dict[Any, Any] = {}
+        self._members: list[int] = []
+        tree.logs.append(self._log)
+
+    def follow(self, lines: Iterable[Event | CommitLine]) -> None:
+        for line in lines:
+            try:
+                self._commit(line) if isinstance(line, CommitLine) else self._other(line)
+            except (KeyError, TypeError, ValueError, struct.error) as error:
+                name, step = (
+                    (line.event, line.step) if isinstance(line, CommitLine) else (line["event"], line.get("step"))
+                )
+                self._gap(f"a {name} line at step {step} is incomplete ({error!r})")
+
+    def _gap(self, why: str = "a process could not write some lines: history is missing") -> None:
+        self._verdict.doubted(0, why)
+        self._state = None
+
+    def _other(self, event: Event) -> None:
+        name = event["event"]
+        if name == UNREADABLE:
+            self._gap(f"{event['where']}: history is missing")
+            return
+        if event.get("lost_lines"):
+            self._gap()
+        if name == events.STEP_COMMITTED:
+            raise ValueError("a field is missing, or of the wrong type")
+        for key, kind in _NEEDED.get(name, {}).items():
+            event[key] = kind(event[key])
+        if name == events.REPLICA_STARTED:
+            if event["format"] > events.FORMAT_VERSION:
+                self._verdict.doubted(0, f"the history has format {event['format']}, which is newer than this release")
+            self._state, self._log.started = (0, event["lineage"]), event
+            self._stride = int(event.get("stride", 1))
+            self._thinned = event["rank"] > 0 and event["rank_interval"] > 1
+        elif name in (events.REPLICA_HEALED, events.CHECKPOINT_LOADED):
+            self._state = (event["step"], event["lineage"])
+        elif name == events.STEP_REJECTED and self._state and not self._thinned:
+            if event["parent"] != self._state[1] or not 0 < event["step"] - self._state[0] <= self._stride:
+                who = f"replica {event['replica']} rank {event['rank']}"
+                self._verdict.violated(2, f"{who} held step {self._state[0]}, and rejected step {event['step']}")
+        elif name == events.DATA_SKIPPED:
+            restarts, order = int(event["deal"]["restarts"]), int(event["deal"]["order"])
+            self._tree.skipped |= {(restarts, order, int(stream), int(index)) for stream, index, *_ in event["reads"]}
+        self._log.events.append(event)
+
+    def _commit(self, line: CommitLine) -> None:
+        if line.lost_lines:
+            self._gap()
+        log, held, order, packed = self._log, self._state, line.deal.order, b""
+        for read, content in zip(line.reads, line.batches, strict=True):
+            packed += READ.pack(order, *read, content.encode())
+        commit = self._tree.commits.get(line.lineage)
+        if commit is None:
+            commit = self._tree.commits[line.lineage] = self._new_commit(line, packed)
+        else:
+            self._compare(line, commit)
+            if packed not in commit.packed:
+                commit.packed += packed
+        if line.replica not in commit.members:
+            self._verdict.violated(1, f"step {commit.step}: {_who(line)} committed it, and is not among its members")
+        if line.schedule != line.step:
+            self._verdict.violated(2, f"step {line.step}: the schedule of {_who(line)} is at {line.schedule}")
+        if line.digest is not None:
+            commit.digests = commit.digests or {}
+            commit.digests.setdefault(line.rank, {})[line.replica] = line.digest
+        if held and held != (line.step - line.steps, line.parent) and not self._thinned:
+            self._broken_succession(line, held)
+        self._state = (line.step, commit.lineage)
+        if not line.rank:
+            log.commits.append(commit)
+            log.times.append(line.time)
+            log.work.append(work_seconds(line.seconds, line.phases))
+
+    def _new_commit(self, line: CommitLine, packed: bytes) -> Commit:
+        held, share, deal = self._state, self._shared.setdefault, line.deal
+        if line.members != self._members:
+            self._members = line.members
+        layout = (deal.streams, deal.readers, deal.restarts)
+        return Commit(
+            line.lineage,
+            held[1] if held and held[1] == line.parent else line.parent,
+            line.step,
+            line.steps,
+            line.time,
+            self._members,
+            float(line.loss),
+            share(line.tokens, line.tokens),
+            line.total_tokens,
+            line.lr,
+            line.microbatches,
+            share(layout, layout),
+            self._log,
+            packed,
+        )
+
+    def _compare(self, line: CommitLine, commit: Commit) -> None:
+        ahead, samples = line.time - commit.time, self._log.ahead_of.setdefault(commit.source, [])
+        if len(samples) < _SKEW_SAMPLES:
+            samples.append(ahead)
+        if -NOISE_SECONDS < ahead < 0:
+            commit.time = line.time
+        ours = (line.step, line.parent, line.members, line.lr, float(line.loss), line.tokens, line.total_tokens)
+        theirs = (
+            commit.step,
+            commit.parent,
+            commit.members,
+            commit.lr,
+            commit.loss,
+            commit.tokens,
+            commit.total_tokens,
+        )
+        for name, own, other in zip(_ALIKE, ours, theirs, strict=True) if ours != theirs else ():
+            if own != other:
+                self._verdict.violated(
+                    1, f"step {commit.step}: {_who(line)} has {name} {own}, and another member {other}"
+                )
+
+    def _broken_succession(self, line: CommitLine, held: tuple[int, str]) -> None:
+        if line.step != held[0] + line.steps:
+            how = f"{_who(line)} held step {held[0]} and committed step {line.step}, with no heal or load between"
+            self._verdict.violated(2 if line.parent == held[1] else 3, how)
+        else:
+            self._verdict.violated(1, f"{_who(line)} built step {line.step} on a state that it never held")
 
 
-def _follow(event: Event, process: _Process, tree: Tree, verdict: Verdict) -> None:
-    name = event["event"]
-    if name == events.STEP_COMMITTED:
-        _add_commit(event, tree, verdict)
-        if process.state and not process.thinned:
-            _check_succession(event, process.state, verdict)
-        process.state = (event["step"], event["lineage"])
-        return
-    if name == events.REPLICA_STARTED:
-        if event["format"] > events.FORMAT_VERSION:
-            verdict.doubted(0, f"the history has format {event['format']}, which is newer than this release")
-        process.state = (0, event["lineage"])
-        process.thinned = event["rank"] > 0 and event["rank_interval"] > 1
-    elif name in (events.REPLICA_HEALED, events.CHECKPOINT_LOADED):
-        process.state = (int(event["step"]), str(event["lineage"]))
-    elif name == events.STEP_REJECTED and process.state and not process.thinned:
-        if (event["step"] - 1, event["parent"]) != process.state:
-            verdict.violated(2, f"{_who(event)} held step {process.state[0]}, and rejected step {event['step']}")
-    elif name == events.DATA_SKIPPED:
-        deal = event["deal"]
-        tree.skipped |= {(int(deal["restarts"]), int(deal["order"]), int(s), int(i)) for s, i, *_ in event["reads"]}
-    elif name in (events.CHECKPOINT_SAVED, events.RUN_ROLLED_BACK):
-        event |= {
-            key: int(event[key]) for key in ("step", "from_step") if key == "step" or name == events.RUN_ROLLED_BACK
-        }
-    tree.others.append(event)
-
-
-def _who(event: Event) -> str:
-    return f"replica {event['replica']} rank {event['rank']}"
-
-
-def _check_succession(event: Event, held: tuple[int, str], verdict: Verdict) -> None:
-    if event["step"] != held[0] + 1:
-        how = f"{_who(event)} held step {held[0]} and committed step {event['step']}, with no heal or load between"
-        verdict.violated(2 if event["parent"] == held[1] else 3, how)
-    elif event["parent"] != held[1]:
-        verdict.violated(1, f"{_who(event)} built step {event['step']} on a state that it never held")
-
-
-def _add_commit(event: Event, tree: Tree, verdict: Verdict) -> None:
-    mine = Commit.of(event)
-    commit = tree.commits.setdefault(mine.lineage, mine)
-    commit.time = min(commit.time, mine.time)
-    for name in _ALIKE:
-        if (ours := getattr(mine, name)) != (theirs := getattr(commit, name)):
-            verdict.violated(1, f"step {commit.step}: {_who(event)} has {name} {ours}, and another member {theirs}")
-    if event["replica"] not in commit.members:
-        verdict.violated(1, f"step {commit.step}: {_who(event)} committed it, and is not among its members")
-    if event["schedule"] != mine.step:
-        verdict.violated(2, f"step {mine.step}: the schedule of {_who(event)} is at {event['schedule']}")
-    if "digest" in event:
-        commit.digests = commit.digests or {}
-        commit.digests.setdefault(event["rank"], {})[event["replica"]] = event["digest"]
-    for (stream, index, epoch, reader), content in zip(event["reads"], event["batches"], strict=True):
-        read = (int(epoch), int(reader), str(content))
-        if commit.reads.setdefault((int(event["deal"]["order"]), int(stream), int(index)), read) != read:
-            verdict.violated(4, f"step {commit.step}: ranks disagree on batch {index} of stream {stream}")
+def _who(line: CommitLine) -> str:
+    return f"replica {line.replica} rank {line.rank}"
 
 
 def check_steps(tree: Tree, verdict: Verdict) -> None:
@@ -97,14 +178,17 @@ def check_steps(tree: Tree, verdict: Verdict) -> None:
     # A bit can flip in memory. The guarantee is then that the job notices, and does not go on from that state.
     noticed = {event.get("lineage") for event in tree.named(events.REPLICA_DIVERGED)}
     for commit in tree.commits.values():
-        for rank, digests in (commit.digests or {}).items():
-            if len(set(digests.values())) > 1 and commit.lineage not in noticed:
-                verdict.violated(1, f"step {commit.step}: rank {rank} has different state in the members: {digests}")
-        compared += any(len(digests) > 1 for digests in (commit.digests or {}).values())
+        if commit.digests:
+            for rank, digests in commit.digests.items():
+                if len(set(digests.values())) > 1 and commit.lineage not in noticed:
+                    verdict.violated(
+                        1, f"step {commit.step}: rank {rank} has different state in the members: {digests}"
+                    )
+            compared += any(len(digests) > 1 for digests in commit.digests.values())
         parent = tree.commits.get(commit.parent)
-        if parent and commit.step != parent.step + 1:
+        if parent and commit.step != parent.step + commit.steps:
             verdict.violated(2, f"step {commit.step} follows step {parent.step}")
-        before = parent.total_tokens if parent else 0 if commit.step == 1 else None
+        before = parent.total_tokens if parent else 0 if commit.step == commit.steps else None
         if before is not None and commit.total_tokens != before + commit.tokens:
             verdict.violated(
                 2,
@@ -115,7 +199,7 @@ def check_steps(tree: Tree, verdict: Verdict) -> None:
         parent = tree.commits.get(event.get("parent", ""))
         if parent and event.get("total_tokens") != parent.total_tokens:
             verdict.violated(2, f"the token count moved in rejected step {event.get('step')}")
-    shared = sum(len(commit.members) > 1 for commit in tree.commits.values())
+    shared = any(len(commit.members) > 1 for commit in tree.commits.values())
     if shared and not compared:
         verdict.doubted(1, "no two members recorded a digest of the same step; see fault_tolerance.digest_interval")
     verdict.evidence[1] = f"{len(tree.commits)} commits, digests compared at {compared}"

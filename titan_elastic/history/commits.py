@@ -1,18 +1,28 @@
 """A run's commits as a tree. A fork is a step that was done twice: after a rollback, or by replicas that were apart."""
 
-from collections import defaultdict
+import functools
+import struct
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+import msgspec
 
 from titan_elastic.history import events
 from titan_elastic.history.events import Event
 
+READ = struct.Struct("<IIqII16s")
+"""A batch: its order, stream, index, epoch, reader and hash."""
 
-@dataclass(slots=True)
-class Commit:
+
+class Commit(msgspec.Struct, gc=False):
+    """A month has millions, so they share what they can."""
+
     lineage: str
     parent: str
     step: int
+    steps: int
+    """More than one where it is an outer step."""
     time: float
     members: list[int]
     loss: float
@@ -20,29 +30,35 @@ class Commit:
     total_tokens: int
     lr: float
     microbatches: int
-    deal: tuple[int, ...]
+    deal: tuple[int, int, int]
     """Streams, readers, and restarts of the data."""
+    source: "Log"
+    """By whose clock `time` is."""
+    packed: bytes = b""
     digests: dict[int, dict[int, str]] | None = None
     """By rank, then by replica."""
-    reads: dict[tuple[int, int, int], tuple[int, int, str]] = field(default_factory=dict)
-    """From (order, stream, index) to (epoch, reader, hash)."""
+    survives: bool = False
 
-    @classmethod
-    def of(cls, event: Event) -> "Commit":
-        deal = event["deal"]
-        return cls(
-            lineage=str(event["lineage"]),
-            parent=str(event["parent"]),
-            step=int(event["step"]),
-            time=event["time"],
-            members=list(event["members"]),
-            loss=float(event["loss"]),
-            tokens=int(event["tokens"]),
-            total_tokens=int(event["total_tokens"]),
-            lr=float(event["lr"]),
-            microbatches=int(event["microbatches"]),
-            deal=(int(deal["streams"]), int(deal["readers"]), int(deal["restarts"])),
-        )
+    @property
+    def reads(self) -> dict[tuple[int, int, int], tuple[int, int, str]]:
+        """From (order, stream, index) to (epoch, reader, hash)."""
+        return {read[:3]: (*read[3:5], read[5].rstrip(b"\0").decode()) for read in READ.iter_unpack(self.packed)}
+
+
+@dataclass(eq=False)
+class Log:
+    """One process's part of the history."""
+
+    events: list[Event] = field(default_factory=list)
+    """All but its commits."""
+    started: Event | None = None
+    commits: list[Commit] = field(default_factory=list)
+    """Kept for rank 0 only, as are the next two."""
+    times: "array[float]" = field(default_factory=lambda: array("d"))
+    work: "array[float]" = field(default_factory=lambda: array("f"))
+    """The seconds that went into each commit, with no wait and no failed attempt."""
+    ahead_of: dict["Log", list[float]] = field(default_factory=dict)
+    """By how much its clock was ahead of another's, at some commits that both recorded."""
 
 
 class Tree:
@@ -50,17 +66,15 @@ class Tree:
         self.commits: dict[str, Commit] = {}
         self.skipped: set[tuple[int, int, int, int]] = set()
         """Batches that a guard passed over, as (restarts, order, stream, index)."""
-        self.others: list[Event] = []
-        """Every event but the commits."""
+        self.logs: list[Log] = []
+
+    @functools.cached_property
+    def others(self) -> list[Event]:
+        """Every event but the commits, by time."""
+        return sorted((event for log in self.logs for event in log.events), key=lambda event: event["time"])
 
     def named(self, name: str) -> list[Event]:
-        return sorted((event for event in self.others if event["event"] == name), key=lambda event: event["time"])
-
-    def children(self) -> dict[str, list[Commit]]:
-        children = defaultdict(list)
-        for commit in self.commits.values():
-            children[commit.parent].append(commit)
-        return children
+        return [event for event in self.others if event["event"] == name]
 
     def ancestry(self, commit: Commit | None) -> Iterator[Commit]:
         """From `commit` back to the start, or to where the history is missing."""
@@ -69,15 +83,22 @@ class Tree:
             parent = self.commits.get(commit.parent)
             commit = parent if parent and parent.step < commit.step else None
 
+    @functools.cached_property
     def tips(self) -> list[Commit]:
         parents = {commit.parent for commit in self.commits.values()}
-        return [commit for commit in self.commits.values() if commit.lineage not in parents]
+        return [commit for lineage, commit in self.commits.items() if lineage not in parents]
 
     def surviving(self) -> list[Commit]:
         """The run that counts, from its first step: the line that was last added to, unless that was given up."""
-        tips = self.tips()
+        return self._surviving
+
+    @functools.cached_property
+    def _surviving(self) -> list[Commit]:
         replaced = {event.get("replaced") for event in self.named(events.REPLICA_HEALED)}
         ended = {e.get("lineage"): e["time"] for e in self.named(events.RUN_EXITED) if e.get("job_over")}
-        kept = [tip for tip in tips if tip.lineage not in replaced] or tips
+        kept = [tip for tip in self.tips if tip.lineage not in replaced] or self.tips
         head = max(kept, key=lambda tip: (ended.get(tip.lineage, tip.time), tip.step), default=None)
-        return list(self.ancestry(head))[::-1]
+        run = list(self.ancestry(head))[::-1]
+        for commit in run:
+            commit.survives = True
+        return run

@@ -1,6 +1,8 @@
 """The names of events. docs/history.md lists their fields."""
 
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 FORMAT_VERSION = 1
 Event = dict[str, Any]
@@ -19,10 +21,12 @@ RANK_HUNG = "rank.hung"
 RANK_SUSPECT = "rank.suspect"
 GUARD_TRIPPED = "guard.tripped"
 DATA_SKIPPED = "data.skipped"
+HEAL_SERVED = "heal.served"
 HEAL_FAILED = "heal.failed"
 QUORUM_WAITING = "quorum.waiting"
 STEP_COMMITTED = "step.committed"
 STEP_REJECTED = "step.rejected"
+VALIDATION_FINISHED = "validation.finished"
 CHECKPOINT_SAVED = "checkpoint.saved"
 CHECKPOINT_FAILED = "checkpoint.failed"
 CHECKPOINT_LOADED = "checkpoint.loaded"
@@ -33,7 +37,47 @@ CHECKPOINT_INTERVAL = "checkpoint.interval"
 DATA_RETRIED = "data.retried"
 DATA_RESTARTED = "data.restarted"
 DATA_READ = "data.read"
+INSPECTOR_STARTED = "inspector.started"
 FAULT_INJECTED = "fault.injected"
 RUN_ROLLED_BACK = "run.rolled_back"
 RUN_WARNING = "run.warning"
 RUN_EXITED = "run.exited"
+
+
+class DealFields(msgspec.Struct, gc=False):
+    streams: int
+    readers: int
+    order: int
+    restarts: int
+
+
+class CommitLine(msgspec.Struct, gc=False):
+    """What the checker needs of `step.committed`. Nearly every line is one, and a dict is several times as slow."""
+
+    event: Literal["step.committed"]
+    time: float
+    replica: int
+    rank: int
+    step: int
+    lineage: str
+    parent: str
+    members: list[int]
+    loss: float | str
+    tokens: int
+    total_tokens: int
+    lr: float
+    schedule: int
+    microbatches: int
+    deal: DealFields
+    reads: list[tuple[int, int, int, int]]
+    batches: list[str]
+    seconds: float = 0.0
+    phases: dict[str, float] = {}
+    steps: int = 1
+    digest: str | None = None
+    lost_lines: int = 0
+
+
+def work_seconds(seconds: float, phases: dict[str, float]) -> float:
+    """What went into a commit, with no wait and no failed attempt."""
+    return phases["compute"] + phases["reduce"] + phases["apply"] if phases else seconds

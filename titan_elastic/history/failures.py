@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from titan_elastic.history import events
-from titan_elastic.history.reader import read_process, segments
+from titan_elastic.history.events import CommitLine
+from titan_elastic.history.reader import read_compactly, segments
 
 
 class Lifetime(NamedTuple):
@@ -21,7 +22,10 @@ def lifetime(run_dir: Path) -> Lifetime:
         if "-rank-0-" not in name:
             continue
         first = last = 0.0
-        for event in read_process(files):
+        for event in read_compactly(files):
+            if isinstance(event, CommitLine):
+                last = max(last, event.time)
+                continue
             first, last = first or event["time"], max(last, event["time"])
             if event["event"] == events.RUN_ROLLED_BACK and event.get("cause") == "failure":
                 failures += 1

@@ -1,32 +1,47 @@
 """Reads the history of a run: whole, or as it grows."""
 
+import contextlib
 import gzip
+import itertools
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
-from titan_elastic.history.events import Event
+import msgspec
 
+from titan_elastic.history.events import CommitLine, Event
+
+T = TypeVar("T")
+_decode_commit = msgspec.json.Decoder(CommitLine).decode
+_CHUNK = 8 << 20
 UNREADABLE = "history.unreadable"
 """Stands in for a line that is damaged. A torn last line is what a kill leaves, and is passed over."""
 
 
-def segments(run_dir: Path) -> dict[str, list[Path]]:
+def segments(run_dir: Path, prefix: str = "") -> dict[str, list[Path]]:
     """Each process's files in order, by their names before compression."""
     found: dict[str, list[Path]] = {}
-    for name in sorted({path.name.removesuffix(".gz") for path in (run_dir / "history").glob("*.jsonl*")}):
+    for name in sorted({path.name.removesuffix(".gz") for path in (run_dir / "history").glob(f"{prefix}*.jsonl*")}):
         found.setdefault(name.split(".")[0], []).append(run_dir / "history" / name)
     return found
 
 
 def read_process(files: list[Path]) -> Iterator[Event]:
+    return _read(files, _parse)
+
+
+def read_compactly(files: list[Path]) -> Iterator[Event | CommitLine]:
+    return _read(files, _parse_compactly)
+
+
+def _read(files: list[Path], parse: Callable[[bytes], T | None]) -> Iterator[T | Event]:
     for path in files:
         try:
             with _open(path) as stream:
                 for number, line in enumerate(stream, 1):
-                    if (event := _parse(line)) is not None:
+                    if (event := parse(line)) is not None:
                         yield event
                     elif line.strip() and line.endswith(b"\n"):
                         yield {"event": UNREADABLE, "time": 0, "where": f"{path.name}, line {number}"}
@@ -43,33 +58,36 @@ def read_history(run_dir: Path) -> list[Event]:
 class HistoryTail:
     """Hands out each new event once."""
 
-    def __init__(self, run_dir: Path, *, skip_existing: bool = False) -> None:
+    def __init__(self, run_dir: Path, *, without: Iterable[str] = (), prefix: str = "", thin: bool = False) -> None:
+        """`without` names processes, as `segments` does. `thin` gives only the last of each row of commits."""
         self._run_dir = run_dir
+        self._without = set(without)
+        self._prefix = prefix
+        self._thin = thin
         self._offsets: dict[Path, int] = {}
         self._finished: set[Path] = set()
-        if skip_existing:
-            self._finished = {path for files in segments(run_dir).values() for path in files}
 
     def poll(self) -> list[Event]:
         events: list[Event] = []
-        for files in segments(self._run_dir).values():
-            for path in files:
+        for name, files in segments(self._run_dir, self._prefix).items():
+            for path in files if name not in self._without else ():
                 if path not in self._finished:
                     events += self._read_on(path)
             self._finished.update(files[:-1])
         return sorted(events, key=lambda event: event["time"])
 
-    def _read_on(self, path: Path) -> list[Event]:
-        offset = self._offsets.get(path, 0)
-        try:
-            with _open(path) as stream:
-                stream.seek(offset)
-                data = stream.read()
-        except (OSError, EOFError, zlib.error):
-            return []
-        whole = data[: data.rfind(b"\n") + 1]
-        self._offsets[path] = offset + len(whole)
-        return [event for line in whole.splitlines() if (event := _parse(line)) is not None]
+    def _read_on(self, path: Path) -> Iterator[Event]:
+        with contextlib.suppress(OSError, EOFError, zlib.error), _open(path) as stream:
+            stream.seek(self._offsets.get(path, 0))
+            while lines := [line for line in stream.readlines(_CHUNK) if line.endswith(b"\n")]:
+                self._offsets[path] = self._offsets.get(path, 0) + sum(map(len, lines))
+                stream.seek(self._offsets[path])
+                yield from filter(None, map(_parse, _thinned(lines) if self._thin else lines))
+
+
+def _thinned(lines: list[bytes]) -> Iterator[bytes]:
+    for commits, run in itertools.groupby(lines, lambda line: b'"step.committed"' in line[:64]):
+        yield from list(run)[-1 if commits else 0 :]
 
 
 def _open(path: Path) -> IO[bytes] | gzip.GzipFile:
@@ -77,6 +95,13 @@ def _open(path: Path) -> IO[bytes] | gzip.GzipFile:
         return path.open("rb")
     except FileNotFoundError:
         return gzip.open(f"{path}.gz")
+
+
+def _parse_compactly(line: bytes) -> Event | CommitLine | None:
+    try:
+        return _decode_commit(line)
+    except (ValueError, RecursionError):
+        return _parse(line)
 
 
 def _parse(line: bytes) -> Event | None:

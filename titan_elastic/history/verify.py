@@ -4,16 +4,18 @@ from pathlib import Path
 
 from titan_elastic.history.check_data import check_data
 from titan_elastic.history.check_progress import check_checkpoints, check_progress
-from titan_elastic.history.check_steps import check_steps, follow
+from titan_elastic.history.check_steps import Follower, check_steps
+from titan_elastic.history.clocks import align_clocks
 from titan_elastic.history.commits import Tree
-from titan_elastic.history.reader import read_process, segments
+from titan_elastic.history.reader import read_compactly, segments
 from titan_elastic.history.verdict import Verdict
 
 
 def examine(run_dir: Path) -> tuple[Tree, Verdict]:
     tree, verdict = Tree(), Verdict()
     for files in segments(run_dir).values():
-        follow(read_process(files), tree, verdict)
+        Follower(tree, verdict).follow(read_compactly(files))
+    align_clocks(tree)
     if not tree.commits:
         verdict.doubted(0, f"{run_dir / 'history'} records no committed step")
         return tree, verdict

@@ -1,6 +1,7 @@
 """Shared memory in which a trainer says what it is doing. Its supervisor reads it, whatever state the trainer is in."""
 
 import mmap
+import os
 import struct
 from typing import NamedTuple
 
@@ -25,8 +26,11 @@ class Pulse(NamedTuple):
 
 
 class Beacon:
-    def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, _LAYOUT.size)
+    def __init__(self, descriptor: int | None = None) -> None:
+        """With the `descriptor` of another, it is the same one."""
+        self.descriptor = os.memfd_create("beacon") if descriptor is None else descriptor
+        os.ftruncate(self.descriptor, _LAYOUT.size)
+        self._memory = mmap.mmap(self.descriptor, _LAYOUT.size)
 
     def write(self, pulse: Pulse) -> None:
         self._memory[:] = _LAYOUT.pack(*(value.encode() if isinstance(value, str) else value for value in pulse))

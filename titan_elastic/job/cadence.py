@@ -3,6 +3,7 @@
 import time
 
 from titan_elastic.config import environment
+from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.history.failures import Lifetime, lifetime
 from titan_elastic.job.process import Process
@@ -20,7 +21,7 @@ class Cadence:
         """The steps until the next save, where the interval is `auto`; else 0."""
         self._check_grace(seconds)
         process, settings = self._process, self._process.settings.checkpoint
-        if settings.interval != "auto" or not (step_seconds := process.stops.step_seconds):
+        if settings.interval != "auto" or not (step_seconds := process.stops.step_seconds / stride(process.settings)):
             return 0
         if self._lifetime is None:  # Once: no whole-job failure can pass while this process holds the state.
             self._lifetime, self._lifetime_read = lifetime(process.folder.path), time.monotonic()
@@ -43,7 +44,7 @@ class Cadence:
         grace = resilience.shutdown_timeout_seconds or environment.number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
         grace = grace or exits.TORCHRUN_GRACE_SECONDS
         saving = saves.seconds_before_exit(save_seconds, self._process.settings.checkpoint.async_mode)
-        needed = exits.seconds_to_exit(self._process.stops.step_seconds, saving)
+        needed = exits.seconds_to_exit(self._process.stops.step_seconds / stride(self._process.settings), saving)
         if resilience.exit_signal_handler and needed > grace and not self._warned:
             self._warned = True
             self._process.history.emit(

@@ -54,6 +54,14 @@ def listen(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=family, backlog=1024)
 
 
+def reserve_port(host: str) -> socket.socket:
+    """While this is open, a server may listen on its port, and nothing takes the port by chance."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((host, 0))
+    return reservation
+
+
 def hang_up(connection: socket.socket) -> None:
     """Unlike `close`, this wakes a thread that is blocked on the socket."""
     with contextlib.suppress(OSError):

@@ -37,8 +37,10 @@ def secret_from_environment() -> bytes | None:
 class RunFolder:
     def __init__(self, settings: Settings) -> None:
         self.path = Path(settings.job.dump_folder).expanduser().absolute()
+        self.name = settings.telemetry.run_name or self.path.name
         self._settings = settings
         self._finished = self.path / "job" / "finished.json"
+        self._member = self.path / "job" / "members" / f"replica-{settings.fault_tolerance.replica_id}"
 
     def job_id(self) -> str:
         return self._first_written("id", lambda: uuid.uuid4().hex[:16], 0o644)
@@ -54,6 +56,26 @@ class RunFolder:
                 f"or set {environment.SECRET}"
             )
         return secret
+
+    def last_member(self) -> str:
+        """The incarnation in which this replica last joined the job."""
+        with contextlib.suppress(OSError, ValueError):
+            return self._member.read_text()
+        return ""
+
+    def note_member(self, incarnation: str) -> None:
+        with contextlib.suppress(OSError):
+            write_whole(self._member, incarnation)
+
+    def claim(self, name: str) -> bool:
+        """True for the first process to ask. Where the folder cannot tell, for all."""
+        path = self.path / "job" / "claims" / name
+        try:
+            path.parent.mkdir(exist_ok=True)
+            path.touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
 
     def mark_finished(self, step: int) -> None:
         with contextlib.suppress(OSError):

@@ -42,7 +42,7 @@ class Monitor:
         self._allowance = 0.0
         self._since = time.monotonic()
         self._collecting_since = 0.0
-        self._validated = False
+        self._has_stepped = self._validated = False
         self.tick()
         gc.callbacks.append(self._on_collection)
 
@@ -73,8 +73,12 @@ class Monitor:
         self._pulse = self._pulse._replace(step=step, device=device)
 
     def committed(self, step: int) -> None:
-        self.tick()
         self._pulse = self._pulse._replace(committed=step)
+        self.stepped()
+
+    def stepped(self) -> None:
+        self.tick()
+        self._has_stepped = True
         self._deadlines.count_step()
         longest = self._deadlines.longest if self._keeps else {}
         if any(not 0.8 < seconds / self._kept.get(name, 1e-9) < 1.2 for name, seconds in longest.items()):
@@ -85,7 +89,7 @@ class Monitor:
     def _name(self) -> SectionName:
         """A process's first step, and its first validation, may compile for minutes."""
         name = self._section[0]
-        first = not self._pulse.committed or (name == "validation" and not self._validated)
+        first = not self._has_stepped or (name == "validation" and not self._validated)
         return "setup" if first and name in LEARNED else name
 
     def _switch(self, section: tuple[SectionName, int], allowance: float) -> None:

@@ -10,7 +10,8 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import shared_settings
 from titan_elastic.config.schema import Settings
 from titan_elastic.history.writer import HistoryWriter
-from titan_elastic.job.door import Door
+from titan_elastic.job import stacks
+from titan_elastic.job.door import Door, send_json
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.injector import Injector
 from titan_elastic.job.monitor import Monitor
@@ -61,7 +62,8 @@ class Process:
         self.job = self.folder.job_id()
         self.injector = Injector(self.replica, history)
         self.shared_settings = shared_settings(settings) | {"the data": data}
-        self.layout = fingerprint(settings.parallelism.to_dict(), settings.ema.decays, settings.training.dtype)
+        method = [ft.semi_sync_method] if ft.semi_sync_method else []
+        self.layout = fingerprint(settings.parallelism.to_dict(), settings.ema.decays, settings.training.dtype, *method)
         """Digests of the same state are equal only under the same layout."""
         with monitor.waiting(ft.quorum_timeout_seconds):
             host = ft.advertise_address or route_to(self.lighthouse, ft.quorum_timeout_seconds)
@@ -70,6 +72,9 @@ class Process:
             self.door = Door(host, secret)
         except OSError as error:
             raise BadInput(f"Cannot listen on {host} ({error}). Check fault_tolerance.advertise_address") from None
+        self.door.handlers["stacks"] = lambda connection, _: send_json(connection, stacks.of_this_process())
+        if settings.resilience.run_workload_inspector_server:
+            stacks.dump_on_signal(stacks.dump_file(self.folder.path, self.replica, self.rank))
         self.roster = self._enter() if self.rank == 0 else None
 
     def _enter(self) -> Roster:

@@ -6,6 +6,7 @@ place after every commit.
 
 import contextlib
 import json
+import math
 import os
 import time
 from pathlib import Path
@@ -68,6 +69,14 @@ class Roster:
             return bool(self._door.ask(entry.door, {"op": "ping"}, _PING_SECONDS) == entry.incarnation)
         except (OSError, ValueError):
             return False
+
+    def least_idle(self) -> float:
+        """Seconds since any other replica took an inner step."""
+        idle = math.inf
+        for entry in self.others():
+            with contextlib.suppress(OSError, ValueError):
+                idle = min(idle, self._door.ask(entry.door, {"op": "idle"}, _PING_SECONDS) or math.inf)
+        return idle
 
     def strike(self, entry: Entry) -> None:
         """A process that was only frozen enters itself again with its next `record`."""

@@ -14,6 +14,7 @@ from titan_elastic.job.autoresume import find_autoresume
 from titan_elastic.job.signals import Signals
 from titan_elastic.policy import exits
 from titan_elastic.policy.exits import Exit
+from titan_elastic.policy.legs import crosses
 
 logger = logging.getLogger(__name__)
 
@@ -47,24 +48,25 @@ class Stops:
         """The median of the recent steps; 0 before the first."""
         return statistics.median(list(self._step_seconds) or [0.0])
 
-    def after_step(self, step: int, seconds: float) -> None:
+    def after_step(self, before: int, step: int, seconds: float) -> None:
         self._step_seconds.append(seconds)
         settings = self._settings
-        if settings.exit_interval and step % settings.exit_interval == 0:
-            message = f"Step {step} is a multiple of resilience.exit_interval"
+        if settings.exit_interval and crosses(before, step, settings.exit_interval):
+            message = f"Step {step} reached a multiple of resilience.exit_interval"
             self.ending = Exit(outcome="interrupted", reason="exit_interval", message=message)
-        if self._autoresume and step % settings.adlr_autoresume_interval == 0:
+        if self._autoresume and crosses(before, step, settings.adlr_autoresume_interval):
             try:
                 if self._autoresume.termination_requested():
                     self.leaving = Exit(outcome="interrupted", reason="autoresume", message="AutoResume asked for it")
             except Exception:
                 logger.exception("The AutoResume hook failed. Training goes on")
 
-    def reason_to_leave(self) -> Exit | None:
+    def reason_to_leave(self, step_seconds: float | None = None) -> Exit | None:
+        """`step_seconds` is the time until it is asked again, where that is sooner than the next commit."""
         minutes = self._settings.exit_duration_in_mins
         if minutes and not self.leaving:
-            elapsed, step_seconds = time.time() - self._started, max(self._step_seconds, default=0.0)
-            if exits.out_of_time(elapsed, minutes * 60, step_seconds, self.save_seconds):
+            step_seconds = max(self._step_seconds, default=0.0) if step_seconds is None else step_seconds
+            if exits.out_of_time(time.time() - self._started, minutes * 60, step_seconds, self.save_seconds):
                 message = f"Another step and a save would not fit resilience.exit_duration_in_mins = {minutes:g}"
                 self.leaving = Exit(outcome="interrupted", reason="exit_duration", message=message)
         return self.leaving or self.signals.received

@@ -9,6 +9,7 @@ import titan_elastic
 from titan_elastic.config.errors import BadInput
 from titan_elastic.launch.job import plan_job
 from titan_elastic.launch.launcher import Launcher
+from titan_elastic.observe.report import write_report
 
 _RUN_DIR = Path("outputs/demo")
 _OUR_FOLDERS = {"job", "history", "logs", "outcome", "checkpoint", "stacks"}
@@ -35,4 +36,7 @@ def run_demo() -> int:
     arguments = ["--job.config_file", str(demo_config()), "--job.dump_folder", str(_RUN_DIR)]
     print("Two replicas train Llama 3 debugmodel on the CPU. Replica 1 will be killed in step 20.", flush=True)
     launcher = Launcher(plan_job(arguments, replicas=2, ranks=1, faults=["kill:1@20"], max_restarts=3))
-    return launcher.run() or launcher.verdict.code
+    code = launcher.run()
+    if (_RUN_DIR / "history").is_dir():
+        print(f"Report:   {write_report(_RUN_DIR)[0].absolute()}")
+    return code or launcher.verdict.code

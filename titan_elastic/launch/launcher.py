@@ -14,7 +14,7 @@ from rich.console import Console
 from titan_elastic.config import environment
 from titan_elastic.history import events
 from titan_elastic.history.failures import lifetime
-from titan_elastic.history.reader import HistoryTail
+from titan_elastic.history.reader import HistoryTail, segments
 from titan_elastic.history.verify import examine
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.folder import RunFolder
@@ -67,7 +67,7 @@ class Launcher:
         for number in {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *exit_signals(self._job.settings.resilience)}:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda number, _: self._signals.append(number))
-        tail = HistoryTail(self._run_dir, skip_existing=True)
+        tail = HistoryTail(self._run_dir, without=segments(self._run_dir))
         console.print(f"Run folder: {self._run_dir} (the replicas' own output is in logs/)", soft_wrap=True)
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="titan-elastic-")))
@@ -206,6 +206,8 @@ class Launcher:
         command += [f"--nproc-per-node={job.ranks}", f"--shutdown-timeout={self._grace}", "-m", "titan_elastic.train"]
         command += [*job.arguments, f"--fault_tolerance.replica_id={replica.id}"]
         command += [f"--resilience.shutdown_timeout_seconds={self._grace}"]
+        if port := job.settings.inspector.port:
+            command.append(f"--inspector.port={port + replica.id}")
         environ = self._environ | job.hardware[replica.id]
         environ |= {
             environment.RESTARTS: str(replica.restarts.total),

@@ -22,6 +22,7 @@ from titan_elastic.job.outcome import Report
 from titan_elastic.job.signals import die_with_parent
 from titan_elastic.policy.exits import Exit
 
+Trainer = Callable[[Beacon, Callable[[Report], None]], NoReturn]
 _DUMP = signal.SIGPROF  # Ends a process by default, and nothing else here uses it.
 _DUMP_SECONDS = 2.0
 _DYING_SECONDS = 60.0
@@ -51,10 +52,9 @@ class Ending(BaseModel):
 
 
 class Life:
-    def __init__(
-        self, trainer: Callable[[Beacon, Callable[[Report], None]], NoReturn], environ: dict[str, str], stacks: Path
-    ) -> None:
-        self._beacon = Beacon()
+    def __init__(self, trainer: Trainer, beacon: Beacon, environ: dict[str, str], stacks: Path) -> None:
+        self._beacon = beacon
+        beacon.write(Pulse())
         self._stacks = stacks
         self._reports, report_end = os.pipe()
         self._dumps, dump_end = os.pipe()

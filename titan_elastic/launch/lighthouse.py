@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
 
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
+from titan_elastic.job.door import reserve_port
 from titan_elastic.launch.child import Child
 from titan_elastic.replication.lighthouse import Lighthouse
 
@@ -34,10 +34,7 @@ class LocalLighthouse:
     """On loopback, at one address however often it is started."""
 
     def __init__(self, heartbeat_timeout_ms: int, log: Path) -> None:
-        # Held, though never listened on, so that no outgoing connection takes the port while the lighthouse is down.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
+        self._reservation = reserve_port("127.0.0.1")
         self.address = environment.join_address(*self._reservation.getsockname())
         self._command = [sys.executable, "-m", "titan_elastic.cli", "lighthouse", "--bind", self.address]
         self._command += ["--heartbeat-timeout-ms", str(heartbeat_timeout_ms)]

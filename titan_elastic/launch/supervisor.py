@@ -7,7 +7,6 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import NoReturn
 
 from titan_elastic.config import environment
 from titan_elastic.config.schema import Settings
@@ -18,19 +17,19 @@ from titan_elastic.job.beacon import Beacon, Pulse
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.outcome import Report
 from titan_elastic.job.signals import Signals
-from titan_elastic.launch.life import Ending, Life
+from titan_elastic.launch.life import Ending, Life, Trainer
 from titan_elastic.policy.deadlines import Stall
 from titan_elastic.policy.exits import Exit
 from titan_elastic.policy.restarts import Restarts
 
-Trainer = Callable[[Beacon, Callable[[Report], None]], NoReturn]
 _POLL_SECONDS = 0.05
 _LATE_IMPORT = "_TITAN_ELASTIC_LATE_IMPORT"
 _WORTH_A_RESTART = ("error", "killed", "crashed", "hung", "diverged")
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, history: HistoryWriter, signals: Signals) -> None:
+    def __init__(self, settings: Settings, history: HistoryWriter, signals: Signals, beacon: Beacon) -> None:
+        self._beacon = beacon
         self._settings = settings
         self._history = history
         self._signals = signals
@@ -60,7 +59,7 @@ class Supervisor:
         environ[environment.RESTARTS] = str(int(environment.number(environment.RESTARTS) or 0) + self._restarts.total)
         name = f"replica-{self._settings.fault_tolerance.replica_id}-rank-{self._rank}-{time.time():.0f}.txt"
         self._signals.holds_state = True
-        life = Life(trainer, environ, RunFolder(self._settings).path / "stacks" / name)
+        life = Life(trainer, self._beacon, environ, RunFolder(self._settings).path / "stacks" / name)
         try:
             overdue = self._watch(life)
             self._siblings.count("hung", int(overdue is not None))

@@ -5,7 +5,6 @@ import functools
 import gc
 import os
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -22,6 +21,7 @@ from titan_elastic.history.events import Event
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.background import brief
 from titan_elastic.job.beacon import Beacon
+from titan_elastic.job.door import reserve_port
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.outcome import OutcomeFile, Report, tell_launcher
@@ -29,6 +29,7 @@ from titan_elastic.job.process import Process
 from titan_elastic.job.signals import Signals, die_with_parent, exit_signals
 from titan_elastic.job.stops import Stops, allocation_start
 from titan_elastic.launch.preflight import preflight
+from titan_elastic.launch.watcher import Watcher, start_watcher
 from titan_elastic.observe.narration import narrate
 from titan_elastic.policy.exits import Exit, Stop, already_finished
 
@@ -57,8 +58,9 @@ def _complete_environment() -> None:
         # torchrun puts each worker in a session of its own. An orphan would keep its replica's id from a successor.
         die_with_parent(os.getppid(), signal.SIGKILL)
     if "RANK" not in os.environ:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
+        reservation = reserve_port("")
+        port = str(reservation.getsockname()[1])
+        reservation.detach()  # For the life of the process.
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, RANK="0", WORLD_SIZE="1")
     os.environ.setdefault("LOCAL_RANK", "0")
     os.environ.setdefault("RUST_LOG", "warn")  # torchft logs several lines for each quorum.
@@ -98,6 +100,7 @@ class Worker:
         self._lineage: str | None = None
         self._exiting = threading.Lock()
         self._stops: Stops | None = None
+        self._watcher: Watcher | None = None
         self._signals = Signals(exit_signals(settings.resilience), lambda why: self._exit(Report(why=why, abrupt=True)))
 
     def run(self, work: Callable[[], Report]) -> NoReturn:
@@ -118,12 +121,13 @@ class Worker:
         preflight(self._settings)
         if continues(self._settings) and (step := self._folder.finished_at()) is not None:
             raise Stop(already_finished(step), job_over=True)
-        resilience = self._settings.resilience
+        resilience, beacon = self._settings.resilience, Beacon()
+        self._watcher = start_watcher(self._settings, beacon)
         if not (resilience.enable_ft_package or resilience.inprocess_restart):
-            self._train(Beacon())
+            self._train(beacon)
         from titan_elastic.launch.supervisor import Supervisor
 
-        return Supervisor(self._settings, self._history, self._signals).run(_import_trainer, self._be_trainer)
+        return Supervisor(self._settings, self._history, self._signals, beacon).run(_import_trainer, self._be_trainer)
 
     def _be_trainer(self, beacon: Beacon, supervisor: Callable[[Report], None]) -> NoReturn:
         trainer = Worker(self._settings, self._warnings, self._started, supervisor)
@@ -163,6 +167,8 @@ class Worker:
                 self._say(why)
             if why.reason == "autoresume" and self._stops and self._rank == 0:
                 self._stops.request_resume()
+            if self._watcher:
+                self._watcher.stop()
         except Exception:
             traceback.print_exc()
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """An event as one line for a person."""
 
+from collections import deque
 from typing import NamedTuple
 
 from titan_elastic.history import events
@@ -18,6 +19,8 @@ _CALM = {
     events.REPLICA_HEALED: "Replica {replica} healed to step {step} from {donor}: {bytes:,} bytes in {seconds:.2f} s",
     events.QUORUM_WAITING: "Replica {replica}: {reason}",
     events.CHECKPOINT_SAVED: "Saved {path} in {seconds:.2f} s",
+    events.INSPECTOR_STARTED: "The inspector of replica {replica} is at {url}",
+    events.VALIDATION_FINISHED: "Validation loss at step {step}: {loss}",
     events.CHECKPOINT_LOADED: "Loaded {path}",
     events.CHECKPOINT_INTERVAL: (
         "Saving every {steps} steps: a save blocks for {save_seconds:.2f} s, a step takes {step_seconds:.2f} s, "
@@ -65,6 +68,29 @@ def narrate(event: Event) -> Line | None:
     except (KeyError, ValueError, TypeError):
         pass
     return None
+
+
+class News:
+    """Every member records the same join or drop, and gives the same warning."""
+
+    def __init__(self) -> None:
+        self._told: deque[tuple[str, ...]] = deque(maxlen=1000)
+
+    def is_new(self, event: Event) -> bool:
+        shared = (events.RUN_WARNING, events.GUARD_TRIPPED, events.REPLICA_DIVERGED, events.VALIDATION_FINISHED)
+        if "subject_incarnation" not in event and event["event"] not in shared:
+            return True
+        key = tuple(str(event.get(name)) for name in ("event", "subject_incarnation", "message", "step", "value"))
+        if new := key not in self._told:
+            self._told.append(key)
+        return new
+
+
+def duration(seconds: float) -> str:
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{round(seconds, 2):.3g} s"
 
 
 def describe_streams(streams: list[Event]) -> str:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from titan_elastic.history import events
 from titan_elastic.history.events import Event
-from titan_elastic.observe.narration import narrate
+from titan_elastic.observe.narration import News, narrate
 
 _PLAIN_SECONDS = 2.0
 
@@ -21,7 +21,7 @@ class Progress:
         self._began = time.time()
         self._shown_at = 0.0
         self._members: list[int] = []
-        self._told: set[tuple[object, ...]] = set()
+        self._news = News()
 
     def __enter__(self) -> "Progress":
         if self._console.is_terminal:
@@ -36,18 +36,8 @@ class Progress:
             return
         if event["event"] == events.STEP_COMMITTED:
             self._show_step(event)
-        elif event["event"] != events.DATA_READ and (line := narrate(event)) and self._is_news(event):
+        elif event["event"] != events.DATA_READ and (line := narrate(event)) and self._news.is_new(event):
             self._print(event, line.text, "yellow" if line.alarming else "")
-
-    def _is_news(self, event: Event) -> bool:
-        """Every member records the same join or drop, and gives the same warning."""
-        shared = (events.RUN_WARNING, events.GUARD_TRIPPED, events.REPLICA_DIVERGED)
-        if "subject_incarnation" not in event and event["event"] not in shared:
-            return True
-        key = tuple(str(event.get(name)) for name in ("event", "subject_incarnation", "message", "step", "value"))
-        news = key not in self._told
-        self._told.add(key)
-        return news
 
     def _show_step(self, event: Event) -> None:
         members = event["members"]

@@ -1,8 +1,8 @@
 """The last lines of a launch: what failed, what it cost, and the verdict."""
 
 from titan_elastic.history import events
-from titan_elastic.history.commits import Commit, Tree
-from titan_elastic.history.events import Event
+from titan_elastic.history.commits import Tree
+from titan_elastic.history.incidents import Incident, find_incidents
 from titan_elastic.history.verdict import Verdict
 from titan_elastic.observe.narration import describe_streams
 
@@ -21,9 +21,9 @@ def summarize(tree: Tree, verdict: Verdict, since: float) -> list[str]:
         digests = (last.digests or {}).values()
         if digests and all(len(d) == len(last.members) > 1 and len(set(d.values())) == 1 for d in digests):
             lines.append(f"State:    bit-identical in replicas {', '.join(map(str, last.members))} at step {last.step}")
-    incidents = _incidents(tree, since)
-    for event in incidents[:_MOST_INCIDENTS]:
-        lines += _describe(event, recent)
+    incidents = [i for i in find_incidents(tree) if i.time >= since and (i.injected or i.kind == "dropped")]
+    for incident in incidents[:_MOST_INCIDENTS]:
+        lines += _describe(incident)
     if len(incidents) > _MOST_INCIDENTS:
         lines.append(f"          and {len(incidents) - _MOST_INCIDENTS} more incidents")
     if recent:
@@ -35,28 +35,17 @@ def summarize(tree: Tree, verdict: Verdict, since: float) -> list[str]:
     return [*lines, f"Verify:   {verdict.word}{f' ({findings[0]})' if findings else ''}"]
 
 
-def _incidents(tree: Tree, since: float) -> list[Event]:
-    """The faults that were injected, and the drops that none of them explains."""
-    faults = [event for event in tree.named(events.FAULT_INJECTED) if event["time"] >= since]
-    drops = {e["subject_incarnation"]: e for e in tree.named(events.REPLICA_DROPPED) if e["time"] >= since}.values()
-    explained = {(fault.get("replica"), fault["step"] + offset) for fault in faults for offset in (-1, 0)}
-    return sorted([*faults, *(e for e in drops if (e["subject"], e["step"]) not in explained)], key=lambda e: e["time"])
-
-
-def _describe(event: Event, run: list[Commit]) -> list[str]:
-    victim = event.get("subject", event.get("replica"))
+def _describe(incident: Incident) -> list[str]:
+    victim = incident.replica
     who = "the lighthouse" if victim is None else f"replica {victim}"
-    what = f"{event['kind']} in step {event['step']}" if "kind" in event else f"dropped after step {event['step']}"
-    later = [commit for commit in run if commit.time > event["time"]]
-    if not later:
+    what = f"{incident.injected or 'dropped'} in step {incident.step}"
+    if incident.stall_seconds is None:
         return [f"Failed:   {who}, {what}; no step followed"]
-    cost = f"the next step committed {later[0].time - event['time']:.2f} s later"
-    away = next((index for index, commit in enumerate(later[:3]) if victim not in commit.members), None)
-    if away is not None and victim is not None:
-        back = next((commit for commit in later[away:] if victim in commit.members), None)
-        if back:
-            missed, seconds = back.step - later[away].step, back.time - event["time"]
-            cost += f"; replica {victim} missed {missed} steps and was back after {seconds:.1f} s"
-        else:
-            cost += f"; replica {victim} did not come back"
+    cost = f"the next step committed {incident.stall_seconds:.2f} s later"
+    if incident.away_seconds is not None:
+        cost += (
+            f"; replica {victim} missed {incident.missed_steps} steps and was back after {incident.away_seconds:.1f} s"
+        )
+    elif incident.kind in ("dropped", "left"):
+        cost += f"; replica {victim} did not come back"
     return [f"Failed:   {who}, {what}", f"Cost:     {cost}"]

@@ -23,12 +23,16 @@ class Saved(BaseModel, frozen=True):
     """What it took to write; 0 where that was not measured."""
     auto_steps: int = 0
     """The interval that its writer chose, for `checkpoint.interval = "auto"`."""
+    time: float = 0.0
+    """When it was written, or else loaded."""
 
 
 class Card(BaseModel, frozen=True):
     replica: int
     incarnation: str
     """Tells one process of a replica from the next."""
+    follows: str = ""
+    """The replica's last incarnation that was a member. It names the incident that this one's return ends."""
     job: str = ""
     secret: str = ""
     """A one-way mark of the secret."""
@@ -56,6 +60,8 @@ class Card(BaseModel, frozen=True):
     healed: bool = False
     """It healed since its last commit."""
 
+    ready: bool = False
+    """It has a finished leg of inner steps, and only lacks the sync."""
     impatient: bool = False
     """It has waited long enough for the whole group."""
     audited: str | None = None

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from titan_elastic.config.schema import Guards, Resilience
+from titan_elastic.config.schema import Guards, Resilience, Settings
 
 Action = Literal["apply", "skip", "rollback", "abort"]
 _GRAVITY = ["warn", "skip", "rollback", "abort"]
@@ -88,11 +88,27 @@ def threshold(window: Sequence[float], settings: Guards) -> float | None:
     return max(mean + settings.threshold_sigmas * deviation, _LEAST_FACTOR * mean)
 
 
-def judge(step: int, measures: Sequence[Measure], memory: Memory, checks: Resilience, settings: Guards) -> Verdict:
+def judge_outer(
+    step: int, measures: Sequence[Measure], reported: Sequence[Trip], memory: Memory, settings: Settings
+) -> Verdict:
+    """Outer steps are few and a skip costs a leg, so only what is several times the largest seen is an outlier."""
+    wide = settings.guards.model_copy(update={"warmup_steps": settings.guards.window_steps + 1})
+    return judge(step, measures, memory, settings.resilience, wide, reported)
+
+
+def judge(
+    step: int,
+    measures: Sequence[Measure],
+    memory: Memory,
+    checks: Resilience,
+    settings: Guards,
+    reported: Sequence[Trip] = (),
+) -> Verdict:
+    """`reported` are the trips in members' inner steps that the whole job has to act on."""
     if (shares := max(measure.shares for measure in measures)) != memory.shares:
         memory = memory.model_copy(update={"grad_norms": (), "shares": shares})
-    trips = _trips(measures, memory, checks, settings)
-    outliers_only = bool(trips) and all(trip.reason != "nan" for trip in trips)
+    trips = [*_trips(measures, memory, checks, settings), *reported]
+    outliers_only = bool(trips) and not reported and all(trip.reason != "nan" for trip in trips)
     reason = ""
     if outliers_only and memory.outliers_in_a_row >= min(settings.shift_steps, settings.max_skips_in_a_row):
         reason = "the level has shifted, so the window starts again"

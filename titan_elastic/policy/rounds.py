@@ -111,6 +111,9 @@ def _proceed(cards: Sequence[Card], holders: tuple[Card, ...], quorum: str, rule
     ending = next((card.ending for card in holders if card.ending), None)
     if ending or not staying:
         return _finish(base, ending, rules)
+    # Finished legs are committed first. Whoever joined in would keep them waiting for a whole leg more.
+    if len(ready := tuple(card for card in staying if card.ready)) >= rules.min_members:
+        return replace(base, action="train", holders=_able_to_reduce(ready, rules))
     if writer := _periodic_writer(staying, saved, rules, in_flight=any(card.saving for card in holders)):
         return replace(base, action="save", busy=(writer,))
 

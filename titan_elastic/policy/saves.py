@@ -3,12 +3,14 @@
 import math
 from typing import Literal
 
+from titan_elastic.policy.legs import crosses
+
 
 def is_due(step: int, saved: int, interval: int | Literal["auto"], auto_steps: int) -> bool:
     """Measured from the last whole checkpoint, so that a save that failed or lost its writer stays due."""
     if interval == "auto":
         return step - saved >= max(auto_steps, 1)
-    return step // interval > saved // interval
+    return crosses(saved, step, interval)
 
 
 def seconds_before_exit(save_seconds: float, async_mode: str) -> float:

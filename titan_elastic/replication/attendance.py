@@ -4,6 +4,7 @@ import hmac
 import math
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from titan_elastic.config.resolve import group_size, rolls_back
@@ -50,7 +51,7 @@ class Attendance:
         transport = StreamTransport(process.door, peers.timeout, lambda: bool(process.stops.signals.received))
         self._healer = Healer(process, state, ranks, peers, transport)
         self._meeting = Meeting(process, ranks, peers, transport)
-        self._membership = Membership(process.history) if ranks.leads else None
+        self._membership = Membership(process) if ranks.leads else None
         self._rules = Rules(
             group_size=group_size(settings),
             min_members=settings.fault_tolerance.min_replica_size if settings.fault_tolerance.enable else 1,
@@ -61,6 +62,7 @@ class Attendance:
             Card(
                 replica=process.replica,
                 incarnation=process.incarnation,
+                follows=process.folder.last_member(),
                 job=process.job,
                 secret=hmac.digest(process.door.secret, b"card", "sha256").hex()[:8],
                 settings=fingerprint(sorted(process.shared_settings.items())),
@@ -72,6 +74,8 @@ class Attendance:
         self.digest: str | None = None
         """Of the whole replica, where one was taken since its state last changed."""
         self.healed = False
+        self.ready_at: Progress | None = None
+        """The state from which this replica has trained a whole leg."""
         self._settled = False
         self._audited: str | None = None
         self._seniority = 0
@@ -84,6 +88,21 @@ class Attendance:
 
     def next_step(self) -> Plan:
         """Returns a plan in which this replica trains. Raises Stop."""
+        try:
+            return self._next_step()
+        except Stop as stop:
+            saves_state = stop.why.outcome == "interrupted" or (stop.why == FINISHED and self._rules.save_last)
+            if self._keeper and saves_state and self._settled and self._state.progress.step:
+                self._meeting.close()
+                with self._process.monitor.section("checkpoint"):
+                    self._keeper.save_own(final=True)
+            raise
+
+    def say_farewell(self, members: Sequence[Card]) -> None:
+        if self._membership and (why := self._process.stops.leaving):
+            self._membership.say_farewell(self.me, members, why.reason)
+
+    def _next_step(self) -> Plan:
         rejections = self._rejection.count(self._state.progress)
         try:
             if rejections < 2:
@@ -149,6 +168,9 @@ class Attendance:
         if plan.action == "wait":
             meeting.pause(plan.reason, has_deadline=not plan.starting)
             return
+        if self._keeper and plan.action == "save" and not plan.drain_only and me in plan.holders:
+            with self._process.monitor.section("checkpoint"):
+                self._keeper.save_own(final=False)
         if me in plan.busy or me in plan.donors.values():
             with self._process.monitor.section("heal" if plan.action == "heal" else "checkpoint"):
                 if plan.action == "audit":
@@ -163,6 +185,7 @@ class Attendance:
         began = time.monotonic()
         if others := [card for card in plan.busy if card != me]:
             meeting.wait_for(others, timeout, interruptible=heals)
+        self._healer.record_offer()
         # An audit that comes back at once may have found only a reason to wait. A long one loaded a checkpoint.
         if plan.action != "audit" or time.monotonic() > began + _LONG_AUDIT_SECONDS:
             meeting.made_progress()
@@ -179,14 +202,17 @@ class Attendance:
             assert self._keeper
             if roll_back(self._process, self._state, self._keeper, plan.reason):
                 self.digest = None
+                self._keeper.restore_own()
                 self._settle()
         elif self.me not in plan.busy:
-            self._healer.offer()
+            self._healer.offer(next(card for card in plan.busy if plan.donors[card.incarnation] == self.me))
         elif self._healer.heal(donor := plan.donors[self.me.incarnation]):
             # The transfer has a checksum, so what arrived is what the donor examined.
             self.healed, self.digest = True, donor.digest
             self._process.stops.ending = None
             self._learn_of(plan.saved, replace=True)
+            if self._keeper:
+                self._keeper.restore_own()
             self._settle()
 
     def _audit(self, quorum: str, present: list[Card]) -> None:
@@ -197,6 +223,8 @@ class Attendance:
             return
         if self._state.progress != before:
             self.digest = None
+            if self._keeper:
+                self._keeper.restore_own()
             self._meeting.made_progress()
         self._audited = quorum
         self._settle()
@@ -289,6 +317,7 @@ class Attendance:
             "digest": self.digest,
             "settled": self._settled,
             "healed": self.healed,
+            "ready": self.ready_at is progress,
             "impatient": now >= self._arrived + self._settings.fault_tolerance.start_timeout_seconds,
             "audited": self._audited,
             "group": self._peers.group,

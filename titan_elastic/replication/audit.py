@@ -6,6 +6,7 @@ torchft takes the highest step in the quorum for the truth, however low that is.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.job.process import Process
 from titan_elastic.job.roster import Entry
@@ -35,12 +36,12 @@ def audit(
             f"waiting for replica {live.replica} at {live.door}, which holds step {live.step} and is not in this quorum"
         )
     restored = Restored()
-    if keeper and (not settled or any(_far_ahead(entry, own) for entry in ahead)):
+    if keeper and (not settled or any(_far_ahead(entry, own, process) for entry in ahead)):
         restored = keeper.restore(settled=settled, newest_era=max((entry.era for entry in ahead), default=0))
     if process.roster:
         lost = max([restored.passed_over, *(entry.step for entry in ahead)])
         if lost > (step := state.progress.step):
-            orphan = settled and lost == own.step + 1
+            orphan = settled and lost <= own.step + stride(process.settings)
             cause = "rewind" if restored.rewound else "orphan" if orphan else "failure"
             process.history.emit(events.RUN_ROLLED_BACK, step=step, from_step=lost, steps=lost - step, cause=cause)
         process.roster.record(state.progress.era, step)
@@ -82,9 +83,9 @@ def roll_back(process: Process, state: State, keeper: Keeper, cause: str) -> boo
     return True
 
 
-def _far_ahead(entry: Entry, own: Progress) -> bool:
+def _far_ahead(entry: Entry, own: Progress, process: Process) -> bool:
     """One step ahead is a replica that committed what the others rejected. Doing that step again beats any wait."""
-    return (entry.era, entry.step) > (own.era, own.step + 1)
+    return (entry.era, entry.step) > (own.era, own.step + stride(process.settings))
 
 
 def _look(process: Process, own: Progress, present: Sequence[Card], settled: bool) -> _Findings:
@@ -99,5 +100,5 @@ def _look(process: Process, own: Progress, present: Sequence[Card], settled: boo
             ahead.append(entry)
         elif entry.replica in incarnations:
             roster.strike(entry)
-    worth_a_wait = (entry for entry in ahead if not settled or _far_ahead(entry, own))
+    worth_a_wait = (entry for entry in ahead if not settled or _far_ahead(entry, own, process))
     return _Findings(process.folder.finished_at(), ahead, next(filter(roster.is_live, worth_a_wait), None))

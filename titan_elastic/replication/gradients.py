@@ -6,7 +6,7 @@ import torch
 
 from titan_elastic.replication.peers import PeerFailure, Peers
 
-_BUCKET_ELEMENTS = 16 << 20
+BUCKET_ELEMENTS = 16 << 20
 
 
 class GradientMean:
@@ -44,7 +44,7 @@ class GradientMean:
                 part.copy_(gradient).mul_(weight)
         try:
             # The deadline is for each bucket, so that it need not grow with the model.
-            for bucket in self._buffer[:size].split(_BUCKET_ELEMENTS):
+            for bucket in self._buffer[:size].split(BUCKET_ELEMENTS):
                 self._peers.add_up(bucket)
         except PeerFailure:
             self._buffer = None
@@ -66,6 +66,6 @@ def _buckets(gradients: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tenso
     start = size = 0
     for end, gradient in enumerate(gradients, 1):
         size += gradient.numel()
-        if size >= _BUCKET_ELEMENTS or end == len(gradients):
+        if size >= BUCKET_ELEMENTS or end == len(gradients):
             yield gradients[start:end]
             start, size = end, 0

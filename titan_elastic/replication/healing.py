@@ -27,15 +27,25 @@ class Healer:
         self._timeout = timedelta(seconds=process.settings.fault_tolerance.heal_timeout_seconds)
         self._failures = 0
         self._rest_until = 0.0
+        self._offered: tuple[Card, float] | None = None
 
     @property
     def resting(self) -> bool:
         return time.monotonic() < self._rest_until
 
-    def offer(self) -> None:
+    def offer(self, receiver: Card) -> None:
         """At a step boundary, where the parameters are sharded and nothing changes them."""
         state = {"tensors": self._state.tensors(), "record": self._state.record()}
         self._transport.send_checkpoint([], self._state.progress.step, state, self._timeout)
+        self._offered = (receiver, time.monotonic())
+
+    def record_offer(self) -> None:
+        """Once the receiver is done, for better or worse."""
+        offered, self._offered = self._offered, None
+        if offered and self._ranks.leads:
+            card, seconds = offered[0], round(time.monotonic() - offered[1], 4)
+            fields = {"subject": card.replica, "subject_incarnation": card.incarnation, "follows": card.follows}
+            self._process.history.emit(events.HEAL_SERVED, **fields, seconds=seconds)
 
     def withdraw(self) -> None:
         self._transport.disallow_checkpoint()

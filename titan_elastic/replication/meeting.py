@@ -96,7 +96,9 @@ class Meeting:
         if someone_goes and self._client:
             self._coast_until = time.monotonic() + 1.25 * self._client.heartbeat_timeout + _TICK_SECONDS
         coast = someone_goes or all(card.coasting for card in plan.holders)
-        coast = coast and plan.action in ("train", "digest", "save")
+        # A leg of inner steps outlasts the heartbeat, and a newcomer would have to wait for one more.
+        trains_briefly = plan.action == "train" and not self._settings.semi_sync_method
+        coast = coast and (trains_briefly or plan.action in ("digest", "save"))
         self._coast_with = tuple(card.incarnation for card in plan.holders) if coast else ()
 
     def pause(self, reason: str, *, has_deadline: bool = True) -> None:
@@ -178,6 +180,14 @@ class Meeting:
 
     def _overdue(self, reason: str) -> Exit | None:
         if time.monotonic() < self._waiting_since + (limit := self._settings.quorum_timeout_seconds):
+            return None
+        # Members that take inner steps come to the lighthouse only after their leg, however long that is.
+        if (
+            self._settings.semi_sync_method
+            and (roster := self._process.roster)
+            and (idle := roster.least_idle()) < limit
+        ):
+            self._waiting_since = time.monotonic() - idle
             return None
         message = f"No step was possible for fault_tolerance.quorum_timeout_seconds = {limit:g}: {reason}"
         return Exit(outcome="failed", reason="no_quorum", message=message)

@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions
+from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions, AllToAllOptions
 
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.door import hang_up, knock, send_json
@@ -116,7 +116,8 @@ class Peers:
         while True:
             size = self._note_bytes
             padded = bytearray((struct.pack("!I", len(data)) + data).ljust(size, b" ")[:size])
-            notes = self._gather(torch.frombuffer(padded, dtype=torch.uint8))
+            gathered = self.gather(torch.frombuffer(padded, dtype=torch.uint8).to(self.device))
+            notes = [note.cpu().numpy().tobytes() for note in gathered]
             lengths = [struct.unpack("!I", bytes(note[:4]))[0] for note in notes]
             if max(lengths) + 4 <= size:
                 return [json.loads(note[4 : 4 + length]) for note, length in zip(notes, lengths, strict=True)]
@@ -124,9 +125,18 @@ class Peers:
 
     def add_up(self, tensor: torch.Tensor) -> None:
         """In place. All members get the same bits."""
-        group, options = self._process_group, AllreduceOptions()
-        options.timeout = timedelta(seconds=self.timeout + 1)
-        self._await(lambda: group.allreduce([tensor], options).wait(), "the reduction", self.timeout, _COLLECTIVE)
+        self._collective("allreduce", AllreduceOptions(), "the reduction", [tensor])
+
+    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        tensors = [torch.empty_like(tensor) for _ in self.members]
+        self._collective("allgather", AllgatherOptions(), "the members", [tensors], [tensor])
+        return tensors
+
+    def deal_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sends row N to member N, and gives a row from each."""
+        rows = torch.empty_like(tensor)
+        self._collective("alltoall_base", AllToAllOptions(), "the reduction", rows, tensor, [], [])
+        return rows
 
     def give_up(self) -> None:
         with self._lock:
@@ -142,15 +152,10 @@ class Peers:
             in_background(self._process_group.abort, "peers-abort")
         self.group, self.members, self._process_group, self._tethers = None, (), None, {}
 
-    def _gather(self, tensor: torch.Tensor) -> list[bytes]:
-        group, options = self._process_group, AllgatherOptions()
+    def _collective(self, name: str, options: Any, what: str, *arguments: Any) -> None:
+        call = getattr(self._process_group, name)
         options.timeout = timedelta(seconds=self.timeout + 1)
-        tensor = tensor.to(self.device)
-        notes = [torch.empty_like(tensor) for _ in self.members]
-        self._await(
-            lambda: group.allgather([notes], [tensor], options).wait(), "the members", self.timeout, _COLLECTIVE
-        )
-        return [note.cpu().numpy().tobytes() for note in notes]
+        self._await(lambda: call(*arguments, options).wait(), what, self.timeout, _COLLECTIVE)
 
     def _await(self, call: Callable[[], object], what: str, timeout: float, setting: str) -> None:
         def to_completion() -> None:

@@ -10,8 +10,9 @@ from pydantic import TypeAdapter
 from titan_elastic.history import events
 from titan_elastic.job.process import Process
 from titan_elastic.policy import guards
-from titan_elastic.policy.cards import fingerprint
+from titan_elastic.policy.cards import Card, fingerprint
 from titan_elastic.policy.exits import Exit
+from titan_elastic.policy.legs import crosses, next_leg
 from titan_elastic.policy.rounds import Plan
 from titan_elastic.replication.attendance import Attendance
 from titan_elastic.replication.gradients import GradientMean
@@ -29,6 +30,8 @@ class Contribution(NamedTuple):
     """This rank's part of the replica's mean loss."""
     measure: guards.Measure
     extra: Any = None
+    trip: guards.Trip | None = None
+    """Of an inner step, where the whole job has to act on it."""
 
 
 class Reduced(NamedTuple):
@@ -63,20 +66,26 @@ class Replica:
         self._ranks = ranks
         self._peers = Peers(process, ranks, device)
         self._mean = GradientMean(self._peers, keep=process.settings.fault_tolerance.keep_gradients)
+        self._keeps = self._mean.keep
         self._attendance = Attendance(process, state, keeper, ranks, self._peers)
         self._plan: Plan | None = None
-        self._began = 0.0
+        self._keeper = keeper
+        self._began = self._reduced_at = self._told_saved_at = 0.0
+        self._phases = {"wait": 0.0}
+        self._computing = False
 
     @property
-    def incarnation(self) -> str:
-        return self._attendance.me.incarnation
+    def me(self) -> Card:
+        return self._attendance.me
 
     def members(self) -> list[int]:
         """Blocks until this replica is a member of the next step, healing or saving on the way. Raises Stop."""
         if self._plan is None:
+            asked = time.monotonic()
             with self._process.monitor.section("other"):
                 self._plan = self._attendance.next_step()
-            self._began = time.monotonic()
+            self._began, self._computing = time.monotonic(), True
+            self._phases["wait"] += self._began - asked
         return [card.replica for card in self._plan.holders]
 
     def reduce(self, contribution: Contribution, still_fits: Callable[[list[int]], bool]) -> Reduced:
@@ -84,23 +93,47 @@ class Replica:
 
         After a failure the same gradients are reduced again with the new members, if `still_fits` those.
         """
-        progress = self._state.progress
-        while not (reduced := self._attempt(contribution)):
+        progress, began = self._state.progress, time.monotonic()
+        if self._computing:
+            self._phases["compute"] = began - self._began
+        while not (reduced := self._plan and self._attempt(contribution)):
             self._plan = None
             members = self.members()
-            if self._state.progress is not progress or not self._mean.keep or not still_fits(members):
+            if self._state.progress is not progress or not self._keeps or not still_fits(members):
                 raise StepAgain
-        for trip in reduced.verdict.trips:
-            self._record_trip(trip, reduced.verdict)
+            began = self._began
+        self._computing, self._reduced_at = False, time.monotonic()
+        self._phases["reduce"] = self._reduced_at - began
+        reported = [each.trip for each in reduced.contributions]
+        trips = [trip for trip in reduced.verdict.trips if trip not in reported]
+        self.record_trips(self._next_step(), reduced.verdict._replace(trips=trips))
         return reduced
+
+    def record_trips(self, step: int, verdict: guards.Verdict) -> None:
+        for trip in verdict.trips:
+            self._process.history.emit(
+                events.GUARD_TRIPPED,
+                step=step,
+                reason=trip.reason,
+                action="warn" if trip.action == "warn" else verdict.action,
+                subject=trip.replica,
+                subject_rank=trip.origin.rank,
+                host=trip.origin.host,
+                device=trip.origin.device,
+                batches=trip.origin.batches,
+                quantity=trip.quantity,
+                value=trip.value,
+                threshold=trip.threshold,
+                message=verdict.reason,
+            )
 
     def abstain(self) -> None:
         """Tells the members, who expect gradients, that the step is off."""
         self._attempt(None)
         self._plan = None
 
-    def heal_or_roll_back(self) -> bool:
-        """After a non-finite result that came twice: true if the cause is this replica's state, and not its batch."""
+    def abstain_if_unsound(self) -> bool:
+        """True if this replica's state is not finite. The next round then heals it, or rolls the job back."""
         if self._attendance.take_digest() is not None:
             return False
         self.abstain()
@@ -121,8 +154,9 @@ class Replica:
         if verdict.action == "abort":
             trip = verdict.trips[-1]
             message = (
-                f"Guard {trip.reason} stopped the job at step {before.step + 1}: {verdict.reason}. {trip.quantity} was "
-                f"{trip.value:.4g} in replica {trip.replica}, rank {trip.origin.rank}. A relaunch would meet the same"
+                f"Guard {trip.reason} stopped the job at step {self._next_step()}: {verdict.reason}. "
+                f"{trip.quantity} was {trip.value:.4g} in replica {trip.replica}, rank {trip.origin.rank}. "
+                "A relaunch would meet the same"
             )
             self._process.stops.ending = Exit(outcome="fatal", reason="guard", message=message)
 
@@ -130,7 +164,7 @@ class Replica:
         """After the optimizer has run."""
         plan, process, before = self._plan, self._process, self._state.progress
         assert plan
-        step, settings = before.step + 1, process.settings
+        step, settings = self._next_step(), process.settings
         self._state.progress = progress = before.model_copy(
             update={
                 "step": step,
@@ -143,7 +177,7 @@ class Replica:
             }
         )
         digest_step = (
-            step % settings.fault_tolerance.digest_interval == 0
+            crosses(before.step, step, settings.fault_tolerance.digest_interval)
             or step == settings.training.steps
             or any(card.healed for card in plan.holders)
         )
@@ -154,7 +188,10 @@ class Replica:
         if digest_step:
             fields["digest"] = self._attendance.take_digest() or "non-finite"
         seconds = time.monotonic() - self._began
-        if self._ranks.leads or digest_step or step % settings.history.rank_interval == 0:
+        phases, self._phases = self._phases | {"apply": time.monotonic() - self._reduced_at}, {"wait": 0.0}
+        if self._keeper and self._keeper.saved.time != self._told_saved_at:
+            self._told_saved_at = fields["saved_at"] = self._keeper.saved.time
+        if self._ranks.leads or digest_step or crosses(before.step, step, settings.history.rank_interval):
             process.history.emit(
                 events.STEP_COMMITTED,
                 members=[card.replica for card in plan.holders],
@@ -164,13 +201,18 @@ class Replica:
                 lineage=progress.lineage,
                 parent=before.lineage,
                 seconds=round(seconds, 4),
+                phases={name: round(spent, 4) for name, spent in phases.items()},
                 **fields,
             )
         process.monitor.committed(step)
-        process.stops.after_step(step, seconds)
+        process.stops.after_step(before.step, step, seconds)
 
     def close(self) -> None:
         self._attendance.close()
+
+    def _next_step(self) -> int:
+        step, settings = self._state.progress.step, self._process.settings
+        return next_leg(step, settings).last if settings.fault_tolerance.semi_sync_method else step + 1
 
     def _round_id(self) -> list[tuple[str, int]]:
         assert self._plan
@@ -182,9 +224,7 @@ class Replica:
         alone = len(plan.holders) == 1
         reduced, problem = None, None
         try:
-            reduced = self._judge([contribution] if alone else self._swap(plan, contribution))
-            if contribution and reduced and reduced.verdict.action == "apply" and not alone:
-                self._mean.reduce(self._state.gradients(), contribution.tokens / max(reduced.tokens, 1))
+            reduced = self._exchange(plan, contribution)
         except PeerFailure as failure:
             peers.give_up()
             problem = (str(failure), failure.unreachable)
@@ -195,8 +235,20 @@ class Replica:
             self._reject(*problem)
             return None
         if reduced and reduced.verdict.action == "apply" and not alone:
-            self._mean.hand_back(self._state.gradients())
+            self._accept()
         return reduced
+
+    def _exchange(self, plan: Plan, contribution: Contribution | None) -> Reduced | None:
+        """None where a member abstains. Raises PeerFailure."""
+        if len(plan.holders) == 1:
+            return self._judge([contribution])
+        reduced = self._judge(self._swap(plan, contribution))
+        if contribution and reduced and reduced.verdict.action == "apply":
+            self._mean.reduce(self._state.gradients(), contribution.tokens / max(reduced.tokens, 1))
+        return reduced
+
+    def _accept(self) -> None:
+        self._mean.hand_back(self._state.gradients())
 
     def _swap(self, plan: Plan, contribution: Contribution | None) -> list[Contribution | None]:
         self._peers.connect(plan.holders, self._attendance.me)
@@ -208,35 +260,18 @@ class Replica:
 
     def _judge(self, notes: list[Contribution | None]) -> Reduced | None:
         given = [note for note in notes if note]
-        if len(given) < len(notes):
-            return None
+        return Reduced(self._verdict(given), given) if len(given) == len(notes) else None
+
+    def _verdict(self, given: list[Contribution]) -> guards.Verdict:
         progress, settings = self._state.progress, self._process.settings
         measures = [note.measure for note in given]
-        verdict = guards.judge(progress.step + 1, measures, progress.guards, settings.resilience, settings.guards)
-        return Reduced(verdict, given)
-
-    def _record_trip(self, trip: guards.Trip, verdict: guards.Verdict) -> None:
-        self._process.history.emit(
-            events.GUARD_TRIPPED,
-            step=self._state.progress.step + 1,
-            reason=trip.reason,
-            action="warn" if trip.action == "warn" else verdict.action,
-            subject=trip.replica,
-            subject_rank=trip.origin.rank,
-            host=trip.origin.host,
-            device=trip.origin.device,
-            batches=trip.origin.batches,
-            quantity=trip.quantity,
-            value=trip.value,
-            threshold=trip.threshold,
-            message=verdict.reason,
-        )
+        return guards.judge(progress.step + 1, measures, progress.guards, settings.resilience, settings.guards)
 
     def _reject(self, reason: str, unreachable: int | None) -> None:
         progress = self._state.progress
         self._process.history.emit(
             events.STEP_REJECTED,
-            step=progress.step + 1,
+            step=self._next_step(),
             reason=reason,
             parent=progress.lineage,
             total_tokens=progress.tokens,

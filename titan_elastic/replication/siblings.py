@@ -8,6 +8,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from titan_elastic.job.door import reserve_port
+
 
 def fork_is_safe() -> bool:
     """CUDA cannot be used in the child of a process that initialised the driver, which an import might have done."""
@@ -26,6 +28,7 @@ class Siblings:
     def __init__(self, timeout: float) -> None:
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._life = 0
+        self._reservation: socket.socket | None = None
         self._store: dist.Store = dist.HashStore()
         if self._size > 1:
             # Not libuv: its server thread does not get on with a fork.
@@ -38,8 +41,10 @@ class Siblings:
         """The environment in which this life's trainers find one another, with nothing left from the last."""
         self._life += 1
         if self._rank == 0:
-            with socket.create_server(("", 0)) as probe:
-                self._store.set(self._key("port"), str(probe.getsockname()[1]))
+            former, self._reservation = self._reservation, reserve_port("")
+            self._store.set(self._key("port"), str(self._reservation.getsockname()[1]))
+            if former:
+                former.close()
         port = self._store.get(self._key("port")).decode()
         return {"MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": "False"}
 

@@ -77,6 +77,12 @@ class Keeper(Protocol):
 
     def drain(self) -> None: ...
 
+    def save_own(self, *, final: bool) -> None:
+        """The state that only this replica has, if there is such. `final`: block until it is whole."""
+
+    def restore_own(self) -> None:
+        """After a heal or a load: what `save_own` kept of that same step, if anything."""
+
     def restore(self, *, settled: bool, newest_era: int) -> Restored:
         """Loads the best checkpoint; for a `settled` replica, only one that is ahead of it."""
 
@@ -87,6 +93,11 @@ class Keeper(Protocol):
 def as_bytes(tensor: torch.Tensor) -> memoryview:
     """The tensor's own memory, where that is contiguous and on the host; else a copy."""
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    # A sum is the cheapest test. It may also overflow, which only the exact test tells apart.
+    return all(bool(t.sum().isfinite()) or bool(t.isfinite().all()) for t in tensors if t.is_floating_point())
 
 
 def digest_of(tensors: Iterable[tuple[str, torch.Tensor]], *scalars: object) -> str:

@@ -20,14 +20,22 @@ from titan_elastic.storage.shelf import Checkpoint, Rewind, Shelf, checkpoint_lo
 from titan_elastic.storage.store import Store
 from titan_elastic.titan import dcp
 from titan_elastic.titan.saver import Saver, stored_name
-from titan_elastic.titan.state import EMA, RANDOM, TrainingState
+from titan_elastic.titan.state import EMA, OUTER, RANDOM, TrainingState
 
 T = TypeVar("T")
 
 
 class Checkpoints(Saver):
-    def __init__(self, process: Process, state: TrainingState, ranks: Ranks) -> None:
-        super().__init__(process, state, ranks, Shelf(checkpoint_location(process.settings)))
+    _impatient_for = "checkpoint.initial_load_path"
+
+    def __init__(self, process: Process, state: TrainingState, ranks: Ranks, location: str = "") -> None:
+        super().__init__(process, state, ranks, Shelf(location or checkpoint_location(process.settings)))
+
+    def save_own(self, *, final: bool) -> None:
+        """In synchronous training no replica has state of its own."""
+
+    def restore_own(self) -> None:
+        pass
 
     def restore(self, *, settled: bool, newest_era: int) -> Restored:
         self.drain()
@@ -90,15 +98,15 @@ class Checkpoints(Saver):
         return chosen
 
     def _load_first(self, candidates: list[Checkpoint], era: int, *, required: bool) -> bool:
-        problems = []
+        problems, began = [], time.monotonic()
         for step, _, manifest, problem in candidates:
             if manifest and manifest.model_only:
                 problems.append(f"{folder_of(step)}: it holds only the model (checkpoint.last_save_model_only)")
                 continue
             if manifest and not (problem := self._damage(self._shelf.store, folder_of(step), manifest)):
                 self._load(self._shelf.store, folder_of(step), manifest, era)
-                self.learn_of(Saved(step=step), replace=True)
-                self._loaded(self._shelf.url(step), fallback=bool(problems))
+                self.learn_of(Saved(step=step, time=time.time()), replace=True)
+                self._loaded(self._shelf.url(step), began, fallback=bool(problems))
                 return True
             problems.append(f"{folder_of(step)}: {problem}")
             if self._ranks.leads:
@@ -112,7 +120,7 @@ class Checkpoints(Saver):
         return False
 
     def _start_afresh(self, era: int) -> None:
-        state = self._state
+        state, began = self._state, time.monotonic()
         state.progress = state.progress.model_copy(update={"era": era})
         if not (path := self._settings.initial_load_path):
             return
@@ -136,12 +144,14 @@ class Checkpoints(Saver):
             self._load(store, "", manifest, era)
         else:
             raise BadInput(f"Only the model can be taken from {path}. Set checkpoint.initial_load_model_only = true")
-        self._loaded(path, initial=True)
+        self._loaded(path, began, initial=True)
 
-    def _damage(self, store: Store, folder: str, manifest: Manifest) -> str:
+    def _damage(self, store: Store, folder: str, manifest: Manifest, *, patient: bool = True) -> str:
         """The ranks share the reading."""
         mine = sorted(manifest.files.items())[self._ranks.rank :: self._ranks.size]
-        problems = self._on_all(lambda: [damage(store, os.path.join(folder, name), part) for name, part in mine])
+        problems = self._on_all(
+            lambda: [damage(store, os.path.join(folder, name), part) for name, part in mine], patient=patient
+        )
         return self._ranks.first(next(filter(None, problems), None)) or ""
 
     def _load(self, store: Store, folder: str, manifest: Manifest, era: int) -> None:
@@ -154,9 +164,9 @@ class Checkpoints(Saver):
         state.load_record(record)
 
     def _read(self, store: Store, folder: str, tensors: dict[str, Any], *, patient: bool = True) -> list[str]:
-        """Gives the names that the checkpoint lacks: an average or a device may be new, a weight may not."""
+        """Gives the names that the checkpoint lacks: an average, a method or a device may be new, a weight may not."""
         shapes = self._on_all(lambda: dcp.shapes(store, folder), patient=patient)
-        absent = [name for name in tensors if name not in shapes and name.startswith((EMA, RANDOM))]
+        absent = [name for name in tensors if name not in shapes and name.startswith((EMA, OUTER, RANDOM))]
         tensors = {name: tensor for name, tensor in tensors.items() if name not in absent}
         misfit = next((name for name, tensor in tensors.items() if shapes.get(name) != tuple(tensor.shape)), None)
         problem = misfit and f"{misfit} is {shapes.get(misfit, 'absent')} there and {tuple(tensors[misfit].shape)} here"
@@ -165,7 +175,7 @@ class Checkpoints(Saver):
         self._on_all(lambda: dcp.read(dict(tensors), store, folder, self._writers), patient=patient)
         return absent
 
-    def _loaded(self, path: str, **fields: Any) -> None:
+    def _loaded(self, path: str, began: float, **fields: Any) -> None:
         progress = self._state.progress
         self._process.history.emit(
             events.CHECKPOINT_LOADED,
@@ -174,6 +184,7 @@ class Checkpoints(Saver):
             lineage=progress.lineage,
             digest=fingerprint(self._ranks.gather(self._state.digest())),
             layout=self._process.layout,
+            seconds=round(time.monotonic() - began, 4),
             **fields,
         )
 
@@ -206,7 +217,7 @@ class Checkpoints(Saver):
             if isinstance(problem, BadInput):
                 raise problem
             if not patient:
-                raise BadInput(f"checkpoint.initial_load_path is no whole checkpoint: {problem}")
+                raise BadInput(f"{self._impatient_for} is no whole checkpoint: {problem}")
             if self._ranks.broadcast(time.monotonic() >= deadline):
                 message = f"The checkpoints stayed out of reach for checkpoint.retry_timeout_seconds: {problem}"
                 raise Stop(Exit(outcome="failed", reason="storage_unavailable", message=message))

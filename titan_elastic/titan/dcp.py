@@ -142,6 +142,22 @@ def read(tensors: dict[str, Any], store: Store, folder: str, ranks: Ranks) -> No
         dcp.load(tensors, storage_reader=_reader(store, folder), process_group=ranks.group, no_dist=ranks.size == 1)
 
 
+def _on_host(tensor: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Zeros for this rank's shard of `tensor`, and the same as part of a whole that is sharded alike."""
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    buffer = torch.zeros(local.shape, **{"dtype": local.dtype, **options})
+    if not isinstance(tensor, DTensor):
+        return buffer, buffer
+    meta = tensor._spec.tensor_meta
+    spec = replace(tensor._spec, tensor_meta=meta and meta._replace(dtype=buffer.dtype))
+    return buffer, DTensor(buffer, spec, requires_grad=False)
+
+
+def zeros_like(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """In float32, in host memory."""
+    return {name: _on_host(tensor, dtype=torch.float32)[1] for name, tensor in tensors.items()}
+
+
 class Stage:
     """A copy of the state in host memory, whose buffers serve every save."""
 
@@ -154,8 +170,6 @@ class Stage:
         for name, tensor in tensors.items():
             local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
             if name not in self._copies:
-                buffer = torch.empty(local.shape, dtype=local.dtype, pin_memory=self._pinned)
-                whole = DTensor(buffer, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else buffer
-                self._copies[name] = buffer, whole
+                self._copies[name] = _on_host(tensor, pin_memory=self._pinned)
             self._copies[name][0].copy_(local)
         return {name: self._copies[name][1] for name in tensors}

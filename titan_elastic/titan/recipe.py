@@ -10,7 +10,6 @@ from torchtitan.components.optim import EMA, Adam, AdamW, LRSchedulersContainer,
 from torchtitan.components.tokenizer import HuggingFaceTokenizer
 from torchtitan.config.configs import CommConfig, DebugConfig, TrainingConfig
 from torchtitan.config.parallelism import ParallelismConfig
-from torchtitan.observability.metrics import MetricsProcessor
 from torchtitan.tools.garbage_collector import GarbageCollector
 
 from titan_elastic.config.errors import BadInput
@@ -19,10 +18,13 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.job.background import brief
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.titan import ON_CPU, cpu_model
+from titan_elastic.titan.metrics import ReplicaMetrics
+from titan_elastic.titan.semisync_trainer import SemiSyncTrainer
 from titan_elastic.titan.sources import find_source
 from titan_elastic.titan.streams import Streams
 from titan_elastic.titan.tokenizer import ByteTokenizer
-from titan_elastic.titan.trainer import ElasticTrainer, MonitoredValidator
+from titan_elastic.titan.trainer import ElasticTrainer
+from titan_elastic.titan.validation import MonitoredValidator
 
 # The loader already reads ahead in a thread. Sixteen more would hold up a rejoin, for the GIL.
 _READ_OPTIONS = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
@@ -53,7 +55,7 @@ def _assemble(settings: Settings) -> Any:
     metrics = settings.metrics.model_dump()
     if ft.enable:
         metrics["save_tb_folder"] += f"/replica-{ft.replica_id}"
-    return ElasticTrainer.Config(
+    return (SemiSyncTrainer if ft.semi_sync_method else ElasticTrainer).Config(
         fault_tolerance=ft,
         dump_folder=str(RunFolder(settings).path),
         model=model,
@@ -78,7 +80,7 @@ def _assemble(settings: Settings) -> Any:
             disable_cuda_graphs=True,
         ),
         garbage_collector=GarbageCollector.Config(gc_freq=training.gc_freq),
-        metrics=MetricsProcessor.Config(**metrics),
+        metrics=ReplicaMetrics.Config(**metrics),
         comm=CommConfig(**settings.comm.model_dump(), **({"trace_buf_size": 0} if ON_CPU else {})),
         debug=DebugConfig(
             **settings.debug.model_dump(), print_config=settings.job.print_config, enable_structured_logging=False

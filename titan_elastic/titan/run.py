@@ -14,6 +14,7 @@ from titan_elastic.job.background import brief
 from titan_elastic.job.process import Process
 from titan_elastic.policy.exits import Stop
 from titan_elastic.replication.ranks import SiblingLost
+from titan_elastic.titan.metrics import name_wandb_run
 from titan_elastic.titan.recipe import build_config
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,9 @@ def train(settings: Settings, enter: Callable[[str], Process]) -> NoReturn:
         logger.info("Job: %s", settings.job.description)
     if settings.model.hf_assets_path is None:
         logger.info("model.hf_assets_path is not set, so the tokens are bytes")
+    if settings.metrics.enable_wandb and settings.fault_tolerance.enable:
+        rank = process.rank if settings.metrics.save_for_all_ranks else None
+        name_wandb_run(process.folder.name, process.job, process.replica, rank)
     trainer = None
     try:
         trainer = config.build(process=process)

@@ -91,12 +91,11 @@ class Saver:
 
     def _begin(self, *, background: bool, alone: bool) -> None:
         began, state, progress = time.monotonic(), self._state, self._state.progress
-        model_only = self._settings.last_save_model_only and progress.step == self._process.settings.training.steps
-        if model_only:
+        if model_only := self._model_only():
             dtype = getattr(torch, self._settings.export_dtype)
             tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in state.weights().items()}
         else:
-            tensors = self._stage.copy(state.distributed()) if background else state.distributed()
+            tensors = self._stage.copy(self._contents()) if background else self._contents()
         manifest = Manifest(
             writer=self._ranks.broadcast(uuid.uuid4().hex[:8]),
             **progress.model_dump(include={"era", "step", "lineage"}),
@@ -108,6 +107,16 @@ class Saver:
         attempt.future = in_background(functools.partial(self._run, attempt, tensors), "checkpoint")
         if not background:
             self.drain()
+
+    def _model_only(self) -> bool:
+        last = self._state.progress.step == self._process.settings.training.steps
+        return last and self._settings.last_save_model_only
+
+    def _contents(self) -> dict[str, torch.Tensor]:
+        return self._state.distributed()
+
+    def _time_save(self, step: int, blocked: float, seconds: float) -> int:
+        return self._cadence.after_save(step, blocked, seconds)
 
     def _under_way(self) -> bool:
         return bool(self._attempt and self._attempt.future and not self._attempt.future.done())
@@ -124,7 +133,7 @@ class Saver:
         manifest, writers = attempt.manifest, self._writers
         try:
             if writers.decide(lambda: self._make_room(attempt)):
-                self.learn_of(Saved(step=manifest.step), replace=False)
+                self.learn_of(Saved(step=manifest.step, time=time.time()), replace=False)
                 return
             fields = self._write(attempt, tensors)
         except Exception as error:
@@ -178,9 +187,11 @@ class Saver:
             blocked_seconds=round(blocked, 4),
             **fields,
         )
-        auto_steps = self._cadence.after_save(manifest.step, blocked, seconds)
+        auto_steps = self._time_save(manifest.step, blocked, seconds)
         if manifest.era == self._state.progress.era:
-            self.learn_of(Saved(step=manifest.step, seconds=seconds, auto_steps=auto_steps), replace=False)
+            self.learn_of(
+                Saved(step=manifest.step, seconds=seconds, auto_steps=auto_steps, time=time.time()), replace=False
+            )
         try:
             for step, reason in self._shelf.prune(manifest.step, self._settings.keep_latest_k):
                 self._emit(events.CHECKPOINT_DELETED, step, reason=reason)

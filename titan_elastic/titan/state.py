@@ -1,5 +1,6 @@
 """The training state: the one list that heals, checkpoints and digests read."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -7,13 +8,18 @@ from torchtitan.distributed.utils import get_local_tensor
 
 from titan_elastic.policy.cards import fingerprint
 from titan_elastic.replication.ranks import Ranks
-from titan_elastic.replication.state import Progress, digest_of
+from titan_elastic.replication.state import Progress, all_finite, digest_of
 from titan_elastic.titan import upstream
 from titan_elastic.titan.streams import Streams
 
 RANDOM = "random."
 OPTIMIZER = "optimizer."
 EMA = "ema."
+OUTER = "outer."
+
+
+def local(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: get_local_tensor(tensor).detach() for name, tensor in tensors.items()}
 
 
 class TrainingState:
@@ -25,15 +31,25 @@ class TrainingState:
         self._ranks = ranks
         self._random: dict[str, torch.Tensor] = {}
         self.keep_random_state()
+        self.prepare()
         self.start_lineage()
 
+    def prepare(self) -> None:
+        """Builds whatever a subclass holds apart from the model."""
+
     def weights(self) -> dict[str, torch.Tensor]:
+        return self.live_weights()
+
+    def live_weights(self) -> dict[str, torch.Tensor]:
         """Under the names that TorchTitan's own checkpoints use."""
         return {name: tensor for part in self._engine.model_parts for name, tensor in part.state_dict().items()}
 
     def distributed(self) -> dict[str, torch.Tensor]:
         """Every tensor, not copied, and as a DTensor where it is sharded."""
-        tensors = self.weights()
+        return self.live()
+
+    def live(self) -> dict[str, torch.Tensor]:
+        tensors = self.live_weights()
         for prefix, container in ((OPTIMIZER, self._engine.optim.optimizers), (EMA, self._engine.optim.ema)):
             flat = container.state_dict() if container is not None else {}
             # The optimizer's other entries are its settings, which come from the config.
@@ -41,7 +57,7 @@ class TrainingState:
         return tensors | self._random
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        return {name: get_local_tensor(tensor).detach() for name, tensor in self.distributed().items()}
+        return local(self.distributed())
 
     def record(self) -> dict[str, Any]:
         return {
@@ -59,9 +75,16 @@ class TrainingState:
     def load_record(self, record: dict[str, Any]) -> None:
         self.progress = Progress.model_validate(record["progress"])
         self.streams.load_state_dict(record["data"])
-        self._engine.load_state_dict({"step": self.progress.step, "ntokens_seen": 0})
-        upstream.follow_schedule(self._engine.optim.lr_schedulers, record["schedule"])
+        self.set_step(self.progress.step)
+
+    def set_step(self, step: int) -> None:
+        self._engine.load_state_dict({"step": step, "ntokens_seen": 0})
+        upstream.follow_schedule(self._engine.optim.lr_schedulers, step)
         upstream.restart_metrics_window(self._metrics)
+
+    def shared_model(self) -> contextlib.AbstractContextManager[None]:
+        """While the model holds the weights that all members share."""
+        return contextlib.nullcontext()
 
     def digest(self, tensors: dict[str, torch.Tensor] | None = None) -> str:
         """The random state is left out: with a fixed batch, members may make different numbers of passes."""
@@ -69,9 +92,7 @@ class TrainingState:
         return digest_of((name, get_local_tensor(t)) for name, t in tensors.items() if not name.startswith(RANDOM))
 
     def is_finite(self) -> bool:
-        floats = [tensor for tensor in self.tensors().values() if tensor.is_floating_point()]
-        # A sum is the cheapest test. It may also overflow, which only the exact test tells apart.
-        return all(bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all()) for tensor in floats)
+        return all_finite(self.tensors().values())
 
     def gradients(self) -> list[torch.Tensor]:
         return [get_local_tensor(p.grad) for p in self._engine.optim.parameters if p.grad is not None]

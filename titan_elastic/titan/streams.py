@@ -87,18 +87,19 @@ class Streams(BaseDataLoader):
     def deal(self) -> Deal:
         return self._deal(self._order)
 
-    def describe(self) -> dict[str, int]:
+    def describe(self, note: Any = None) -> dict[str, int]:
+        """The deal of this replica, or of the one that sent `note`."""
         deal = self.deal
         return {
             "streams": deal.streams,
             "readers": deal.readers,
-            "order": self._order,
+            "order": note[0] if note else self._order,
             "restarts": self.positions.restarts,
         }
 
-    def take(self, shares: Sequence[int], count: int, process: Process) -> Taken:
-        """`count` batches for each of those replicas' shares. Raises NoBatch."""
-        deal, taken = self.deal, Taken([], [], [], {})
+    def take(self, shares: Sequence[int], count: int, process: Process, after: Taken | None = None) -> Taken:
+        """`count` batches for each of those replicas' shares, `after` any that are not committed. Raises NoBatch."""
+        deal, taken = self.deal, Taken([], [], [], dict(after.cursors) if after else {})
         readers = [(share if self._config.group_size else 0) * self._data_ranks + self._data_rank for share in shares]
         in_use = {lane(reader, stream) for reader in readers for stream in deal.streams_of(reader)}
         for key in self._lanes.keys() - in_use:

@@ -8,15 +8,13 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torchtitan.components.validator import Validator
 from torchtitan.distributed.utils import set_pg_timeouts
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
 
-from titan_elastic.config.resolve import data_ranks, group_size
+from titan_elastic.config.resolve import data_ranks, group_size, stride
 from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.history import events
-from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.process import Process
 from titan_elastic.policy.dealing import deal_shares
 from titan_elastic.policy.guards import Origin
@@ -46,24 +44,14 @@ class ElasticEngine(TrainingEngine):
         return self.around_passes(lambda: passes(**arguments), arguments["global_loss_token_counts"])
 
 
-class MonitoredValidator(Validator):
-    @dataclass(kw_only=True, slots=True)
-    class Config(Validator.Config):
-        pass
-
-    monitor: Monitor
-
-    def validate(self, model_parts: list[Any], step: int) -> None:
-        with self.monitor.section("validation"):
-            super().validate(model_parts, step)
-
-
 class ElasticTrainer(Trainer):
     @dataclass(kw_only=True, slots=True)
     class Config(Trainer.Config):
         fault_tolerance: FaultTolerance = field(default_factory=FaultTolerance)
 
     engine_cls = ElasticEngine
+    replica_cls: type[Replica] = Replica
+    checkpoints_cls: type[Checkpoints] = Checkpoints
 
     def __init__(self, config: Config, *, process: Process) -> None:
         super().__init__(config)
@@ -72,25 +60,28 @@ class ElasticTrainer(Trainer):
         self._passes_per_share: int = self.gradient_accumulation_steps
         self._ranks = ranks = Ranks(config.comm.init_timeout_seconds, "comm.init_timeout_seconds", process.monitor)
         self._me = Origin(ranks.rank, socket.gethostname(), str(self.engine.device), [])
-        self.state = TrainingState(self.engine, self.dataloader, self.metrics_processor, ranks)
-        checkpoints = Checkpoints(process, self.state, ranks) if process.settings.checkpoint.enable else None
-        self._replica = Replica(process, self.state, checkpoints, ranks, self.engine.device)
+        self.state = self._new_state()
+        checkpoints = self.checkpoints_cls(process, self.state, ranks) if process.settings.checkpoint.enable else None
+        self._replica = self.replica_cls(process, self.state, checkpoints, ranks, self.engine.device)
         self._measurer = Measurer(self.engine, ranks, process.replica)
         self._conduct = Conduct(process, ranks.gather(self._me))
         self._has_first_loss = ranks.first(ranks.rank if self.engine.pp_has_last_stage else None) == ranks.rank
         if config.validator is not None:
-            self.validator.monitor = process.monitor
+            self.validator.watch(process, self.state, has_loss=self._has_first_loss)
         process.monitor.at(0, self._me.device)
         process.history.emit(
             events.REPLICA_STARTED,
             format=events.FORMAT_VERSION,
-            incarnation=self._replica.incarnation,
+            incarnation=self._replica.me.incarnation,
+            follows=self._replica.me.follows,
+            door=process.door.address,
             lineage=self.state.progress.lineage,
             host=self._me.host,
             device=self._me.device,
             ranks=ranks.size,
             group_size=group_size(process.settings),
             steps=config.training.steps,
+            stride=stride(process.settings),
             rank_interval=process.settings.history.rank_interval,
         )
 
@@ -107,7 +98,7 @@ class ElasticTrainer(Trainer):
                 if not (taken := self._take(shares)):
                     self._replica.abstain()
                     continue
-                rate = self.engine.optim.lr_schedulers.get_host_lrs_per_scheduler()[0][0]
+                rate = self._rate()
                 try:
                     reduced = self._compute(shares, taken)  # Forward and backward, guard, reduce, vote, apply.
                 except StepAgain:
@@ -124,16 +115,26 @@ class ElasticTrainer(Trainer):
     def leave(self) -> None:
         self._replica.close()
 
+    def _new_state(self) -> TrainingState:
+        return TrainingState(self.engine, self.dataloader, self.metrics_processor, self._ranks)
+
+    def _rate(self) -> float:
+        return float(self.engine.optim.lr_schedulers.get_host_lrs_per_scheduler()[0][0])
+
+    def _state_is_spoiled(self) -> bool:
+        """After a non-finite result that came twice: whether the cause is this replica's state, and not its batch."""
+        return self._replica.abstain_if_unsound()
+
     def _shares(self, members: list[int]) -> list[int]:
         ft = self.config.fault_tolerance
         return deal_shares(members, ft.group_size, fixed=ft.enable and ft.global_batch == "fixed")[ft.replica_id]
 
-    def _take(self, shares: list[int]) -> Taken | None:
+    def _take(self, shares: list[int], after: Taken | None = None) -> Taken | None:
         taken, why, process = None, None, self._process
         patience = process.settings.dataloader.retry_timeout_seconds
         try:
             with process.monitor.waiting(patience):
-                taken = self.dataloader.take(shares, self._passes_per_share * self.num_pp_microbatches, process)
+                taken = self.dataloader.take(shares, self._passes_per_share * self.num_pp_microbatches, process, after)
         except NoBatch as error:
             why = error.why
         if not (why := self._ranks.first(why, patience)):
@@ -175,8 +176,8 @@ class ElasticTrainer(Trainer):
             return result, first
         result, second = self._run_passes(passes, tokens, shares, taken)
         if second.measure.finite:
-            self._conduct.transient(self.state.progress.step + 1, first.measure.origin_of_non_finite)
-        elif self._replica.heal_or_roll_back():
+            self._conduct.transient(self.engine.num_completed_steps + 1, first.measure.origin_of_non_finite)
+        elif self._state_is_spoiled():
             raise StepAgain
         return result, second
 
@@ -188,7 +189,7 @@ class ElasticTrainer(Trainer):
         result = passes()
         where = {"first_rank": self._ranks.leads, "has_loss": self._has_first_loss}
         factor = self._process.injector.during(
-            self.state.progress.step + 1, time.monotonic() - began, taken.hashes, **where
+            self.engine.num_completed_steps + 1, time.monotonic() - began, taken.hashes, **where
         )
         if factor != 1:
             torch._foreach_mul_([result.loss, *self.state.gradients()], factor)
@@ -204,27 +205,36 @@ class ElasticTrainer(Trainer):
         for each in reduced.contributions:
             if each.measure.replica in verdict.culprits and verdict.action != "abort":
                 self.dataloader.advance([each.extra["data"]])
-                deal = self.dataloader.describe() | {"order": each.extra["data"][0]}
-                fields = {"subject": each.measure.replica, "reads": each.extra["reads"], "deal": deal}
-                self._process.history.emit(events.DATA_SKIPPED, step=self.state.progress.step + 1, **fields)
+                step = self.state.progress.step + 1
+                self._record_skip(step, each.measure.replica, each.extra["data"], each.extra["reads"])
         self._replica.skip(verdict)
 
-    def _commit(self, reduced: Reduced, taken: Taken, rate: float) -> None:
+    def _record_skip(self, step: int, replica: int, note: Any, reads: list[list[int]]) -> None:
+        deal = self.dataloader.describe(note)
+        self._process.history.emit(events.DATA_SKIPPED, step=step, subject=replica, reads=reads, deal=deal)
+
+    def _commit(self, reduced: Reduced, taken: Taken, rate: float, **fields: Any) -> None:
         settings, extras = self._process.settings, {c.measure.replica: c.extra for c in reduced.contributions}
         self.dataloader.advance([extra["data"] for extra in extras.values()])
         self.state.keep_random_state()
         passes = (
             sum(each.measure.shares for each in reduced.contributions) * self._passes_per_share * data_ranks(settings)
         )
+        before = self.state.progress.step
+        if (steps := self.engine.num_completed_steps - before) > 1:
+            fields["steps"] = steps
+        if self.config.validator is not None:
+            self.validator.previous = before
         self._replica.commit(
             reduced,
             lr=rate,
             schedule=self.state.schedule_step,
             batch_size=passes * settings.training.local_batch_size,
-            microbatches=passes * self.num_pp_microbatches,
+            microbatches=steps * passes * self.num_pp_microbatches,
             batches=taken.hashes,
             reads=taken.reads,
             deal=self.dataloader.describe(),
+            **fields,
         )
         self._conduct.paced(
             extras.pop(self._process.replica)["seconds"], [extra["seconds"] for extra in extras.values()]

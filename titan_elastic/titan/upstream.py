@@ -1,8 +1,13 @@
 """What this plugin knows of TorchTitan's insides. tests/contract/test_torchtitan.py fails when any of it moves."""
 
+import contextlib
 import json
 import pickle
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
+
+from torchtitan.observability import metrics
 
 _PICKLED = "__hugging_face__"
 
@@ -34,6 +39,17 @@ def follow_schedule(lr_schedulers: Any, step: int) -> None:
 def restart_metrics_window(metrics_processor: Any) -> None:
     """The window's length is taken from step numbers, which jump when state is loaded."""
     metrics_processor.step_last_log = None
+
+
+@contextlib.contextmanager
+def undated_metrics_folder() -> Iterator[None]:
+    """TorchTitan opens a folder for each minute in which a trainer starts, and TensorBoard a series for each folder."""
+    clock = metrics.datetime
+    metrics.datetime = SimpleNamespace(now=lambda: SimpleNamespace(strftime=lambda _: ""))
+    try:
+        yield
+    finally:
+        metrics.datetime = clock
 
 
 def _without_pickles(state: Any) -> Any:

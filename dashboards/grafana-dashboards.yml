@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: titan-elastic, type: file, options: {path: /etc/grafana/dashboards}}

@@ -1,0 +1,129 @@
+"""What went wrong in a run, why, and what it cost."""
+
+import bisect
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from titan_elastic.history import events
+from titan_elastic.history.commits import Commit, Log, Tree
+from titan_elastic.history.events import Event
+from titan_elastic.history.goodput import extent, lives
+
+_OF_THE_JOB = {
+    events.RUN_ROLLED_BACK: ("rollback", "{cause}: back from step {from_step} to step {step}"),
+    events.GUARD_TRIPPED: ("guard", "{reason}, action {action}: {quantity} was {value}"),
+    events.REPLICA_DIVERGED: ("divergence", "{reason}"),
+    events.REPLICA_SLOW: ("straggler", "it takes {ratio} times as long as its peers"),
+    events.CHECKPOINT_FAILED: ("checkpoint", "could not save {path}: {reason}"),
+    events.CHECKPOINT_DAMAGED: ("checkpoint", "{path} is damaged: {reason}"),
+}
+
+
+@dataclass
+class Incident:
+    time: float
+    step: int
+    kind: str
+    replica: int | None
+    cause: str
+    injected: str | None = None
+    """The kind of `--fault` behind it."""
+    stall_seconds: float | None = None
+    """Until the job's next commit; None where there was none."""
+    away_seconds: float | None = None
+    """Until the replica's next commit; None where it did not come back, or never went."""
+    missed_steps: int | None = None
+    lost_steps: int = 0
+
+
+def find_incidents(tree: Tree) -> list[Incident]:
+    run, faults = tree.surviving(), tree.named(events.FAULT_INJECTED)
+    found = [*_absences(tree, run), *_of_the_job(tree)]
+    for incident in found:
+        if fault := next((fault for fault in faults if _explains(fault, incident)), None):
+            faults.remove(fault)
+            incident.injected = fault["kind"]
+    found += [Incident(e["time"], e["step"], "fault", e.get("replica"), e["fault"], e["kind"]) for e in faults]
+    for incident in found:
+        if (following := _after(run, incident.time)) < len(run):
+            incident.stall_seconds = run[following].time - incident.time
+    return sorted(found, key=lambda incident: incident.time)
+
+
+def _explains(fault: Event, incident: Incident) -> bool:
+    same_place = (fault.get("replica"), fault["step"]) == (incident.replica, incident.step)
+    return same_place and fault["time"] <= incident.time and incident.injected is None
+
+
+def _after(run: list[Commit], time: float) -> int:
+    return bisect.bisect_right(run, time, key=lambda commit: commit.time)
+
+
+def _of_the_job(tree: Tree) -> Iterator[Incident]:
+    """Every member records these, so each is given once."""
+    seen = set()
+    for event in tree.others:
+        kind, text = _OF_THE_JOB.get(event["event"], (None, ""))
+        if event["event"] == events.QUORUM_WAITING and str(event.get("reason")).endswith(")"):
+            kind, text = "lighthouse", "{reason}"
+        try:
+            cause = text.format(**event)
+        except KeyError:
+            continue
+        if kind and (key := (kind, event.get("step"), "" if kind == "lighthouse" else cause)) not in seen:
+            seen.add(key)
+            lost = event.get("steps", 0) if kind == "rollback" else 0
+            yield Incident(event["time"], event.get("step", 0), kind, event.get("subject"), cause, lost_steps=lost)
+
+
+def _absences(tree: Tree, run: list[Commit]) -> Iterator[Incident]:
+    witnessed: dict[str, dict[int, Event]] = {}
+    for event in [*tree.named(events.REPLICA_DROPPED), *tree.named(events.REPLICA_LEFT)]:
+        witnessed.setdefault(event["subject_incarnation"], {}).setdefault(event["step"], event)
+    failures = [*tree.named(events.RANK_FAILED), *tree.named(events.RANK_HUNG)]
+    for replica, logs in lives(tree).items():
+        for number, log in enumerate(logs):
+            assert log.started
+            (first, last), later = extent(log), logs[number + 1 :]
+            until = extent(later[0])[0] if later else math.inf
+            seen = list(witnessed.get(log.started["incarnation"], {}).values())
+            at_the_end = next((event for event in seen if not log.times or log.times[-1] < event["time"]), None)
+            # Those before that are times when it was cut off, or frozen, and came back as the same process.
+            found = [_cut_off(log, event) for event in seen if log.times and log.times[-1] > event["time"]]
+            failure = next((e for e in failures if e["replica"] == replica and first < e["time"] < until), None)
+            found += _ending(log, last, at_the_end, failure, replaced=bool(later))
+            for incident in found:
+                _price(incident, run, [log, *later])
+                yield incident
+
+
+def _cut_off(log: Log, drop: Event) -> Incident:
+    faults = [e for e in log.events if e["event"] == events.FAULT_INJECTED and e["step"] == drop["step"] + 1]
+    return Incident((faults or [drop])[0]["time"], drop["step"] + 1, "dropped", drop["subject"], drop["reason"])
+
+
+def _ending(log: Log, last: float, seen: Event | None, failure: Event | None, *, replaced: bool) -> list[Incident]:
+    assert log.started
+    final, replica = log.events[-1], log.started["replica"]
+    exited = final if final["event"] == events.RUN_EXITED else None
+    if (exited and exited["outcome"] == "finished") or not (exited or seen or failure or replaced):
+        return []
+    since = log.times[-1] if log.times else log.started["time"]
+    planned = bool(exited and exited["outcome"] == "interrupted")
+    faults = [
+        e for e in log.events if e["event"] == events.FAULT_INJECTED and (e["time"] > since or e["kind"] == "term")
+    ]
+    cause = (exited and exited["message"]) or (failure and failure["reason"]) or (seen and seen["reason"])
+    step = log.commits[-1].step + (not planned) if log.commits else final["step"]
+    time, step = (faults[-1]["time"], faults[-1]["step"]) if faults else (last, step)
+    return [Incident(time, step, "left" if planned else "dropped", replica, cause or "it ended without a word")]
+
+
+def _price(incident: Incident, run: list[Commit], logs: list[Log]) -> None:
+    for log in logs[1:] if logs[0].commits and logs[0].commits[-1].step <= incident.step else logs:
+        if (index := bisect.bisect_right(log.times, incident.time)) < len(log.times):
+            incident.away_seconds = log.times[index] - incident.time
+            between = run[_after(run, incident.time) : _after(run, log.times[index])]
+            incident.missed_steps = sum(commit.steps for commit in between if incident.replica not in commit.members)
+            return

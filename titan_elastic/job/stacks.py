@@ -1,0 +1,32 @@
+"""Every thread's stack, from a process that may be stuck."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+DUMP = signal.SIGRTMIN + 2
+
+
+def of_this_process() -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return "\n".join(
+        f"Thread {names.get(ident, ident)} (most recent call last):\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+    )
+
+
+def dump_file(run_dir: Path, replica: int, rank: int) -> Path:
+    return run_dir / "stacks" / f"replica-{replica}-rank-{rank}-asked.txt"
+
+
+def dump_on_signal(path: Path) -> None:
+    """For a process whose GIL is never let go. It reads frames without a lock, so it is only safe then."""
+    signal.signal(DUMP, signal.SIG_IGN)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        faulthandler.register(DUMP, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), all_threads=True)

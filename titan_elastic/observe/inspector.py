@@ -1,0 +1,168 @@
+"""A read-only HTTP server on one replica: probes, metrics, status and stacks."""
+
+import contextlib
+import hmac
+import ipaddress
+import json
+import os
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler
+from typing import Any, NamedTuple
+
+import psutil
+
+from titan_elastic.config.environment import join_address
+from titan_elastic.config.schema import Settings
+from titan_elastic.history.events import Event
+from titan_elastic.job import stacks
+from titan_elastic.job.background import in_background
+from titan_elastic.job.beacon import Beacon
+from titan_elastic.job.door import hang_up, knock, receive_json
+from titan_elastic.job.folder import RunFolder
+from titan_elastic.observe.status import Status, is_running
+from titan_elastic.policy.deadlines import Stall
+
+_OPEN_TO_ALL = ("/healthz", "/readyz", "/metrics")
+_MOST_CLIENTS = 64
+_ANSWER_SECONDS = 2.0
+
+
+class Answer(NamedTuple):
+    code: int
+    body: str | bytes
+    kind: str = "text/plain; charset=utf-8"
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    block_on_close = False
+    request_queue_size = 128
+
+    def __init__(self, host: str, port: int, answer: Callable[[str, str], Answer]) -> None:
+        self.address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        self.answer = answer
+        self._clients: list[socket.socket] = []
+        super().__init__((host, port), _Handler)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        """Idle clients make way, so that they can neither use up threads nor fail a probe."""
+        self._clients = [client for client in self._clients if client.fileno() >= 0] + [request]
+        if len(self._clients) > _MOST_CLIENTS:
+            hang_up(self._clients.pop(0))
+        return True
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A client that hangs up is no news."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def do_GET(self) -> None:
+        answer = self.server.answer(self.path.partition("?")[0], self.headers.get("Authorization", ""))
+        body = answer.body.encode(errors="replace") if isinstance(answer.body, str) else answer.body
+        self.send_response(answer.code)
+        self.send_header("Content-Type", answer.kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("X-Content-Type-Options", "nosniff")
+        if answer.code == 401:
+            self.send_header("WWW-Authenticate", "Bearer")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A request line could hold the secret."""
+
+
+class Inspector:
+    def __init__(self, settings: Settings, status: Status, beacon: Beacon, scrape: Callable[[], bytes]) -> None:
+        self._status, self._beacon = status, beacon
+        self._folder, self._replica = RunFolder(settings), settings.fault_tolerance.replica_id
+        self._secret = self._folder.secret()
+        self._stall, self._silent = Stall(time.monotonic()), 0.0
+        self._dumping = threading.Lock()
+        self._routes: dict[str, Callable[[], Answer]] = {
+            "/healthz": self._health,
+            "/readyz": self._readiness,
+            "/metrics": lambda: Answer(200, scrape(), "text/plain; version=0.0.4; charset=utf-8"),
+            "/status": self._describe,
+            "/stacks": self._stacks,
+        }
+        self._server = _Server(settings.inspector.host, settings.inspector.port, self._answer)
+        host, port = self._server.socket.getsockname()[:2]
+        self._loopback = ipaddress.ip_address(host).is_loopback
+        self.url = (
+            f"http://{join_address(socket.gethostname() if ipaddress.ip_address(host).is_unspecified else host, port)}"
+        )
+        in_background(self._server.serve_forever, "inspector")
+
+    def feel_pulse(self) -> None:
+        self._silent = self._stall.seconds(self._beacon.read().beats, time.monotonic())
+
+    def close(self) -> None:
+        """At once: the replica's successor may want the port."""
+        hang_up(self._server.socket)
+        self._server.socket.close()
+
+    def _answer(self, path: str, authorization: str) -> Answer:
+        if path not in self._routes:
+            return Answer(404, f"The pages are {', '.join(self._routes)}\n")
+        given = authorization.removeprefix("Bearer ").encode("latin-1")
+        if path not in _OPEN_TO_ALL and not self._loopback and not hmac.compare_digest(given, self._secret):
+            return Answer(401, "This needs the job's secret, as `Authorization: Bearer SECRET`\n")
+        return self._routes[path]()
+
+    def _health(self) -> Answer:
+        """Waiting for others is healthy: a restart would not help."""
+        pulse = self._beacon.read()
+        if pulse.limit and self._silent > pulse.limit:
+            return Answer(503, f"no progress in section {pulse.section} for {self._silent:.0f} s ({pulse.setting})\n")
+        return Answer(200, "ok\n")
+
+    def _readiness(self) -> Answer:
+        state = self._status.snapshot()["replicas"].get(self._replica, {}).get("state", "starting")
+        return self._health() if state in ("training", "silent") else Answer(503, f"{state}\n")
+
+    def _describe(self) -> Answer:
+        pulse = self._beacon.read()
+        trainer = {"section": pulse.section, "step": pulse.step, "silent_seconds": round(self._silent, 1)}
+        status = {"replica": self._replica, "healthy": self._health().code == 200, "trainer": trainer}
+        return Answer(200, json.dumps(status | self._status.snapshot(), indent=2), "application/json")
+
+    def _stacks(self) -> Answer:
+        ranks = [event for _, event in sorted(self._status.started.items())]
+        with self._dumping:
+            asked = [in_background(lambda event=event: self._stacks_of(event), "stacks") for event in ranks]  # type: ignore[misc]
+            parts = [
+                f"== Rank {e['rank']}, pid {e['pid']} on {e['host']}\n{a.result()}\n"
+                for e, a in zip(ranks, asked, strict=True)
+            ]
+        return Answer(200, "".join(parts)) if parts else Answer(503, "No trainer has started yet\n")
+
+    def _stacks_of(self, started: Event) -> str:
+        try:
+            with knock(started["door"], self._secret, {"op": "stacks"}, _ANSWER_SECONDS) as connection:
+                return str(receive_json(connection))
+        except OSError as error:
+            problem = f"It does not answer ({error})."
+        with contextlib.suppress(OSError, psutil.Error):
+            if is_running(started) and psutil.Process(started["pid"]).status() == psutil.STATUS_STOPPED:
+                return "It is stopped by a signal."
+            if is_running(started):
+                path = stacks.dump_file(self._folder.path, self._replica, started["rank"])
+                os.truncate(path, 0)
+                os.kill(started["pid"], stacks.DUMP)
+                deadline, text = time.monotonic() + _ANSWER_SECONDS, ""
+                while time.monotonic() < deadline and (not text or text != path.read_text(errors="replace")):
+                    text = path.read_text(errors="replace")
+                    time.sleep(0.1)
+                return text or problem
+        return problem

@@ -1,0 +1,75 @@
+"""`titan-elastic report`: a run's figures, and one page that needs no other file and runs no script."""
+
+import math
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from titan_elastic.config.errors import BadInput
+from titan_elastic.history import events
+from titan_elastic.history.commits import Tree
+from titan_elastic.history.goodput import CAUSES, account, lives
+from titan_elastic.history.incidents import find_incidents
+from titan_elastic.history.verify import examine
+from titan_elastic.job.folder import write_whole
+from titan_elastic.observe import charts
+from titan_elastic.observe.narration import duration
+
+_MOST_INCIDENTS = 500
+
+
+def write_report(run_dir: Path, *, must_write: bool = True) -> tuple[Path, dict[str, Any]]:
+    tree, verdict = examine(run_dir)
+    run, goodput, incidents = tree.surviving(), account(tree), find_incidents(tree)
+    figures = {
+        "run": run_dir.absolute().name,
+        "state": _state(tree),
+        "start": goodput.start,
+        "end": goodput.end,
+        "wall_seconds": goodput.end - goodput.start,
+        "replicas": list(goodput.lanes),
+        "steps": run[-1].step if run else 0,
+        "tokens": run[-1].total_tokens if run else 0,
+        "loss": run[-1].loss if run and math.isfinite(run[-1].loss) else None,
+        "goodput": goodput.ratio,
+        "seconds": goodput.seconds,
+        "lost_steps": sum(incident.lost_steps for incident in incidents),
+        "incidents": [asdict(incident) for incident in incidents],
+        "verdict": verdict.word,
+        "checks": verdict.lines()[:-1],
+    }
+    shown = incidents[-_MOST_INCIDENTS:]
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    pages.filters |= {"duration": duration, "utc": lambda t: time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(t))}
+    page = pages.get_template("report.html").render(
+        run=figures,
+        causes=CAUSES,
+        incidents=shown,
+        first_number=len(incidents) - len(shown) + 1,
+        lanes=charts.lanes(goodput, shown),
+        loss=charts.loss_curve(run, shown),
+    )
+    path = run_dir / "report.html"
+    try:
+        write_whole(path, page.encode("ascii", errors="xmlcharrefreplace").decode())
+    except OSError as error:
+        if must_write:
+            raise BadInput(f"Cannot write {path}: {error.strerror}. With --json the figures are printed") from None
+    return path, figures
+
+
+def _state(tree: Tree) -> str:
+    ends = [logs[-1].events[-1] for logs in lives(tree).values()]
+    outcomes = [event["outcome"] for event in ends if event["event"] == events.RUN_EXITED]
+    last = max(ends, key=lambda event: event["time"], default={})
+    if last.get("job_over") or (ends and len(outcomes) == len(ends)):
+        return str(last["outcome"])
+    return "running, or killed"

@@ -1,0 +1,124 @@
+"""Where a job stands now, from its events so far."""
+
+import contextlib
+import math
+import socket
+import time
+from collections import deque
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import psutil
+
+from titan_elastic.history import events
+from titan_elastic.history.events import Event
+from titan_elastic.observe.narration import News, narrate
+
+_RECENT = 12
+_SILENT_SECONDS = 60
+_OVER = ("down", "finished", "interrupted", "failed", "fatal")
+_ROUTINE = (events.STEP_REJECTED, events.RUN_WARNING)
+
+
+@dataclass
+class ReplicaStatus:
+    state: str = "down"
+    """`starting`, `training`, `waiting`, `silent`, `down`, or the outcome of its exit."""
+    step: int = 0
+    host: str = ""
+    heard: float = 0.0
+    """The time of its last event."""
+    detail: str = ""
+    starts: int = 0
+    inspector: str | None = None
+
+
+def is_running(started: Event) -> bool | None:
+    """Whether the process that wrote this event lives. None where it is on another host."""
+    if started["host"] != socket.gethostname():
+        return None
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(started["pid"])
+        # A later process may have got its id. The kernel's start times are good to a second.
+        return bool(process.create_time() < started["time"] + 1 and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+class Status:
+    def __init__(self) -> None:
+        self.members: list[int] = []
+        self.step = 0
+        self.replicas: dict[int, ReplicaStatus] = {}
+        self.started: dict[tuple[int, int], Event] = {}
+        """By replica and rank."""
+        self._commit: Event = {}
+        self._checkpoint: Event = {}
+        self._incidents: deque[dict[str, Any]] = deque(maxlen=_RECENT)
+        self._news = News()
+
+    def observe(self, event: Event) -> None:
+        name = event["event"]
+        if name == events.REPLICA_STARTED:
+            self.started[event["replica"], event["rank"]] = event
+        if event.get("rank") and not name.startswith("rank."):
+            return
+        if "replica" in event:
+            self._own(self.replicas.setdefault(event["replica"], ReplicaStatus()), event)
+        if name in (events.REPLICA_DROPPED, events.REPLICA_LEFT):
+            self._gone(event)
+        elif name in (events.CHECKPOINT_SAVED, events.CHECKPOINT_LOADED):
+            self._checkpoint = event
+        returned = name == events.REPLICA_JOINED and event["reason"] == "healed"
+        line = narrate(event) if name not in _ROUTINE else None
+        if line and (line.alarming or returned or name == events.REPLICA_LEFT) and self._news.is_new(event):
+            self._incidents.append({"time": event["time"], "event": name, "text": line.text})
+
+    def snapshot(self) -> dict[str, Any]:
+        commit, saved, starts = self._commit, self._checkpoint, dict(self.started)
+        replicas = {
+            n: asdict(each) | self._vitals(each, starts.get((n, 0))) for n, each in sorted(self.replicas.items())
+        }
+        loss = float(commit.get("loss", math.nan))
+        return {
+            "step": self.step,
+            "steps": max(starts.values(), key=lambda event: event["time"])["steps"] if starts else None,
+            "loss": loss if math.isfinite(loss) else None,
+            "committed_at": commit.get("time"),
+            "members": [n for n in self.members if replicas.get(n, {}).get("state") not in _OVER],
+            "replicas": replicas,
+            "checkpoint": {key: saved[key] for key in ("step", "time", "path")} if saved else None,
+            "incidents": list(self._incidents),
+        }
+
+    def _own(self, replica: ReplicaStatus, event: Event) -> None:
+        name, replica.heard = event["event"], event["time"]
+        if name == events.STEP_COMMITTED:
+            self._commit, self.members, self.step = event, event["members"], event["step"]
+            replica.state, replica.step, replica.detail = "training", event["step"], ""
+        elif name == events.REPLICA_STARTED:
+            replica.state, replica.host, replica.starts = "starting", event["host"], replica.starts + 1
+        elif name == events.REPLICA_JOINED:
+            self.members = sorted({*self.members, event["subject"]})
+            replica.state, replica.step, replica.detail = "training", event["step"], ""
+        elif name == events.QUORUM_WAITING:
+            replica.state, replica.detail = "waiting", event["reason"]
+        elif name in (events.RANK_FAILED, events.RANK_HUNG, events.RUN_EXITED):
+            replica.state, replica.detail = event.get("outcome", "down"), event.get("message") or event["reason"]
+            self.members = [member for member in self.members if member != event["replica"]]
+        elif name == events.INSPECTOR_STARTED:
+            replica.inspector = event["url"]
+
+    def _gone(self, event: Event) -> None:
+        self.members = [member for member in self.members if member != event["subject"]]
+        replica, started = self.replicas.get(event["subject"]), self.started.get((event["subject"], 0), {})
+        if replica and replica.state not in _OVER and started.get("incarnation") == event["subject_incarnation"]:
+            replica.state, replica.detail = "down", event["reason"]
+
+    def _vitals(self, replica: ReplicaStatus, started: Event | None) -> dict[str, str]:
+        """The history cannot say that a process died, if nothing outlived it."""
+        if replica.state in _OVER or not started:
+            return {}
+        if is_running(started) is False:
+            return {"state": "down", "detail": "its process is gone"}
+        patience = max(_SILENT_SECONDS, 3 * self._commit.get("seconds", 0))
+        return {"state": "silent"} if time.time() > replica.heard + patience and replica.state != "waiting" else {}

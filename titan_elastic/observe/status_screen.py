@@ -1,0 +1,83 @@
+"""`titan-elastic status`."""
+
+import contextlib
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from titan_elastic.history.reader import HistoryTail
+from titan_elastic.observe.narration import duration
+from titan_elastic.observe.status import Status
+
+_REFRESH_SECONDS = 1.0
+_COLOURS = {
+    "training": "green",
+    "finished": "green",
+    "starting": "yellow",
+    "waiting": "yellow",
+    "interrupted": "yellow",
+}
+
+
+def show_status(run_dir: Path, *, watch: bool) -> None:
+    status, tail, console = Status(), HistoryTail(run_dir, thin=True), Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+
+    def read() -> dict[str, Any]:
+        for event in tail.poll():
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                status.observe(event)
+        return status.snapshot()
+
+    if not watch:
+        console.print(_screen(read()))
+        return
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        live, shown = stack.enter_context(Live(console=console, auto_refresh=False)), None
+        while True:
+            now = read()
+            if console.is_terminal:
+                live.update(_screen(now), refresh=True)
+            elif now != shown:
+                console.print(_screen(shown := now), "")
+            time.sleep(_REFRESH_SECONDS)
+
+
+def _plain(text: object, style: str = "") -> Text:
+    """Errors may hold anything, and a terminal acts on control characters."""
+    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", str(text)), style)
+
+
+def _ago(moment: float) -> str:
+    return f"{duration(max(time.time() - moment, 0))} ago"
+
+
+def _screen(now: dict[str, Any]) -> Group:
+    head = "No step is committed yet"
+    if now["committed_at"]:
+        loss = "not finite" if now["loss"] is None else f"{now['loss']:.4f}"
+        head = f"Step {now['step']} of {now['steps']}, loss {loss}, {_ago(now['committed_at'])}"
+    members = ", ".join(map(str, now["members"])) or "none"
+    saved = now["checkpoint"]
+    checkpoint = f"step {saved['step']}, {_ago(saved['time'])}, in {saved['path']}" if saved else "none"
+    table = Table("Replica", "State", "Step", "Heard", "Starts", "Host", "", box=None, pad_edge=False)
+    for number, each in now["replicas"].items():
+        state = _plain(each["state"], _COLOURS.get(each["state"], "red"))
+        detail = each["detail"] or (each["state"] == "training" and each["inspector"]) or ""
+        cells = (each["step"], _ago(each["heard"]), each["starts"], each["host"], detail)
+        table.add_row(_plain(number), state, *map(_plain, cells))
+    incidents = Table(box=None, show_header=False, pad_edge=False)
+    incidents.add_column(no_wrap=True, style="dim")
+    for each in now["incidents"]:
+        incidents.add_row(time.strftime("%b %d %H:%M:%S", time.localtime(each["time"])), _plain(each["text"]))
+    lines = [_plain(head, "bold"), _plain(f"Members: {members}"), _plain(f"Last checkpoint: {checkpoint}")]
+    return Group(
+        *lines, "", table, "", _plain("Recent incidents" if now["incidents"] else "No incidents", "bold"), incidents
+    )

@@ -1,0 +1,38 @@
+"""TorchTitan's validator, on the job's model, under the monitor, and with its result in the history."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torchtitan.components.validator import Validator
+
+from titan_elastic.history import events
+from titan_elastic.job.process import Process
+from titan_elastic.policy.legs import crosses
+from titan_elastic.titan.state import TrainingState
+
+
+class MonitoredValidator(Validator):
+    @dataclass(kw_only=True, slots=True)
+    class Config(Validator.Config):
+        pass
+
+    previous = 0
+    """The step before the last commit."""
+
+    def watch(self, process: Process, state: TrainingState, *, has_loss: bool) -> None:
+        self._process, self._state = process, state
+        log = self.metrics_processor.log_validation
+
+        def log_validation(loss: float, step: int, **more: Any) -> None:
+            log(loss=loss, step=step, **more)
+            if has_loss:
+                process.history.emit(events.VALIDATION_FINISHED, loss=loss, lineage=state.progress.lineage)
+
+        self.metrics_processor.log_validation = log_validation
+
+    def should_validate(self, step: int) -> bool:
+        return not self.previous or crosses(self.previous, step, self.config.freq)
+
+    def validate(self, model_parts: list[Any], step: int) -> None:
+        with self._process.monitor.section("validation"), self._state.shared_model():
+            super().validate(model_parts, step)
