@@ -44,3 +44,11 @@ def new_job(tmp_path):
     yield make
     for job in jobs:
         job.close()
+
+
+@pytest.fixture
+def network(tmp_path):
+    from tests.hosts import Network
+
+    with Network(tmp_path) as made:
+        yield made

@@ -67,6 +67,11 @@ def wait_until(condition, what, patience=PATIENCE, every=0.01):
     return found
 
 
+def assert_valid(folder):
+    verdict = examine(folder)[1]
+    assert verdict.word == "valid", "\n".join(verdict.lines())
+
+
 def _rank(argv, environ, log, hooks, entry):
     from tests import hooks as library
     from titan_elastic.launch import worker
@@ -83,7 +88,8 @@ def _rank(argv, environ, log, hooks, entry):
 
 
 class Replica:
-    def __init__(self, processes, log):
+    def __init__(self, processes, log, environ):
+        self.environ = environ
         self.processes = processes
         self.log = log
 
@@ -129,7 +135,10 @@ class Replica:
 class Job:
     """`size` 0 has no lighthouse. `together` maps a step to the number of members that it waits for."""
 
-    def __init__(self, folder, size=0, ranks=1, settings=None, faults=(), together=None, hooks=(), lighthouse=None):
+    def __init__(
+        self, folder, size=0, ranks=1, settings=None, faults=(), together=None, hooks=(), lighthouse=None, recipe=None
+    ):
+        self.config = recipe or ["--job.config_file", str(DEMO)]
         self.folder = folder
         self.size = size
         self.ranks = ranks
@@ -146,17 +155,18 @@ class Job:
         )
         self.address = lighthouse or (self.lighthouse and self.lighthouse.address)
 
-    def start(self, replica=0, settings=None, hooks=(), ranks=None, environ=None, entry=None):
+    def start(self, replica=0, settings=None, hooks=(), ranks=None, environ=None, entry=None, only=None):
+        """`only` lists the ranks that are on this host."""
         ranks = ranks or self.ranks
         settings = (
             self.settings | {"job.dump_folder": self.folder, "fault_tolerance.replica_id": replica} | (settings or {})
         )
-        argv = ["--job.config_file", str(DEMO), *flags(settings)]
+        argv = [*self.config, *flags(settings)]
         common = os.environ | {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
             "WORLD_SIZE": str(ranks),
-            "GLOO_SOCKET_IFNAME": "lo",
+            "LOCAL_WORLD_SIZE": str(ranks),
             "HF_HOME": str(self.scratch / "hf"),
             environment.LIGHTHOUSE: self.address or "",
             environment.FAULTS: " ".join(self.faults),
@@ -164,11 +174,11 @@ class Job:
         }
         log = self.scratch / f"{len(self.replicas)}-replica-{replica}.log"
         processes = []
-        for rank in range(ranks):
+        for rank in only or range(ranks):
             own = common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (environ or {})
             processes.append(FORKS.Process(target=_rank, args=(argv, own, log, [*self.hooks, *hooks], entry)))
             processes[-1].start()
-        self.replicas.append(Replica(processes, log))
+        self.replicas.append(Replica(processes, log, common))
         return self.replicas[-1]
 
     def start_all(self, **options):
@@ -217,8 +227,7 @@ class Job:
         return {c.step: {r: set(d.values()) for r, d in (c.digests or {}).items()} for c in self.surviving()}
 
     def assert_valid(self):
-        verdict = examine(self.folder)[1]
-        assert verdict.word == "valid", "\n".join(verdict.lines())
+        assert_valid(self.folder)
 
     def outcome(self, replica=0):
         return (self.folder / "outcome" / f"replica-{replica}").read_text().split("\n")[:2]

@@ -130,17 +130,6 @@ def cut_heals(rank, times, report):
         return original(self, connection, view, *more)
 
 
-def stall_heal(flag):
-    """The donor's side: it sends the outline, and then nothing."""
-    from titan_elastic.replication import transport
-
-    @_around(transport, "send_json")
-    def _(original, connection, message):
-        original(connection, message)
-        Path(flag).touch()
-        time.sleep(3600)
-
-
 def stall_start(flag):
     @_around(ElasticTrainer.engine_cls, "initialize")
     def _(original, self, **named):
@@ -380,3 +369,15 @@ def plain_torchtitan(argv):
         Path(settings.job.dump_folder).mkdir(exist_ok=True)
         Path(settings.job.dump_folder, "losses.json").write_text(json.dumps(losses))
     os._exit(0)
+
+
+def stall_heal(flag, until=None):
+    """The donor's side: it sends the outline, and the rest once `until` exists."""
+    from titan_elastic.replication import transport
+
+    @_around(transport, "send_json")
+    def _(original, connection, message):
+        original(connection, message)
+        Path(flag).touch()
+        while not (until and Path(until).exists()):
+            time.sleep(0.01)

@@ -7,16 +7,42 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import DEMO, flags, wait_until
+from tests.harness import DEMO, assert_valid, flags, wait_until
 from titan_elastic.history.reader import read_history
 
 BIN = Path(sys.executable).parent
 
 
-class Launch:
-    def __init__(self, folder, *arguments, settings=None):
+class Run:
+    """A run folder that some command fills, and that command's output."""
+
+    def __init__(self, folder):
         self.folder = folder
         self.log = folder.with_suffix(".log")
+
+    @property
+    def output(self):
+        return self.log.read_text() if self.log.exists() else ""
+
+    def events(self, name, **fields):
+        return [e for e in read_history(self.folder) if e["event"] == name and fields.items() <= e.items()]
+
+    def wait_for(self, name, count=1, patience=300, **fields):
+        return wait_until(lambda: self.events(name, **fields)[count - 1 :], lambda: self.output[-5000:], patience, 0.2)[
+            0
+        ]
+
+    def commits(self):
+        """Each once, also those that were given up."""
+        return [event for event in self.events("step.committed", rank=0) if event["replica"] == event["members"][0]]
+
+    def assert_valid(self):
+        assert_valid(self.folder)
+
+
+class Launch(Run):
+    def __init__(self, folder, *arguments, settings=None):
+        super().__init__(folder)
         command = [BIN / "titan-elastic", "launch", "--job.config_file", DEMO, "--job.dump_folder", folder]
         with self.log.open("w") as log:
             self.process = subprocess.Popen([*command, *arguments, *flags(settings or {})], stdout=log, stderr=log)
@@ -32,12 +58,6 @@ class Launch:
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
-
-    def events(self, name, **fields):
-        return [e for e in read_history(self.folder) if e["event"] == name and fields.items() <= e.items()]
-
-    def wait_for(self, name, count=1, patience=300, **fields):
-        return wait_until(lambda: self.events(name, **fields)[count - 1 :], self.log.read_text, patience, every=0.2)[0]
 
 
 def all_gone(processes):

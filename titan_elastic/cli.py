@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.load import load_settings
 from titan_elastic.config.resolve import STOCK_HEARTBEAT_TIMEOUT_MS, resolve
+from titan_elastic.launch.settings import ARGUMENTS, read_settings
 from titan_elastic.policy.faults import KINDS
-
-_SETTINGS = "--job.config_file FILE [--section.key VALUE]..."
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -28,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, settings: bool = False) -> argparse.ArgumentParser:
-        epilog = f"Settings: {_SETTINGS}" if settings else None
+        epilog = f"Settings: {ARGUMENTS}" if settings else None
         return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
 
     command("demo", "a short run with a kill and a rejoin, in outputs/demo")
@@ -59,7 +57,21 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MS",
         help="a replica that is silent for this long is dropped (5000)",
     )
+    replica = command("replica", "run this host's part of a replica, with exit codes for a scheduler", settings=True)
+    replica.add_argument(
+        "--hosts", metavar="NAMES", help="the host of each index: a,b,c or a pattern such as pod-{}.svc"
+    )
+    slurm = command("slurm", "be a Slurm batch script: run the replicas, and requeue the job", settings=True)
+    slurm.add_argument("--max-requeues", type=_at_least(0), default=100, metavar="N", help="(100)")
+    slurm.add_argument("--lighthouse-port", type=_at_least(0), default=0, metavar="PORT", help="(any)")
+    for scheduled in (replica, slurm):
+        scheduled.add_argument("--hosts-per-replica", type=_at_least(1), default=1, metavar="K", help="(1)")
+        scheduled.add_argument("--nproc-per-host", type=_at_least(1), metavar="M", help="(one for each GPU)")
+        scheduled.add_argument(
+            "--master-port", type=_at_least(1), default=29400, metavar="PORT", help="torchrun's, plus the id (29400)"
+        )
     command("config", "check the settings, and print them as JSON", settings=True)
+    command("doctor", "check the versions, the devices, the lighthouse and the folders", settings=True)
     verify = command("verify", "check a run's history against the guarantees: exit 0 valid, 1 invalid, 3 cannot tell")
     status = command("status", "who is in, at which step, the last checkpoint, and recent incidents")
     status.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
@@ -88,9 +100,21 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
 
         serve(options.bind, options.heartbeat_timeout_ms)
         return 0
+    if options.command in ("replica", "slurm"):
+        from titan_elastic.launch.host import Shape, run_host
+        from titan_elastic.launch.slurm import BatchJob
+
+        shape = Shape(options.hosts_per_replica, options.nproc_per_host, options.master_port)
+        if options.command == "replica":
+            return run_host(settings, shape, options.hosts)
+        return BatchJob(settings, shape, options.max_requeues, options.lighthouse_port).run()
+    if options.command == "doctor":
+        from titan_elastic.launch.doctor import examine_setup
+
+        return examine_setup(settings)
     if options.command == "config":
-        resolved = resolve(load_settings(settings), None, lambda text: print(f"warning: {text}", file=sys.stderr))
-        print(json.dumps(resolved.to_dict(), indent=2))
+        resolved = resolve(read_settings(settings), None, lambda text: print(f"warning: {text}", file=sys.stderr))
+        print(json.dumps(resolved.as_written(), indent=2, default=str))
         return 0
     if not options.run_dir.is_dir():
         raise BadInput(f"{options.run_dir} is no folder. RUN_DIR is the run's job.dump_folder")
@@ -121,7 +145,7 @@ def _read_run(options: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, rest = parser.parse_known_args(argv)
-    if rest and options.command not in ("launch", "config"):
+    if rest and options.command not in ("launch", "config", "doctor", "replica", "slurm"):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         return _run(options, rest)

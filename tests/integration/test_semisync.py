@@ -187,3 +187,21 @@ def test_fragments_that_leave_a_weight_out_are_refused(new_job):
     replica = job.start()
     assert replica.wait() == 2
     assert "leaves out norm" in replica.output
+
+
+def test_a_majority_that_the_lighthouse_lets_go_ahead_waits_for_a_member_in_its_leg(new_job, tmp_path):
+    from titan_elastic.replication.extension import torchft_extension
+
+    hasty = torchft_extension().LighthouseServer(bind="127.0.0.1:0", min_replicas=1, join_timeout_ms=100)
+    settings = semi_sync() | {"training.steps": 8, "fault_tolerance.start_timeout_seconds": 0, "debug.seed": "none"}
+    job = new_job(size=3, settings=settings, lighthouse=f"127.0.0.1:{hasty.address().split(':')[-1]}", together={5: 3})
+    replicas = [job.start(0, hooks=[("hold_step", 2, tmp_path / "go")])]
+    job.wait_for("leg.progressed")
+    replicas += [job.start(1), job.start(2)]
+    job.wait_for("quorum.waiting", reason=lambda text: "waiting for replica 0 at" in text)
+    (tmp_path / "go").touch()
+    for replica in replicas:
+        replica.finish()
+    hasty.shutdown()
+    assert [(e["step"], e["members"]) for e in job.events("step.committed", step=4)] == [(4, [0])]
+    job.assert_valid()

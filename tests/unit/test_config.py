@@ -25,7 +25,7 @@ def test_a_flag_beats_the_file_and_the_file_beats_the_default(config):
     settings = config("--training.seq_len", "64")
     assert settings["training"]["seq_len"] == 64
     assert settings["training"]["local_batch_size"] == 2
-    assert settings["comm"] == {"init_timeout_seconds": 300, "train_timeout_seconds": 100}
+    assert (settings["comm"]["init_timeout_seconds"], settings["comm"]["train_timeout_seconds"]) == (300, 100)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_flags_are_read(config, flags, key, value):
         ("--training.steps", "needs a value"),
         ("--optimizer.lr nan", "finite"),
         ("--checkpoint.interval often", "a valid integer or 'auto'"),
-        ("--model.flavor 8b", "Did you mean '8B'?"),
+        ("--model.flavor 8bb", "Did you mean '8B'?"),
         ("--fault_tolerance.group_size 2 --fault_tolerance.replica_id 2", "ids run from 0 to 1"),
         ("--fault_tolerance.group_size 2 --fault_tolerance.min_replica_size 3", "above fault_tolerance.group_size"),
         ("--fault_tolerance.timeout 10", "needs a number and a unit"),

@@ -66,6 +66,7 @@ def test_legs_take_the_fragments_in_turn_and_close_with_all():
         (semi_sync(enable=False), "needs fault_tolerance.enable"),
         (semi_sync(global_batch="fixed"), "global_batch"),
         (semi_sync() | {"ema.decays": [0.9]}, "ema.decays"),
+        (semi_sync() | {"dataloader.repeat": False}, "dataloader.repeat"),
     ],
 )
 def test_combinations_that_cannot_work_are_refused(given, message):

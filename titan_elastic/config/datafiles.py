@@ -1,13 +1,16 @@
 """Which files `training.dataset_path` names, and how a line of one becomes text."""
 
+import functools
 import glob
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from titan_elastic.config.errors import BadInput
 
+C4_TEST = "tests/assets/c4_test/data.json"
 Format = Literal["json", "parquet", "text"]
 _FORMATS: dict[str, Format] = {
     ".jsonl": "json",
@@ -25,6 +28,10 @@ class Unreadable(BadInput):
 
 def is_url(path: str) -> bool:
     return "://" in path
+
+
+def is_hub_name(text: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII))
 
 
 def format_of(path: str | Path) -> Format:
@@ -81,7 +88,7 @@ def parse_line(file: Path, number: int, line: bytes) -> str:
     if format_of(file) == "text":
         return text
     try:
-        row = json.loads(text)
+        row = json.loads(text, object_pairs_hook=functools.partial(_with_one_text, where))
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "nested too deeply")
         raise BadInput(f"{where}: not valid JSON ({reason}). JSONL has one object on each line") from None
@@ -89,6 +96,13 @@ def parse_line(file: Path, number: int, line: bytes) -> str:
         found = f" (it has {', '.join(row) or 'none'})" if isinstance(row, dict) else ""
         raise BadInput(f'{where}: no "text" field{found}')
     return checked_text(row["text"], where)
+
+
+def _with_one_text(where: str, pairs: list[tuple[str, object]]) -> dict[str, object]:
+    row = dict(pairs)
+    if len(row) < len(pairs) and sum(key == "text" for key, _ in pairs) > 1:
+        raise BadInput(f'{where}: two "text" fields')
+    return row
 
 
 def checked_text(value: object, where: str) -> str:

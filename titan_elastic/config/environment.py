@@ -7,10 +7,15 @@ from urllib.parse import urlsplit
 from titan_elastic.config.errors import BadInput
 
 LIGHTHOUSE = "TORCHFT_LIGHTHOUSE"
+FILE = "file://"
+"""Begins a lighthouse's address that is the path of a file, whose first word is the real one."""
 SECRET = "TITAN_ELASTIC_SECRET"
 START_TIME = "TITAN_ELASTIC_START_TIME"
+REPLICA_ID = "TITAN_ELASTIC_REPLICA_ID"
+GROUP_SIZE = "TITAN_ELASTIC_GROUP_SIZE"
 # From the launcher to its workers. Not for users.
 RESTARTS = "_TITAN_ELASTIC_RESTARTS"
+RESULTS = "_TITAN_ELASTIC_RESULTS"
 FAULTS = "_TITAN_ELASTIC_FAULTS"
 LAUNCH_FOLDER = "_TITAN_ELASTIC_LAUNCH_FOLDER"
 
@@ -44,7 +49,20 @@ def join_address(host: str, port: int) -> str:
 def lighthouse_address(environ: Mapping[str, str] = os.environ) -> str | None:
     if not (address := environ.get(LIGHTHOUSE, "").strip()):
         return None
+    if address.startswith(FILE):
+        return address
     try:
         return join_address(*split_address(address))
     except ValueError:
         raise BadInput(f"{LIGHTHOUSE} is {address!r}, and should look like http://HOST:29510") from None
+
+
+def locate(lighthouse: str) -> str:
+    """Where it is now. Raises OSError."""
+    if not lighthouse.startswith(FILE):
+        return lighthouse
+    try:
+        with open(lighthouse.removeprefix(FILE)) as file:
+            return join_address(*split_address(file.read(1000).split()[0]))
+    except (ValueError, IndexError):
+        raise OSError(f"{lighthouse} holds no address") from None

@@ -1,17 +1,14 @@
 """`--section.key value` flags."""
 
-import json
-from collections.abc import Sequence
-from typing import Any, get_origin
-
-from pydantic import TypeAdapter, ValidationError
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.schema import keys
+from titan_elastic.config.values import alternatives, is_list
 
 
-def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
-    """Map each `section.key` to its value. A value of the wrong type stays text, for the schema to refuse."""
+def parse_flags(argv: Sequence[str], kinds: Mapping[str, Any]) -> dict[str, Any]:
+    """Each `section.key` with its text, or its truth where it is a bare boolean. `kinds` has the keys' types."""
     groups: list[tuple[str, list[str]]] = []
     for word in argv:
         if word.startswith("--"):
@@ -21,42 +18,23 @@ def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
             groups[-1][1].append(word)
         else:
             raise BadInput(f"Unexpected argument {word!r}. Settings are given as --section.key VALUE")
-    known = keys()
     values: dict[str, Any] = {}
     for name, words in groups:
-        kind = known[name].annotation if name in known else str
         positive = name.removeprefix("no_").replace(".no_", ".")
-        if name not in known and positive in known and known[positive].annotation is bool and not words:
+        if name not in kinds and _is_switch(kinds.get(positive)) and not words:
             values[positive] = False
-        elif get_origin(kind) is list:
-            values[name] = _convert(kind, _items(words))
-        elif len(words) > 1:
+        elif name not in kinds or (_is_switch(kinds[name]) and not words):
+            values[name] = True
+        elif is_list(kinds[name]):
+            values[name] = ",".join(word.removesuffix(",") for word in words)
+        elif len(words) > 1 and kinds[name] is not object:
             raise BadInput(f"--{name} takes one value, and got {len(words)}: {' '.join(words)}")
         elif words:
-            values[name] = _convert(kind, words[0])
-        elif kind is bool or (name not in known and name not in ("job.config_file", "fault_tolerance.timeout")):
-            values[name] = True
+            values[name] = " ".join(words)
         else:
             raise BadInput(f"--{name} needs a value")
     return values
 
 
-def _items(words: list[str]) -> list[Any]:
-    text = ",".join(words)
-    try:
-        return list(json.loads(text)) if text.startswith("[") else [item for item in text.split(",") if item]
-    except ValueError:
-        return [item.strip() for item in text.strip("[]").split(",")]
-
-
-def _convert(kind: Any, text: Any) -> Any:
-    adapter: TypeAdapter[Any] = TypeAdapter(kind)
-    for candidate in (None, text) if text in ("none", "None") else (text,):
-        try:
-            return adapter.validate_python(candidate)
-        except ValidationError as error:
-            if any(problem["type"].startswith(("greater", "less")) for problem in error.errors()) and isinstance(
-                text, str
-            ):
-                return int(text) if text.lstrip("-").isdecimal() else float(text)  # So that the range is what is named.
-    return text
+def _is_switch(kind: Any) -> bool:
+    return kind is object or bool in alternatives(kind)

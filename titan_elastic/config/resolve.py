@@ -19,7 +19,8 @@ def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) 
     """Refuse what cannot work, and fill in what was left to derive. `ranks` is a replica's, where it is known."""
     _check_group(settings)
     _check_exits(settings)
-    warnings: list[str] = []  # Held back, so that a refusal is the only message.
+    _check_models(settings)
+    warnings = list(settings.sources.warnings)  # Held back, so that a refusal is the only message.
     _check_watchers(settings, warnings.append)
     settings = semisync.resolve(settings, warnings.append)
     settings = _with_timeouts(settings)
@@ -95,7 +96,12 @@ def shared_settings(settings: Settings) -> dict[str, Any]:
         "checkpoint": ("enable", "interval"),
         "resilience": ("disable_last_saving", *_GUARDS.values()),
     }
-    names = [name for name in values if name.startswith(sections) and not name.endswith(("_path", "gc_freq"))]
+    names = [
+        name
+        for name in values
+        if name.startswith(sections)
+        and not name.endswith(("_path", "_csv", "gc_freq", "gc_debug", "print_after_conversion"))
+    ]
     names += [f"{section}.{key}" for section, keys in also.items() for key in keys]
     return {name: values[name] for name in names}
 
@@ -120,6 +126,8 @@ def _check_group(settings: Settings) -> None:
         )
     if ft.advertise_address in ("0.0.0.0", "::"):
         raise BadInput("fault_tolerance.advertise_address must be one address that peers can reach, not a wildcard")
+    if ft.advertise_address and ft.advertise_interface:
+        raise BadInput("Set fault_tolerance.advertise_address or fault_tolerance.advertise_interface, not both")
     if not ft.enable and ft.replica_id:
         raise BadInput(
             f"fault_tolerance.replica_id is {ft.replica_id} but fault_tolerance.enable is false, so this replica "
@@ -144,6 +152,43 @@ def _check_exits(settings: Settings) -> None:
         raise BadInput(f"checkpoint.{key} needs checkpoint.enable = true")
 
 
+def _check_models(settings: Settings) -> None:
+    checkpoint, validation = settings.checkpoint, settings.validation
+    if validation.enable and (validation.seq_len or 0) > settings.training.seq_len:
+        raise BadInput(f"validation.seq_len ({validation.seq_len}) must not exceed training.seq_len")
+    if checkpoint.initial_load_in_hf_quantized and not checkpoint.initial_load_in_hf:
+        raise BadInput("checkpoint.initial_load_in_hf_quantized needs checkpoint.initial_load_in_hf = true")
+    for key in ("initial_load_in_hf", "last_save_in_hf"):
+        if getattr(checkpoint, key) and not checkpoint.enable:
+            raise BadInput(f"checkpoint.{key} needs checkpoint.enable = true")
+    if checkpoint.last_save_in_hf and settings.resilience.disable_last_saving:
+        raise BadInput(
+            "checkpoint.last_save_in_hf is part of the last save, which resilience.disable_last_saving skips"
+        )
+    if checkpoint.initial_load_in_hf and not (checkpoint.initial_load_model_only and initial_weights(settings)):
+        raise BadInput(
+            "checkpoint.initial_load_in_hf needs checkpoint.initial_load_model_only = true, and a folder in "
+            "checkpoint.initial_load_path or model.hf_assets_path"
+        )
+
+
+def initial_weights(settings: Settings) -> str | None:
+    checkpoint = settings.checkpoint
+    return checkpoint.initial_load_path or (settings.model.assets if checkpoint.initial_load_in_hf else None)
+
+
+def layout(settings: Settings) -> list[object]:
+    """What a digest of the same state depends on. It is stored, so a new key must not change it by default."""
+    p, method = settings.parallelism, settings.fault_tolerance.semi_sync_method
+    first = dict(list(p.to_dict().items())[:7])
+    return [
+        first | p.model_dump(exclude_defaults=True),
+        settings.ema.decays,
+        settings.training.dtype,
+        *filter(None, [method]),
+    ]
+
+
 def rolls_back(settings: Settings) -> str | None:
     """The key of a guard that is on, and whose action is `rollback`."""
     on = (key for key, check in _GUARDS.items() if getattr(settings.resilience, check))
@@ -156,8 +201,6 @@ def _check_watchers(settings: Settings, warn: Callable[[str], None]) -> None:
         raise BadInput(f'guards.{key} = "rollback" needs checkpoint.enable = true')
     if guards.warmup_steps > guards.window_steps:
         raise BadInput(f"guards.warmup_steps ({guards.warmup_steps}) must not exceed guards.window_steps")
-    if settings.validation.enable and not settings.validation.dataset_path:
-        raise BadInput("validation.enable needs validation.dataset_path")
     if resilience.calc_ft_timeouts and not resilience.enable_ft_package:
         warn("resilience.calc_ft_timeouts has no effect: it learns for resilience.enable_ft_package, which is off")
     ft = settings.fault_tolerance
@@ -210,12 +253,13 @@ def _with_timeouts(settings: Settings) -> Settings:
 def _with_shard_degree(settings: Settings, ranks: int) -> Settings:
     p = settings.parallelism
     others = p.data_parallel_replicate_degree * p.tensor_parallel_degree * p.pipeline_parallel_degree
+    others *= p.context_parallel_degree
     shard = max(ranks // others, 1) if p.data_parallel_shard_degree == -1 else p.data_parallel_shard_degree
     if shard * others != ranks:
         raise BadInput(
             f"The parallelism degrees (replicate {p.data_parallel_replicate_degree} x shard {shard} x tensor "
-            f"{p.tensor_parallel_degree} x pipeline {p.pipeline_parallel_degree}) make {shard * others} ranks, "
-            f"and a replica has {ranks}"
+            f"{p.tensor_parallel_degree} x pipeline {p.pipeline_parallel_degree} x context "
+            f"{p.context_parallel_degree}) make {shard * others} ranks, and a replica has {ranks}"
         )
     return settings.replace("parallelism", data_parallel_shard_degree=shard)
 

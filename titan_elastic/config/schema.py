@@ -1,193 +1,43 @@
-"""Every setting, with its type, default and meaning. docs/settings.md is generated from this file."""
+"""The sections that keep a job going, and the whole. docs/settings.md is generated from them."""
 
-from typing import Annotated, Any, Literal, Self
+import functools
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    Field,
+    PrivateAttr,
+    field_validator,
+)
 
-from titan_elastic.config.errors import nearest
-from titan_elastic.config.models import FLAVORS
-
-Count = Annotated[int, Field(ge=1)]
-Index = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Seconds = Annotated[float, Field(gt=0, le=1e7)]
-Milliseconds = Annotated[int, Field(ge=1, le=10**10)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
-
-    def to_dict(self) -> dict[str, Any]:
-        """The name under which TorchTitan looks for a printable form."""
-        return self.model_dump(mode="json")
-
-
-class Job(Section):
-    dump_folder: Text = "./outputs"
-    """The run folder. All replicas of a job share it."""
-    description: str = ""
-    """A line for the log."""
-    print_config: bool = False
-    """Log the TorchTitan config that the settings became."""
-
-
-class Model(Section):
-    name: str = "llama3"
-    """`llama3` or `qwen3`."""
-    flavor: str = "debugmodel"
-    """One of TorchTitan's dense sizes of that model, such as `8B`."""
-    hf_assets_path: Text | None = None
-    """A folder with a Hugging Face tokenizer. Unset, the tokens are bytes."""
-
-    @model_validator(mode="after")
-    def _exists(self) -> Self:
-        if self.name not in FLAVORS:
-            raise ValueError(f"model.name = {self.name!r} is unknown. The models are {', '.join(FLAVORS)}")
-        if self.flavor not in (flavors := FLAVORS[self.name]):
-            raise ValueError(
-                f"model.flavor = {self.flavor!r} is unknown. Did you mean {nearest(self.flavor, flavors)!r}? "
-                f"{self.name} has {', '.join(flavors)}"
-            )
-        return self
-
-
-class Optimizer(Section):
-    name: Literal["AdamW", "Adam"] = "AdamW"
-    """The optimizer."""
-    lr: NonNegative = 8e-4
-    """Peak learning rate."""
-    beta1: Decay = 0.9
-    """Decay of the first moment."""
-    beta2: Decay = 0.95
-    """Decay of the second moment."""
-    eps: Positive = 1e-8
-    """Added to the denominator."""
-    weight_decay: NonNegative = 0.1
-    """Weight decay."""
-
-
-class LrScheduler(Section):
-    warmup_steps: Index = 200
-    """Steps of linear warm-up."""
-    total_steps: Count | None = None
-    """Length of the schedule. Unset, `training.steps`."""
-    decay_ratio: Fraction | None = None
-    """Share of the schedule spent decaying. Unset, all of it after the warm-up."""
-    decay_type: Literal["linear", "sqrt", "cosine"] = "linear"
-    """Shape of the decay."""
-    min_lr_factor: Fraction = 0.0
-    """Final learning rate, as a share of the peak."""
-
-
-class Ema(Section):
-    decays: list[Decay] = []
-    """Keep a moving average of the weights for each of these decays."""
-    start_step: Index = 0
-    """Averaging begins after this step."""
-    update_every_n_steps: Count = 1
-    """Steps between updates of the averages."""
-
-
-class Training(Section):
-    dataset: Text = "pydoc"
-    """`pydoc` (the Python documentation, built in) or `c4` (streamed from Hugging Face)."""
-    dataset_path: Text | None = None
-    """The data, in place of `dataset`: a JSONL, Parquet or text file, a folder, or a glob."""
-    local_batch_size: Count = 8
-    """Sequences in one forward pass of one rank."""
-    global_batch_size: Annotated[int, Field(ge=-1)] = -1
-    """Sequences in a step, over all `group_size` replicas. -1: one forward pass on each rank."""
-    seq_len: Count = 2048
-    """Tokens in a sequence."""
-    max_norm: Positive = 1.0
-    """Gradients are clipped to this norm."""
-    steps: Count = 10000
-    """Optimizer steps to train for."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    """Type of the weights and the optimizer state."""
-    mixed_precision_param: Literal["float32", "bfloat16"] = "bfloat16"
-    """Type of the forward and backward pass."""
-    mixed_precision_reduce: Literal["float32", "bfloat16"] = "float32"
-    """Type of the gradient reduction inside a replica. Between replicas it is float32."""
-    gc_freq: Count = 50
-    """Steps between Python garbage collections."""
-
-    @model_validator(mode="after")
-    def _usable(self) -> Self:
-        if self.dataset_path is None and self.dataset not in ("pydoc", "c4"):
-            raise ValueError(
-                f"training.dataset = {self.dataset!r} is unknown. Use 'pydoc' or 'c4', or set training.dataset_path"
-            )
-        if self.global_batch_size == 0:
-            raise ValueError("training.global_batch_size must be positive, or -1 for one forward pass on each rank")
-        return self
-
-
-class Dataloader(Section):
-    shuffle: bool = True
-    """Read the samples in a random order."""
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
-    """Seed of that order."""
-    repeat: bool = True
-    """Start another epoch when the data ends. Off, the job ends with the data."""
-    streaming: bool = False
-    """Read `training.dataset_path` front to back, with no index. The path may then be a URL."""
-    retry_timeout_seconds: Seconds = 300
-    """How long a source that dropped out is tried again."""
-    allow_repeated_data: bool = False
-    """Consent to start the data again when a checkpoint's positions do not fit the data settings."""
-
-
-class Parallelism(Section):
-    data_parallel_replicate_degree: Count = 1
-    """TorchTitan's own replication, inside one replica."""
-    data_parallel_shard_degree: Annotated[int, Field(ge=-1)] = -1
-    """FSDP degree. -1: the ranks that the other degrees leave."""
-    fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
-    """FSDP's trade of memory for traffic."""
-    tensor_parallel_degree: Count = 1
-    """Tensor parallel degree."""
-    pipeline_parallel_degree: Count = 1
-    """Pipeline parallel degree."""
-    pipeline_parallel_schedule: Literal["1F1B", "GPipe", "Interleaved1F1B"] = "1F1B"
-    """Pipeline schedule."""
-    pipeline_parallel_microbatch_size: Count = 1
-    """Sequences in a pipeline microbatch."""
-
-
-class Metrics(Section):
-    log_freq: Count = 10
-    """Steps between TorchTitan's log lines. The history has every step."""
-    disable_color_printing: bool = False
-    """Log without colours."""
-    enable_tensorboard: bool = False
-    """Write TensorBoard files, one series for each replica."""
-    save_tb_folder: Text = "tb"
-    """Their folder, inside the run folder."""
-    enable_wandb: bool = False
-    """Log to Weights & Biases: one run for each replica, in one group."""
-    save_for_all_ranks: bool = False
-    """Every rank logs, not only the one with the loss."""
-
-
-class Debug(Section):
-    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
-    """Seed of the initial weights. Unset, the replicas take those of the first."""
-    deterministic: bool = False
-    """Use deterministic kernels only."""
-
-
-class Comm(Section):
-    init_timeout_seconds: Annotated[int, Field(ge=1, le=10**7)] = 300
-    """Deadline of collectives inside a replica, up to the end of this process's first step."""
-    train_timeout_seconds: Annotated[int, Field(ge=1, le=10**7)] = 100
-    """The same, afterwards."""
+from titan_elastic.config.section import (
+    Count,
+    Decay,
+    Fraction,
+    Index,
+    Milliseconds,
+    Positive,
+    Seconds,
+    Section,
+    Text,
+)
+from titan_elastic.config.titan_sections import (
+    ActivationCheckpoint,
+    Comm,
+    Compile,
+    Dataloader,
+    Debug,
+    Ema,
+    Job,
+    LrScheduler,
+    Metrics,
+    Model,
+    Optimizer,
+    Parallelism,
+    Profiling,
+    Training,
+    Validation,
+)
 
 
 class FaultTolerance(Section):
@@ -221,6 +71,10 @@ class FaultTolerance(Section):
     """Reduce a float32 copy of the gradients, so that a fault costs no second pass. Off saves that memory."""
     advertise_address: Text | None = None
     """The address at which peers reach this host. Unset, the one that leads to the lighthouse."""
+    advertise_interface: Text | None = None
+    """Or the network interface that has it, such as `ib0`."""
+    port: Annotated[int, Field(ge=0, le=65000)] = 0
+    """For firewalls: a replica's store listens here, and the doors of a host's ranks on the next ports. 0: any."""
     semi_sync_method: Literal["diloco", "local_sgd"] | None = None
     """Replicas train alone between syncs. Unset, they share the gradients of every step."""
     sync_steps: Count = 5
@@ -262,10 +116,18 @@ class Checkpoint(Section):
     """A DCP checkpoint to start from when this run has none of its own."""
     initial_load_model_only: bool = True
     """Take only the weights from `initial_load_path`. Off, take its whole state."""
+    initial_load_in_hf: bool = False
+    """Those weights are a local folder in Hugging Face's format. Unset, the path is `model.hf_assets_path`."""
+    initial_load_in_hf_quantized: bool = False
+    """They are quantized."""
+    enable_first_step_checkpoint: bool = False
+    """Also save after the first step of a launch."""
+    last_save_in_hf: bool = False
+    """The checkpoint of step `training.steps` also holds the weights in Hugging Face's format."""
     last_save_model_only: bool = False
     """The checkpoint of step `training.steps` holds only the weights."""
     export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Type of the weights in that checkpoint."""
+    """Type of the weights in that checkpoint, and in Hugging Face's format."""
     timeout_seconds: Seconds = 1800
     """Deadline of one save or load."""
     retry_timeout_seconds: Annotated[float, Field(ge=0, le=1e7)] = 60
@@ -373,17 +235,6 @@ class Guards(Section):
     """Those are counted over this many steps."""
 
 
-class Validation(Section):
-    enable: bool = False
-    """Log the loss on held-out data, after step 1 and then regularly."""
-    dataset_path: Text | None = None
-    """That data, in any form that `training.dataset_path` takes."""
-    freq: Count = 10
-    """Steps between validations."""
-    steps: Count = 10
-    """Batches that each rank validates on."""
-
-
 class History(Section):
     rotate_mb: Positive = 64
     """A process's history file is compressed, and a new one begun, at this size."""
@@ -413,6 +264,16 @@ class Inspector(Section):
     """0: a free one, which the history names. The launcher adds the replica's id to any other."""
 
 
+class Sources(NamedTuple):
+    """What else the file and the flags said."""
+
+    given: tuple[str, ...] = ()
+    inert: Mapping[str, Any] = {}
+    warnings: tuple[str, ...] = ()
+    recipe: Any = None
+    """The `Trainer.Config` of a Python recipe."""
+
+
 class Settings(Section):
     job: Job = Field(default_factory=Job)
     model: Model = Field(default_factory=Model)
@@ -422,6 +283,9 @@ class Settings(Section):
     training: Training = Field(default_factory=Training)
     dataloader: Dataloader = Field(default_factory=Dataloader)
     parallelism: Parallelism = Field(default_factory=Parallelism)
+    activation_checkpoint: ActivationCheckpoint = Field(default_factory=ActivationCheckpoint)
+    compile: Compile = Field(default_factory=Compile)
+    profiling: Profiling = Field(default_factory=Profiling)
     metrics: Metrics = Field(default_factory=Metrics)
     debug: Debug = Field(default_factory=Debug)
     comm: Comm = Field(default_factory=Comm)
@@ -435,10 +299,30 @@ class Settings(Section):
     telemetry: Telemetry = Field(default_factory=Telemetry)
     inspector: Inspector = Field(default_factory=Inspector)
 
+    _sources: Sources = PrivateAttr(default=Sources())
+
+    @property
+    def sources(self) -> Sources:
+        return self._sources
+
+    def having(self, sources: Sources) -> Self:
+        settings = self.model_copy()
+        settings._sources = sources
+        return settings
+
+    def as_written(self) -> dict[str, Any]:
+        """With the keys that were given and are switched off."""
+        document = self.to_dict()
+        for name, value in self.sources.inert.items():
+            *tables, key = name.split(".")
+            functools.reduce(lambda table, part: table.setdefault(part, {}), tables, document)[key] = value
+        return document
+
     def replace(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
 
+@functools.cache
 def keys() -> dict[str, Any]:
     """Every `section.key`, with its pydantic field."""
     sections: dict[str, Any] = {name: field.annotation for name, field in Settings.model_fields.items()}

@@ -34,6 +34,11 @@ def resolve(settings: Settings, warn: Callable[[str], None]) -> Settings:
             f'{method} cannot keep fault_tolerance.global_batch = "fixed": a replica learns only at the sync that '
             'another has died. Use "elastic"'
         )
+    if not settings.dataloader.repeat:
+        raise BadInput(
+            f"{method} needs dataloader.repeat = true: the replicas would run out at different inner steps. "
+            "Set training.steps to what the data holds"
+        )
     if settings.ema.decays:
         raise BadInput(f"{method} cannot keep ema.decays: each replica would average its own weights")
     count = len(ft.module_fqns_per_model_fragment) or ft.num_fragments

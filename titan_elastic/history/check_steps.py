@@ -156,7 +156,7 @@ class Follower:
             commit.total_tokens,
         )
         for name, own, other in zip(_ALIKE, ours, theirs, strict=True) if ours != theirs else ():
-            if own != other:
+            if str(own) != str(other):  # A loss may be NaN in both.
                 self._verdict.violated(
                     1, f"step {commit.step}: {_who(line)} has {name} {own}, and another member {other}"
                 )

@@ -71,7 +71,8 @@ def _of_the_job(tree: Tree) -> Iterator[Incident]:
             cause = text.format(**event)
         except KeyError:
             continue
-        if kind and (key := (kind, event.get("step"), "" if kind == "lighthouse" else cause)) not in seen:
+        same = {"lighthouse": "", "rollback": event["time"]}.get(kind or "", cause)  # One process records a rollback.
+        if kind and (key := (kind, event.get("step"), same)) not in seen:
             seen.add(key)
             lost = event.get("steps", 0) if kind == "rollback" else 0
             yield Incident(event["time"], event.get("step", 0), kind, event.get("subject"), cause, lost_steps=lost)
@@ -99,8 +100,10 @@ def _absences(tree: Tree, run: list[Commit]) -> Iterator[Incident]:
 
 
 def _cut_off(log: Log, drop: Event) -> Incident:
-    faults = [e for e in log.events if e["event"] == events.FAULT_INJECTED and e["step"] == drop["step"] + 1]
-    return Incident((faults or [drop])[0]["time"], drop["step"] + 1, "dropped", drop["subject"], drop["reason"])
+    stride = (log.started or {}).get("stride", 1)
+    faults = (e for e in log.events if e["event"] == events.FAULT_INJECTED and 0 < e["step"] - drop["step"] <= stride)
+    start = next(faults, {"time": drop["time"], "step": drop["step"] + 1})
+    return Incident(start["time"], start["step"], "dropped", drop["subject"], drop["reason"])
 
 
 def _ending(log: Log, last: float, seen: Event | None, failure: Event | None, *, replaced: bool) -> list[Incident]:

@@ -4,6 +4,8 @@ import contextlib
 import gzip
 import itertools
 import json
+import math
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,6 +18,8 @@ from titan_elastic.history.events import CommitLine, Event
 T = TypeVar("T")
 _decode_commit = msgspec.json.Decoder(CommitLine).decode
 _CHUNK = 8 << 20
+_SWEEP_SECONDS = 2.0
+_QUIET_SECONDS = 600.0
 UNREADABLE = "history.unreadable"
 """Stands in for a line that is damaged. A torn last line is what a kill leaves, and is passed over."""
 
@@ -56,33 +60,49 @@ def read_history(run_dir: Path) -> list[Event]:
 
 
 class HistoryTail:
-    """Hands out each new event once."""
+    """Hands out each new event once. A poll costs a shared file system little, however many processes have ended."""
 
-    def __init__(self, run_dir: Path, *, without: Iterable[str] = (), prefix: str = "", thin: bool = False) -> None:
-        """`without` names processes, as `segments` does. `thin` gives only the last of each row of commits."""
+    def __init__(
+        self, run_dir: Path, *, without: Iterable[str] = (), prefix: str = "", thin: Callable[[str], bool] | None = None
+    ) -> None:
+        """`without` and `thin` take names as `segments` has them. Thin gives the last of each row of commits."""
         self._run_dir = run_dir
         self._without = set(without)
         self._prefix = prefix
-        self._thin = thin
+        self._thin = thin or (lambda name: False)
         self._offsets: dict[Path, int] = {}
         self._finished: set[Path] = set()
+        self._processes: dict[str, list[Path]] = {}
+        self._heard: dict[str, float] = {}
+        self._folder_changed = (0.0, -math.inf)
+        self._swept = -math.inf
 
     def poll(self) -> list[Event]:
+        now, changed = time.monotonic(), 0.0
+        with contextlib.suppress(OSError):
+            changed = (self._run_dir / "history").stat().st_mtime
+        # For a while after each change: a second one may have got the same time.
+        self._folder_changed = self._folder_changed if changed == self._folder_changed[0] else (changed, now)
+        if sweep := now < self._folder_changed[1] + 1 or now > self._swept + _SWEEP_SECONDS:
+            self._processes, self._swept = segments(self._run_dir, self._prefix), now
         events: list[Event] = []
-        for name, files in segments(self._run_dir, self._prefix).items():
-            for path in files if name not in self._without else ():
-                if path not in self._finished:
-                    events += self._read_on(path)
-            self._finished.update(files[:-1])
+        for name, files in self._processes.items():
+            if name not in self._without and (sweep or now < self._heard.setdefault(name, now) + _QUIET_SECONDS):
+                before = len(events)
+                for path in files:
+                    events += self._read_on(path, self._thin(name)) if path not in self._finished else ()
+                self._finished.update(files[:-1])
+                if len(events) > before:
+                    self._heard[name] = now
         return sorted(events, key=lambda event: event["time"])
 
-    def _read_on(self, path: Path) -> Iterator[Event]:
+    def _read_on(self, path: Path, thin: bool) -> Iterator[Event]:
         with contextlib.suppress(OSError, EOFError, zlib.error), _open(path) as stream:
             stream.seek(self._offsets.get(path, 0))
             while lines := [line for line in stream.readlines(_CHUNK) if line.endswith(b"\n")]:
                 self._offsets[path] = self._offsets.get(path, 0) + sum(map(len, lines))
                 stream.seek(self._offsets[path])
-                yield from filter(None, map(_parse, _thinned(lines) if self._thin else lines))
+                yield from filter(None, map(_parse, _thinned(lines) if thin else lines))
 
 
 def _thinned(lines: list[bytes]) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """Checks a run's history against the guarantees."""
 
+import gc
 from pathlib import Path
 
 from titan_elastic.history.check_data import check_data
@@ -12,6 +13,16 @@ from titan_elastic.history.verdict import Verdict
 
 
 def examine(run_dir: Path) -> tuple[Tree, Verdict]:
+    collecting = gc.isenabled()
+    gc.disable()  # Millions of objects, and no garbage among them.
+    try:
+        return _examine(run_dir)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _examine(run_dir: Path) -> tuple[Tree, Verdict]:
     tree, verdict = Tree(), Verdict()
     for files in segments(run_dir).values():
         Follower(tree, verdict).follow(read_compactly(files))

@@ -5,6 +5,7 @@ What follows depends on the request's `op`.
 """
 
 import contextlib
+import errno
 import hmac
 import json
 import logging
@@ -12,10 +13,12 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from titan_elastic.config.environment import join_address, split_address
+from titan_elastic.config.errors import BadInput
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ _LARGEST_REQUEST = 4096
 _LARGEST_MESSAGE = 1 << 28
 _MOST_STRANGERS = 256
 _GREETING_SECONDS = 10.0
+_PREDECESSOR_SECONDS = 5.0
 
 
 def receive(connection: socket.socket, size: int) -> bytes:
@@ -49,16 +53,25 @@ def receive_json(connection: socket.socket) -> Any:
     return json.loads(receive(connection, size))
 
 
-def listen(host: str) -> socket.socket:
-    family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
-    return socket.create_server((host, 0), family=family, backlog=1024)
+def listen(host: str, port: int = 0) -> socket.socket:
+    """Raises BadInput. A predecessor may hold a fixed port for a moment longer."""
+    deadline = time.monotonic() + _PREDECESSOR_SECONDS
+    while True:
+        try:
+            family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+            return socket.create_server((host, port), family=family, backlog=1024)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                keys = "fault_tolerance.advertise_address and fault_tolerance.port"
+                raise BadInput(f"Cannot listen on {join_address(host, port)} ({error}). Check {keys}") from None
+            time.sleep(0.1)
 
 
-def reserve_port(host: str) -> socket.socket:
+def reserve_port(host: str, port: int = 0) -> socket.socket:
     """While this is open, a server may listen on its port, and nothing takes the port by chance."""
-    reservation = socket.socket()
+    reservation = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((host, 0))
+    reservation.bind((host, port))
     return reservation
 
 
@@ -75,6 +88,7 @@ def _mac(secret: bytes, *parts: bytes) -> bytes:
 def knock(address: str, secret: bytes, request: dict[str, Any], timeout: float) -> socket.socket:
     """An authenticated connection, on which the request has been made. Raises OSError."""
     connection = socket.create_connection(split_address(address), timeout)
+    request = request | {"to": address.partition("/")[2]}
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         theirs, ours, body = receive(connection, _NONCE), secrets.token_bytes(_NONCE), json.dumps(request).encode()
@@ -88,12 +102,14 @@ def knock(address: str, secret: bytes, request: dict[str, Any], timeout: float) 
 
 
 class Door:
-    def __init__(self, host: str, secret: bytes) -> None:
+    def __init__(self, host: str, secret: bytes, port: int = 0) -> None:
         self.host = host
         self.secret = secret
         self.handlers: dict[str, Handler] = {}
-        self._listener = listen(host)
-        self.address = join_address(host, self._listener.getsockname()[1])
+        self._listener = listen(host, port)
+        # The next process gets a fixed port too, and must not answer what was meant for this one.
+        self._name = secrets.token_hex(3) if port else ""
+        self.address = f"{join_address(host, self._listener.getsockname()[1])}/{self._name}".removesuffix("/")
         self._strangers: dict[socket.socket, None] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -148,5 +164,7 @@ class Door:
         finally:
             with self._lock:
                 self._strangers.pop(connection, None)
+        if (request := dict(json.loads(body))).get("to", "") != self._name:
+            raise ConnectionError("it is for another process")
         connection.sendall(_mac(self.secret, b"server", ours, theirs))
-        return dict(json.loads(body))
+        return request

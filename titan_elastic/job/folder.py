@@ -7,6 +7,7 @@ import secrets
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
@@ -93,10 +94,12 @@ class RunFolder:
         intent = self._intent()
         if intent["load_step"] not in (-1, mark["load_step"]):
             return None
-        done = mark["step"] >= self._settings.training.steps or mark["settings"] == intent["settings"]
+        # By the keys that the mark has: a later release has more.
+        unchanged = all(intent["settings"].get(key) == value for key, value in mark["settings"].items())
+        done = mark["step"] >= self._settings.training.steps or unchanged
         return int(mark["step"]) if done else None
 
-    def _intent(self) -> dict[str, object]:
+    def _intent(self) -> dict[str, Any]:
         load_step = self._settings.checkpoint.load_step
         settings = shared_settings(self._settings) | {"training.dataset_path": self._settings.training.dataset_path}
         return {"settings": settings, "load_step": -1 if load_step is None else load_step}

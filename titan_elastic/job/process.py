@@ -1,13 +1,11 @@
 """One rank's place in the job: its ids, its door, its history."""
 
 import os
-import socket
 import time
 import uuid
 
 from titan_elastic.config import environment
-from titan_elastic.config.errors import BadInput
-from titan_elastic.config.resolve import shared_settings
+from titan_elastic.config.resolve import layout, shared_settings
 from titan_elastic.config.schema import Settings
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job import stacks
@@ -15,6 +13,7 @@ from titan_elastic.job.door import Door, send_json
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.injector import Injector
 from titan_elastic.job.monitor import Monitor
+from titan_elastic.job.network import advertised_host
 from titan_elastic.job.roster import Entry, Roster
 from titan_elastic.job.stops import Stops
 from titan_elastic.policy.cards import fingerprint
@@ -23,27 +22,6 @@ from titan_elastic.policy.exits import Exit, Stop
 
 def refusal(replica: int, reason: str) -> Stop:
     return Stop(Exit(outcome="fatal", reason="refused", message=f"Replica {replica} is turned away: {reason}"))
-
-
-def route_to(lighthouse: str | None, timeout: float) -> str:
-    """This host's address on the way to the lighthouse. Peers can reach that, whatever the hostname resolves to."""
-    if lighthouse is None:
-        return "127.0.0.1"
-    deadline = time.monotonic() + timeout
-    while True:
-        try:
-            routes = socket.getaddrinfo(*environment.split_address(lighthouse), type=socket.SOCK_DGRAM)
-            family, _, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(target)  # Sends nothing.
-                return str(probe.getsockname()[0])
-        except OSError as error:
-            if time.monotonic() > deadline:
-                message = (
-                    f"No route to the lighthouse at {lighthouse} within fault_tolerance.quorum_timeout_seconds: {error}"
-                )
-                raise Stop(Exit(outcome="failed", reason="no_quorum", message=message)) from None
-            time.sleep(0.5)
 
 
 class Process:
@@ -62,16 +40,12 @@ class Process:
         self.job = self.folder.job_id()
         self.injector = Injector(self.replica, history)
         self.shared_settings = shared_settings(settings) | {"the data": data}
-        method = [ft.semi_sync_method] if ft.semi_sync_method else []
-        self.layout = fingerprint(settings.parallelism.to_dict(), settings.ema.decays, settings.training.dtype, *method)
+        self.layout = fingerprint(*layout(settings))
         """Digests of the same state are equal only under the same layout."""
         with monitor.waiting(ft.quorum_timeout_seconds):
-            host = ft.advertise_address or route_to(self.lighthouse, ft.quorum_timeout_seconds)
+            host = advertised_host(ft, self.lighthouse)
         secret = self.folder.secret()
-        try:
-            self.door = Door(host, secret)
-        except OSError as error:
-            raise BadInput(f"Cannot listen on {host} ({error}). Check fault_tolerance.advertise_address") from None
+        self.door = Door(host, secret, ft.port and ft.port + 1 + int(os.environ["LOCAL_RANK"]))
         self.door.handlers["stacks"] = lambda connection, _: send_json(connection, stacks.of_this_process())
         if settings.resilience.run_workload_inspector_server:
             stacks.dump_on_signal(stacks.dump_file(self.folder.path, self.replica, self.rank))

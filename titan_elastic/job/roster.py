@@ -10,7 +10,7 @@ import math
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -30,6 +30,14 @@ class Entry(BaseModel):
     settings: dict[str, Any]
     era: int = 0
     step: int = 0
+
+
+class Activity(NamedTuple):
+    """Of a replica that takes inner steps."""
+
+    idle: float = math.inf
+    """Seconds since its last."""
+    in_leg: bool = False
 
 
 class Roster:
@@ -70,13 +78,13 @@ class Roster:
         except (OSError, ValueError):
             return False
 
+    def activity(self, entry: Entry) -> Activity:
+        with contextlib.suppress(OSError, ValueError):
+            return Activity(*self._door.ask(entry.door, {"op": "activity"}, _PING_SECONDS) or ())
+        return Activity()
+
     def least_idle(self) -> float:
-        """Seconds since any other replica took an inner step."""
-        idle = math.inf
-        for entry in self.others():
-            with contextlib.suppress(OSError, ValueError):
-                idle = min(idle, self._door.ask(entry.door, {"op": "idle"}, _PING_SECONDS) or math.inf)
-        return idle
+        return min((self.activity(entry).idle for entry in self.others()), default=math.inf)
 
     def strike(self, entry: Entry) -> None:
         """A process that was only frozen enters itself again with its next `record`."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.load import load_settings
 from titan_elastic.config.resolve import resolve
 from titan_elastic.config.schema import Settings
 from titan_elastic.launch import hardware
 from titan_elastic.launch.preflight import preflight
+from titan_elastic.launch.settings import read_settings
 from titan_elastic.policy.faults import Fault, check_fault, parse_fault
 
 _LOCAL_HEARTBEAT_TIMEOUT_MS = 400
@@ -27,7 +27,7 @@ class LocalJob:
 
 
 def plan_job(arguments: Sequence[str], replicas: int, ranks: int, faults: Sequence[str], max_restarts: int) -> LocalJob:
-    ft = load_settings(arguments).fault_tolerance
+    ft = read_settings(arguments).fault_tolerance
     if not ft.enable and replicas > 1:
         raise BadInput(f"--replicas {replicas} needs fault_tolerance.enable = true, or the replicas would train apart")
     if ft.enable and ft.group_size not in (0, replicas):
@@ -37,7 +37,7 @@ def plan_job(arguments: Sequence[str], replicas: int, ranks: int, faults: Sequen
     arguments = [*arguments, f"--fault_tolerance.group_size={replicas}"]
     if ft.heartbeat_timeout_ms is None:
         arguments.append(f"--fault_tolerance.heartbeat_timeout_ms={_LOCAL_HEARTBEAT_TIMEOUT_MS}")
-    settings = resolve(load_settings(arguments), ranks, warn=lambda _: None)  # The replicas give the warnings.
+    settings = resolve(read_settings(arguments), ranks, warn=lambda _: None)  # The replicas give the warnings.
     planned = [parse_fault(spec) for spec in faults]
     for fault in planned:
         check_fault(fault, settings)

@@ -12,6 +12,7 @@ from pathlib import Path
 from rich.console import Console
 
 from titan_elastic.config import environment
+from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.history.failures import lifetime
 from titan_elastic.history.reader import HistoryTail, segments
@@ -21,7 +22,7 @@ from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.outcome import Report, take_report
 from titan_elastic.job.signals import exit_signals
 from titan_elastic.job.stops import allocation_start
-from titan_elastic.launch.child import Child
+from titan_elastic.launch.child import Child, torchrun
 from titan_elastic.launch.job import LocalJob
 from titan_elastic.launch.lighthouse import LocalLighthouse
 from titan_elastic.observe.progress import Progress
@@ -103,7 +104,7 @@ class Launcher:
         return lighthouse
 
     def _tend_lighthouse(self, lighthouse: LocalLighthouse) -> None:
-        step = max(replica.step for replica in self._replicas) + 1
+        step = max(replica.step for replica in self._replicas) + stride(self._job.settings)
         if self._outages and self._outages[0].step <= step and any(replica.in_job for replica in self._replicas):
             fault = self._outages.pop(0)
             self._history.emit(events.FAULT_INJECTED, step=step, kind=fault.kind, fault=str(fault))
@@ -202,20 +203,18 @@ class Launcher:
             self._history.emit(
                 events.REPLICA_RESTARTED, subject=replica.id, restarts=replica.restarts.total, reason=reason
             )
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command += [f"--nproc-per-node={job.ranks}", f"--shutdown-timeout={self._grace}", "-m", "titan_elastic.train"]
-        command += [*job.arguments, f"--fault_tolerance.replica_id={replica.id}"]
+        command = [*torchrun(job.ranks, self._grace), *job.arguments, f"--fault_tolerance.replica_id={replica.id}"]
         command += [f"--resilience.shutdown_timeout_seconds={self._grace}"]
         if port := job.settings.inspector.port:
             command.append(f"--inspector.port={port + replica.id}")
+        if port := job.settings.fault_tolerance.port:
+            command.append(f"--fault_tolerance.port={port + replica.id * (job.ranks + 1)}")
         environ = self._environ | job.hardware[replica.id]
         environ |= {
             environment.RESTARTS: str(replica.restarts.total),
             environment.FAULTS: " ".join(map(str, job.faults)),
             environment.LAUNCH_FOLDER: str(self._folder),
         }
-        if sys.platform == "linux":
-            environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         replica.child, replica.in_job = Child(command, environ, self._log(replica)), False
 
     def _log(self, replica: _Replica) -> Path:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
+from titan_elastic.config.versions import problem_with
 from titan_elastic.job.door import reserve_port
 from titan_elastic.launch.child import Child
 from titan_elastic.replication.lighthouse import Lighthouse
@@ -19,6 +20,8 @@ def serve(bind: str, heartbeat_timeout_ms: int) -> None:
     except ValueError:
         raise BadInput(f"--bind is {bind!r}, and should be HOST:PORT, such as 0.0.0.0:29510") from None
     os.environ.setdefault("RUST_LOG", "warn")
+    if problem := problem_with("torchft-nightly"):
+        raise BadInput(problem)
     stop = {signal.SIGTERM, signal.SIGINT}
     signal.pthread_sigmask(signal.SIG_BLOCK, stop)  # Before the server's threads, which inherit it.
     try:
@@ -31,11 +34,14 @@ def serve(bind: str, heartbeat_timeout_ms: int) -> None:
 
 
 class LocalLighthouse:
-    """On loopback, at one address however often it is started."""
+    """A child process, at one address however often it is started."""
 
-    def __init__(self, heartbeat_timeout_ms: int, log: Path) -> None:
-        self._reservation = reserve_port("127.0.0.1")
-        self.address = environment.join_address(*self._reservation.getsockname())
+    def __init__(self, heartbeat_timeout_ms: int, log: Path, host: str = "127.0.0.1", port: int = 0) -> None:
+        try:
+            self._reservation = reserve_port(host, port)
+        except OSError as error:
+            raise BadInput(f"The lighthouse cannot listen on {environment.join_address(host, port)}: {error}") from None
+        self.address = environment.join_address(*self._reservation.getsockname()[:2])
         self._command = [sys.executable, "-m", "titan_elastic.cli", "lighthouse", "--bind", self.address]
         self._command += ["--heartbeat-timeout-ms", str(heartbeat_timeout_ms)]
         self._log = log

@@ -4,10 +4,11 @@ import contextlib
 import os
 from pathlib import Path
 
-from titan_elastic.config import datafiles
+from titan_elastic.config import datafiles, otlp
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import continues
 from titan_elastic.config.schema import Settings
+from titan_elastic.config.versions import check_versions
 from titan_elastic.job.autoresume import find_autoresume
 from titan_elastic.job.folder import RunFolder, secret_from_environment
 from titan_elastic.storage.shelf import Shelf, checkpoint_location
@@ -15,7 +16,9 @@ from titan_elastic.storage.store import check_location
 
 
 def preflight(settings: Settings) -> None:
-    _check_writable("job.dump_folder", RunFolder(settings).path)
+    check_versions()
+    otlp.targets(settings.telemetry)
+    check_writable("job.dump_folder", RunFolder(settings).path)
     secret_from_environment()
     if (data := settings.training.dataset_path) and settings.dataloader.streaming and datafiles.is_url(data):
         datafiles.format_of(data)
@@ -23,15 +26,25 @@ def preflight(settings: Settings) -> None:
         datafiles.find_files(data)
     if settings.validation.enable and (held_out := settings.validation.dataset_path):
         datafiles.find_files(held_out)
-    if (assets := settings.model.hf_assets_path) and not os.path.isdir(assets):
-        raise BadInput(f"model.hf_assets_path = {assets!r} is no folder. Leave it out to use bytes as tokens")
+    for name, section in (("training", settings.training), ("validation", settings.validation)):
+        used = not section.dataset_path and (name == "training" or settings.validation.enable)
+        if used and section.dataset == "c4_test" and not os.path.exists(datafiles.C4_TEST):
+            raise BadInput(
+                f'{name}.dataset = "c4_test" is {datafiles.C4_TEST} in a checkout of TorchTitan, and this folder has '
+                f'none. Use "pydoc", which is built in, or set {name}.dataset_path'
+            )
+    if (assets := settings.model.assets) and not os.path.isdir(assets) and not datafiles.is_hub_name(assets):
+        raise BadInput(
+            f"model.hf_assets_path = {assets!r} is no folder, and no OWNER/NAME on Hugging Face. "
+            "For bytes as tokens, pass --model.hf_assets_path none"
+        )
     if settings.resilience.adlr_autoresume:
         find_autoresume()
     if settings.checkpoint.enable:
         _check_checkpoints(settings)
 
 
-def _check_writable(key: str, folder: Path) -> None:
+def check_writable(key: str, folder: Path) -> None:
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise BadInput(f"{key} is {folder}, and {existing} is not a folder that can be written")
@@ -42,7 +55,7 @@ def _check_checkpoints(settings: Settings) -> None:
     check_location("checkpoint.folder", location)
     check_location("checkpoint.initial_load_path", settings.checkpoint.initial_load_path or "")
     if "://" not in location:  # An object store is asked later, where an outage can be waited out.
-        _check_writable("checkpoint.folder", Path(location))
+        check_writable("checkpoint.folder", Path(location))
         with contextlib.suppress(OSError):
             shelf = Shelf(location)
             if not continues(settings):

@@ -13,7 +13,6 @@ from typing import NoReturn
 
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.load import load_settings
 from titan_elastic.config.resolve import continues, group_size, resolve, with_lighthouse
 from titan_elastic.config.schema import Settings
 from titan_elastic.history import events
@@ -24,26 +23,32 @@ from titan_elastic.job.beacon import Beacon
 from titan_elastic.job.door import reserve_port
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.monitor import Monitor
+from titan_elastic.job.network import address_towards, interface_with
 from titan_elastic.job.outcome import OutcomeFile, Report, tell_launcher
 from titan_elastic.job.process import Process
 from titan_elastic.job.signals import Signals, die_with_parent, exit_signals
 from titan_elastic.job.stops import Stops, allocation_start
 from titan_elastic.launch.preflight import preflight
+from titan_elastic.launch.settings import ARGUMENTS, read_settings
 from titan_elastic.launch.watcher import Watcher, start_watcher
-from titan_elastic.observe.narration import narrate
+from titan_elastic.observe.narration import announce
 from titan_elastic.policy.exits import Exit, Stop, already_finished
 
-USAGE = "usage: torchrun [torchrun flags] -m titan_elastic.train --job.config_file FILE [--section.key VALUE]..."
+USAGE = "usage: torchrun [torchrun flags] -m titan_elastic.train " + ARGUMENTS
 
 
 def main(argv: Sequence[str]) -> NoReturn:
     if "--help" in argv or "-h" in argv:
         print(f"{USAGE}\n\nThe settings are listed in docs/settings.md. `titan-elastic config` checks a file.")
         sys.exit(0)
+    work(lambda: read_settings(argv))
+
+
+def work(read: Callable[[], Settings]) -> NoReturn:
     _complete_environment()
     warnings: list[str] = []
     try:
-        settings = with_lighthouse(load_settings(argv), environment.lighthouse_address())
+        settings = with_lighthouse(read(), environment.lighthouse_address())
         settings = resolve(settings, int(os.environ["WORLD_SIZE"]), warnings.append)
         worker = Worker(settings, warnings, allocation_start())
     except BadInput as error:
@@ -63,6 +68,11 @@ def _complete_environment() -> None:
         reservation.detach()  # For the life of the process.
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, RANK="0", WORLD_SIZE="1")
     os.environ.setdefault("LOCAL_RANK", "0")
+    # Inside a replica, gloo would listen at whatever the hostname resolves to.
+    one_host = os.environ["WORLD_SIZE"] == os.environ.get("LOCAL_WORLD_SIZE", "1")
+    with contextlib.suppress(OSError):
+        if interface := interface_with("127.0.0.1" if one_host else address_towards(os.environ["MASTER_ADDR"])):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("RUST_LOG", "warn")  # torchft logs several lines for each quorum.
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Else reading a local file calls home.
 
@@ -103,9 +113,9 @@ class Worker:
         self._watcher: Watcher | None = None
         self._signals = Signals(exit_signals(settings.resilience), lambda why: self._exit(Report(why=why, abrupt=True)))
 
-    def run(self, work: Callable[[], Report]) -> NoReturn:
+    def run(self, task: Callable[[], Report]) -> NoReturn:
         try:
-            report = work()
+            report = task()
         except Stop as stop:
             report = Report(why=stop.why, job_over=stop.job_over)
         except BadInput as error:
@@ -196,5 +206,5 @@ class Worker:
     def _tell(self, event: Event) -> None:
         if event["event"] in (events.STEP_COMMITTED, events.REPLICA_HEALED, events.CHECKPOINT_LOADED):
             self._lineage = event["lineage"]
-        if event["event"] not in (events.RUN_EXITED, events.REPLICA_REFUSED) and (line := narrate(event)):
-            print(f"[elastic] {'WARNING' if line.alarming else 'INFO'} - {line.text}", flush=True)
+        if event["event"] not in (events.RUN_EXITED, events.REPLICA_REFUSED):
+            announce(event)

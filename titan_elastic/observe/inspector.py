@@ -128,8 +128,8 @@ class Inspector:
         return Answer(200, "ok\n")
 
     def _readiness(self) -> Answer:
-        state = self._status.snapshot()["replicas"].get(self._replica, {}).get("state", "starting")
-        return self._health() if state in ("training", "silent") else Answer(503, f"{state}\n")
+        state = replica.state if (replica := self._status.replicas.get(self._replica)) else "starting"
+        return self._health() if state == "training" else Answer(503, f"{state}\n")
 
     def _describe(self) -> Answer:
         pulse = self._beacon.read()

@@ -70,6 +70,12 @@ def narrate(event: Event) -> Line | None:
     return None
 
 
+def announce(event: Event) -> None:
+    """In a replica's own output."""
+    if line := narrate(event):
+        print(f"[elastic] {'WARNING' if line.alarming else 'INFO'} - {line.text}", flush=True)
+
+
 class News:
     """Every member records the same join or drop, and gives the same warning."""
 

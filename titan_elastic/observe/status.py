@@ -51,6 +51,7 @@ class Status:
         self.replicas: dict[int, ReplicaStatus] = {}
         self.started: dict[tuple[int, int], Event] = {}
         """By replica and rank."""
+        self._starts: dict[tuple[int, int, int], Event] = {}
         self._commit: Event = {}
         self._checkpoint: Event = {}
         self._incidents: deque[dict[str, Any]] = deque(maxlen=_RECENT)
@@ -60,6 +61,11 @@ class Status:
         name = event["event"]
         if name == events.REPLICA_STARTED:
             self.started[event["replica"], event["rank"]] = event
+            self._starts[event["replica"], event["rank"], event["pid"]] = event
+        elif name == events.STEP_COMMITTED and (
+            own := self._starts.get((event["replica"], event["rank"], event["pid"]))
+        ):
+            self.started[event["replica"], event["rank"]] = own  # The last to start may have been turned away.
         if event.get("rank") and not name.startswith("rank."):
             return
         if "replica" in event:
@@ -97,8 +103,8 @@ class Status:
             replica.state, replica.step, replica.detail = "training", event["step"], ""
         elif name == events.REPLICA_STARTED:
             replica.state, replica.host, replica.starts = "starting", event["host"], replica.starts + 1
-        elif name == events.REPLICA_JOINED:
-            self.members = sorted({*self.members, event["subject"]})
+        elif name in (events.REPLICA_JOINED, events.LEG_PROGRESSED):
+            self.members = event.get("members", self.members)
             replica.state, replica.step, replica.detail = "training", event["step"], ""
         elif name == events.QUORUM_WAITING:
             replica.state, replica.detail = "waiting", event["reason"]

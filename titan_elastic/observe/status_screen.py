@@ -26,7 +26,7 @@ _COLOURS = {
 
 
 def show_status(run_dir: Path, *, watch: bool) -> None:
-    status, tail, console = Status(), HistoryTail(run_dir, thin=True), Console(highlight=False)
+    status, tail, console = Status(), HistoryTail(run_dir, thin=lambda _: True), Console(highlight=False)
     if not console.is_terminal:
         console.width = 200
 

@@ -24,6 +24,7 @@ from titan_elastic.job.beacon import Beacon
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.observe.inspector import Inspector
 from titan_elastic.observe.metrics import Metrics
+from titan_elastic.observe.narration import announce
 from titan_elastic.observe.status import Status
 from titan_elastic.observe.telemetry import Telemetry
 from titan_elastic.observe.traces import Traces
@@ -35,13 +36,19 @@ _POLL_SECONDS = 0.25
 def watch(settings: Settings, earlier: list[str], beacon: Beacon) -> NoReturn:
     folder, replica, rank = RunFolder(settings), settings.fault_tolerance.replica_id, int(os.environ["RANK"])
     inspects = settings.resilience.run_workload_inspector_server
-    telemetry = Telemetry(settings, otlp.targets(settings.telemetry) if rank == 0 else {})
+    try:
+        telemetry = Telemetry(settings, otlp.targets(settings.telemetry) if rank == 0 else {})
+    except Exception as error:
+        _warn(settings, rank, f"exports no telemetry. Check the OTEL_* variables: {error}")
+        for name in [name for name in os.environ if name.startswith("OTEL_")]:
+            del os.environ[name]
+        telemetry = Telemetry(settings, {})
     status, traces = Status(), Traces(settings, telemetry)
     readers: list[Callable[[Event], None]] = [status.observe, traces.observe, telemetry.log]
     if rank == 0:
         readers.append(Metrics(settings, telemetry.meter, status).observe)
     inspector = _inspector(settings, rank, status, beacon, telemetry) if inspects else None
-    tail, over = HistoryTail(folder.path, without=earlier, prefix=f"replica-{replica}-"), False
+    tail, over = HistoryTail(folder.path, without=earlier, prefix=f"replica-{replica}-", thin=_of_higher_rank), False
     while not over:
         over = bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
         for event in tail.poll():
@@ -57,20 +64,31 @@ def watch(settings: Settings, earlier: list[str], beacon: Beacon) -> NoReturn:
     os._exit(0)
 
 
+def _of_higher_rank(process: str) -> bool:
+    return "-rank-0-" not in process
+
+
 def _inspector(settings: Settings, rank: int, status: Status, beacon: Beacon, telemetry: Telemetry) -> Inspector | None:
-    replica = settings.fault_tolerance.replica_id
-    history = HistoryWriter(RunFolder(settings).path, f"replica-{replica}-watcher", replica=replica, rank=rank, step=0)
     try:
         inspector = Inspector(settings, status, beacon, telemetry.scrape)
     except (OSError, BadInput) as error:
         where = f"inspector.host {settings.inspector.host}, inspector.port {settings.inspector.port}"
-        message = f"Replica {replica} trains without its inspector, which cannot start on {where}: {error}"
-        history.emit(events.RUN_WARNING, message=message)
-        print(f"[elastic] WARNING - {message}", flush=True)
+        _warn(settings, rank, f"trains without its inspector, which cannot start on {where}: {error}")
         return None
-    history.emit(events.INSPECTOR_STARTED, url=inspector.url)
-    print(f"[elastic] INFO - The inspector is at {inspector.url}", flush=True)
+    _record(settings, rank, events.INSPECTOR_STARTED, url=inspector.url)
     return inspector
+
+
+def _warn(settings: Settings, rank: int, text: str) -> None:
+    _record(settings, rank, events.RUN_WARNING, message=f"Replica {settings.fault_tolerance.replica_id} {text}")
+
+
+def _record(settings: Settings, rank: int, event: str, **fields: str) -> None:
+    replica = settings.fault_tolerance.replica_id
+    history = HistoryWriter(RunFolder(settings).path, f"replica-{replica}-watcher", replica=replica, rank=rank, step=0)
+    history.listeners.append(announce)
+    history.emit(event, **fields)
+    history.close()
 
 
 if __name__ == "__main__":

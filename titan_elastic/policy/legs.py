@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from titan_elastic.config.errors import BadInput
+from titan_elastic.config.models import RENAMED_MODULES
 from titan_elastic.config.resolve import stride
 from titan_elastic.config.schema import Settings
 
 _KEY = "fault_tolerance.module_fqns_per_model_fragment"
 _LAYER = re.compile(r"layers\.(\d+)\.")
-_RENAMED = {"output": "lm_head"}
-"""From TorchTitan 0.2 to 0.4."""
 
 
 class Leg(NamedTuple):
@@ -63,7 +62,7 @@ def _as_listed(names: Sequence[str], modules: Sequence[Sequence[str]]) -> dict[s
     found: dict[str, int] = {}
     for fragment, listed in enumerate(modules):
         for module in listed:
-            prefix = _RENAMED.get(module, module)
+            prefix = RENAMED_MODULES.get(module, module)
             if not (matches := [name for name in names if f"{name}.".startswith(f"{prefix}.")]):
                 raise BadInput(f"{_KEY} names {module!r}, which this model lacks. It has {_modules(names)}")
             if twice := [name for name in matches if name in found]:

@@ -68,7 +68,8 @@ class Attendance:
                 settings=fingerprint(sorted(process.shared_settings.items())),
                 door=process.door.address,
                 store=self._meeting.store,
-                saves_early=bool(settings.resilience.exit_duration_in_mins or rolls_back(settings)),
+                saves_early=settings.checkpoint.enable_first_step_checkpoint
+                or bool(settings.resilience.exit_duration_in_mins or rolls_back(settings)),
             )
         )
         self.digest: str | None = None

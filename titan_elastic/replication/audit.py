@@ -92,10 +92,15 @@ def _look(process: Process, own: Progress, present: Sequence[Card], settled: boo
     roster = process.roster
     assert roster
     incarnations = {card.replica: card.incarnation for card in present}
-    ahead = []
+    ahead, ft = [], process.settings.fault_tolerance
     for entry in roster.others():
         if incarnations.get(entry.replica) == entry.incarnation:
             continue
+        # The lighthouse stops waiting for a member after a minute, and a leg may take far longer.
+        if ft.semi_sync_method and entry.replica not in incarnations and (entry.era, entry.step) >= (own.era, own.step):
+            idle, in_leg = roster.activity(entry)
+            if in_leg and idle < ft.quorum_timeout_seconds:
+                return _Findings(None, [], entry)
         if (entry.era, entry.step) > (own.era, own.step):
             ahead.append(entry)
         elif entry.replica in incarnations:

@@ -1,6 +1,7 @@
 """torchft's lighthouse, tuned for this plugin."""
 
 from titan_elastic.config.environment import join_address, split_address
+from titan_elastic.job.network import outward_address
 from titan_elastic.replication.extension import torchft_extension
 
 _TICK_MS = 10
@@ -19,7 +20,7 @@ class Lighthouse:
         )
         host, _ = split_address(bind)
         hostname, port = split_address(self._server.address())
-        self.address = join_address(hostname if host in ("0.0.0.0", "::") else host, port)
+        self.address = join_address(outward_address() or hostname if host in ("0.0.0.0", "::") else host, port)
 
     def close(self) -> None:
         self._server.shutdown()

@@ -49,9 +49,8 @@ class Membership:
                 if card == me and card.incarnation not in self._members:
                     self._folder.note_member(me.incarnation)
                 if card.incarnation not in self._members:
-                    self._emit(
-                        events.REPLICA_JOINED, card.replica, card.incarnation, "healed" if card.healed else "start"
-                    )
+                    reason, members = "healed" if card.healed else "start", [each.replica for each in plan.holders]
+                    self._emit(events.REPLICA_JOINED, card.replica, card.incarnation, reason, members=members)
             self._members |= {card.incarnation: card.replica for card in plan.holders}
             self.last_failure = ""
 
@@ -59,5 +58,5 @@ class Membership:
         self._farewells[request["incarnation"]] = request["reason"]
         send_json(connection, None)
 
-    def _emit(self, event: str, subject: int, incarnation: str, reason: str) -> None:
-        self._history.emit(event, subject=subject, subject_incarnation=incarnation, reason=reason)
+    def _emit(self, event: str, subject: int, incarnation: str, reason: str, **more: Any) -> None:
+        self._history.emit(event, subject=subject, subject_incarnation=incarnation, reason=reason, **more)

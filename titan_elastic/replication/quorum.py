@@ -3,14 +3,15 @@
 import contextlib
 import socket
 import time
+from concurrent.futures import wait
 from datetime import timedelta
 
 import torch.distributed as dist
 from pydantic import ValidationError
 
-from titan_elastic.config.environment import join_address, split_address
+from titan_elastic.config.environment import FILE, join_address, locate, split_address
 from titan_elastic.config.resolve import STOCK_HEARTBEAT_TIMEOUT_MS
-from titan_elastic.job.background import brief
+from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.door import listen
 from titan_elastic.job.process import Process
 from titan_elastic.policy.cards import Card, fingerprint
@@ -20,6 +21,7 @@ from titan_elastic.replication.transport import StreamTransport
 from titan_elastic.replication.upstream import CardManager
 
 _RETRY_SECONDS = 0.05
+_MOVE_SECONDS = 0.25
 
 
 class QuorumClient:
@@ -27,13 +29,14 @@ class QuorumClient:
         self._settings = settings = process.settings.fault_tolerance
         self._transport = transport
         self._manager: CardManager | None = None
+        self._address = ""
         self._closed = False
         self.heartbeat_timeout = (settings.heartbeat_timeout_ms or STOCK_HEARTBEAT_TIMEOUT_MS) / 1000
         self.trouble = ""
         """Why the last attempt to reach the lighthouse failed."""
         self._embedded = None if process.lighthouse else Lighthouse("127.0.0.1:0", int(self.heartbeat_timeout * 1000))
         self.lighthouse = self._embedded.address if self._embedded else process.lighthouse or ""
-        listener = listen(process.door.host)
+        listener = listen(process.door.host, settings.port)
         self._store_address = (process.door.host, int(listener.getsockname()[1]))
         self.store = join_address(*self._store_address)
         self._store = dist.TCPStore(
@@ -54,7 +57,7 @@ class QuorumClient:
             try:
                 manager = self._manager or self._connect()
                 manager.load_state_dict({"step": progress.step, "batches_committed": progress.batches_committed})
-                quorum_id, texts = manager.swap(card.model_dump_json(exclude_defaults=True))
+                quorum_id, texts = self._ask(manager, card.model_dump_json(exclude_defaults=True))
             except (OSError, RuntimeError) as error:
                 self.trouble = brief(error)
                 time.sleep(_RETRY_SECONDS)
@@ -77,14 +80,28 @@ class QuorumClient:
         if self._embedded:
             self._embedded.close()
 
+    def _ask(self, manager: CardManager, card: str) -> tuple[int, list[str]]:
+        """A Manager knows one lighthouse. If that has moved, the request is left behind, and the Manager replaced."""
+        if not self.lighthouse.startswith(FILE):
+            return manager.swap(card)
+        answer = in_background(lambda: manager.swap(card), "quorum")
+        while not wait([answer], _MOVE_SECONDS).done and not self._closed:
+            with contextlib.suppress(OSError):
+                if (address := locate(self.lighthouse)) != self._address:
+                    self._manager = None
+                    manager.shutdown(wait=False)
+                    raise RuntimeError(f"it has moved to {address}")
+        return answer.result(0)
+
     def _connect(self) -> CardManager:
         """As late as can be: from its first heartbeat on, the lighthouse waits for this replica."""
         settings = self._settings
         timeout = (settings.timeout_ms or settings.process_group_timeout_ms) / 1000
-        socket.create_connection(split_address(self.lighthouse), timeout).close()  # torchft's own retries are slow.
+        self._address = locate(self.lighthouse)
+        socket.create_connection(split_address(self._address), timeout).close()  # torchft's own retries are slow.
         self._manager = CardManager(
             replica=settings.replica_id,
-            lighthouse=self.lighthouse,
+            lighthouse=self._address,
             store=self._store_address,
             transport=self._transport,
             timeout=timeout,

@@ -70,7 +70,7 @@ class Replica:
         self._attendance = Attendance(process, state, keeper, ranks, self._peers)
         self._plan: Plan | None = None
         self._keeper = keeper
-        self._began = self._reduced_at = self._told_saved_at = 0.0
+        self._began = self._attempt_began = self._reduced_at = self._told_saved_at = 0.0
         self._phases = {"wait": 0.0}
         self._computing = False
 
@@ -93,17 +93,16 @@ class Replica:
 
         After a failure the same gradients are reduced again with the new members, if `still_fits` those.
         """
-        progress, began = self._state.progress, time.monotonic()
+        progress = self._state.progress
         if self._computing:
-            self._phases["compute"] = began - self._began
+            self._phases["compute"] = time.monotonic() - self._began
         while not (reduced := self._plan and self._attempt(contribution)):
             self._plan = None
             members = self.members()
             if self._state.progress is not progress or not self._keeps or not still_fits(members):
                 raise StepAgain
-            began = self._began
         self._computing, self._reduced_at = False, time.monotonic()
-        self._phases["reduce"] = self._reduced_at - began
+        self._phases["reduce"] = self._reduced_at - self._attempt_began
         reported = [each.trip for each in reduced.contributions]
         trips = [trip for trip in reduced.verdict.trips if trip not in reported]
         self.record_trips(self._next_step(), reduced.verdict._replace(trips=trips))
@@ -221,7 +220,7 @@ class Replica:
     def _attempt(self, contribution: Contribution | None) -> Reduced | None:
         plan, peers = self._plan, self._peers
         assert plan
-        alone = len(plan.holders) == 1
+        alone, self._attempt_began = len(plan.holders) == 1, time.monotonic()
         reduced, problem = None, None
         try:
             reduced = self._exchange(plan, contribution)

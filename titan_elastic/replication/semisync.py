@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from titan_elastic.history import events
 from titan_elastic.job.background import in_background
 from titan_elastic.policy import guards
 from titan_elastic.policy.rounds import Plan
@@ -19,6 +20,7 @@ from titan_elastic.replication.waypoints import Waypoints
 
 _SENDING, _END = 1, 2
 _PARTING_SECONDS = 3.0
+_TELL_SECONDS = 10.0
 
 
 class SemiSyncReplica(Replica):
@@ -31,8 +33,14 @@ class SemiSyncReplica(Replica):
         self._gradient = torch.empty(0)
         self._early: Future[Mean] | None = None
         self._leave_by: float | None = None
+        self._told_at = 0.0
 
-    def stepped(self) -> None:
+    def stepped(self, step: int) -> None:
+        """At the start of a leg, and after each inner step."""
+        assert self._plan
+        if self._ranks.leads and (not self._waypoints.in_leg or time.monotonic() > self._told_at + _TELL_SECONDS):
+            self._told_at, members = time.monotonic(), [card.replica for card in self._plan.holders]
+            self._process.history.emit(events.LEG_PROGRESSED, inner_step=step, members=members)
         self._waypoints.stepped()
 
     def send(self, gradient: torch.Tensor, *, overlap: bool) -> None:
@@ -44,7 +52,7 @@ class SemiSyncReplica(Replica):
             self._early = in_background(lambda: self._reduce_early(plan), "outer-gradient")
 
     def reduce(self, contribution: Contribution, still_fits: Callable[[list[int]], bool]) -> Reduced:
-        self._attendance.ready_at = self._state.progress
+        self._attendance.ready_at, self._waypoints.in_leg = self._state.progress, False
         try:
             return super().reduce(contribution, still_fits)
         finally:
@@ -53,7 +61,7 @@ class SemiSyncReplica(Replica):
     def abandon(self) -> None:
         """Leaves the leg unfinished, on the way out. The members hear of it at their sync."""
         assert self._plan
-        self._leave_by = 0.0
+        self._leave_by, self._waypoints.in_leg = 0.0, False
         self._waypoints.arrive(self._attendance.me, _END)
         self._peers.give_up()
         self._attendance.say_farewell(self._plan.holders)
@@ -64,9 +72,12 @@ class SemiSyncReplica(Replica):
         if len(plan.holders) == 1:
             self.mean = Mean(self._gradient)
             return self._judge([contribution])
+        asked = time.monotonic()
         try:
             self._waypoints.meet(plan.holders, self._attendance.me, _END)
         finally:
+            self._phases["wait"] += (waited := time.monotonic() - asked)
+            self._attempt_began += waited
             # Each of its waits has a deadline.
             while early and not early.done():
                 self._process.monitor.tick()
@@ -101,6 +112,8 @@ class SemiSyncReplica(Replica):
         quantize = self._process.settings.fault_tolerance.should_quantize
         error = torch.empty_like(values) if quantize else None
         for start in range(0, len(values), BUCKET_ELEMENTS):
+            if self._must_leave():
+                raise PeerFailure("this replica is stopping")
             where = slice(start, start + BUCKET_ELEMENTS)
             bucket = values[where].to(peers.device)
             if error is None:

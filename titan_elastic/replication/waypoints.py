@@ -27,12 +27,13 @@ class Waypoints:
         self._passed = (0, 0)
         self._stepped_at: float | None = None
         process.door.handlers["waypoint"] = self._serve
-        process.door.handlers["idle"] = lambda connection, _: send_json(
-            connection, self._stepped_at and time.monotonic() - self._stepped_at
+        self.in_leg = False
+        process.door.handlers["activity"] = lambda connection, _: send_json(
+            connection, self._stepped_at and [time.monotonic() - self._stepped_at, self.in_leg]
         )
 
     def stepped(self) -> None:
-        self._stepped_at = time.monotonic()
+        self._stepped_at, self.in_leg = time.monotonic(), True
 
     def arrive(self, me: Card, number: int) -> None:
         with self._changed:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -27,6 +28,7 @@ def install_if_needed() -> bool:
     def nothing(*_: object) -> None:
         return None
 
+    former = {name: getattr(utils, name) for name in ("device_type", "device_module", "get_local_device")}
     utils.device_type = "cpu"
     utils.get_local_device = lambda: torch.device("cpu")
     utils.device_module = SimpleNamespace(
@@ -40,4 +42,9 @@ def install_if_needed() -> bool:
         current_device=lambda: 0,
         device_count=lambda: 1,
     )
+    # Under `torchtitan.train`, its modules have bound these names before any recipe runs.
+    for module in [module for name, module in sys.modules.items() if name.startswith("torchtitan.")]:
+        for name, value in former.items():
+            if vars(module).get(name) is value:
+                setattr(module, name, getattr(utils, name))
     return True

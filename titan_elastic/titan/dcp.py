@@ -137,9 +137,13 @@ def shapes(store: Store, folder: str) -> dict[str, tuple[int, ...]]:
 
 
 def read(tensors: dict[str, Any], store: Store, folder: str, ranks: Ranks) -> None:
+    read_with(_reader(store, folder), tensors, ranks)
+
+
+def read_with(reader: Any, tensors: dict[str, Any], ranks: Ranks) -> None:
     """In place, resharding as needed."""
     with _plain_errors():
-        dcp.load(tensors, storage_reader=_reader(store, folder), process_group=ranks.group, no_dist=ranks.size == 1)
+        dcp.load(tensors, storage_reader=reader, process_group=ranks.group, no_dist=ranks.size == 1)
 
 
 def _on_host(tensor: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -38,7 +38,7 @@ class Measurer:
         if self._shares is None:
             self._shares = torch.tensor([1 / _copies(g) for g in gradients], dtype=torch.float64, device=loss.device)
         norms = torch._foreach_norm([get_local_tensor(gradient) for gradient in gradients], 2, dtype=torch.float32)
-        squares = (torch.stack(norms).double().square() * self._shares).sum()
+        squares = (torch.stack(norms).to(loss.device).double().square() * self._shares).sum()
         part, own_squares, count = torch.stack([loss.double().sum(), squares, tokens.double().flatten()[0]]).tolist()
         ranks = self._ranks.gather((part * self._loss_weight if self._loss_weight else 0.0, own_squares, me))
         measure = Measure(

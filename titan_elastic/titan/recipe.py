@@ -1,28 +1,27 @@
-"""From settings to TorchTitan's config."""
+"""From settings, and a Python recipe if there is one, to an elastic trainer's config."""
 
-import importlib
+import copy
+import math
+import posixpath
+from dataclasses import fields, replace
 from typing import Any
 
 import grain
 from torchtitan.components.data import GrainDataLoader
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
-from torchtitan.components.optim import EMA, Adam, AdamW, LRSchedulersContainer, Optim, OptimizersContainer
-from torchtitan.components.tokenizer import HuggingFaceTokenizer
-from torchtitan.config.configs import CommConfig, DebugConfig, TrainingConfig
-from torchtitan.config.parallelism import ParallelismConfig
-from torchtitan.tools.garbage_collector import GarbageCollector
+from torchtitan.components.optim import EMA, Adam, AdamW, Optim, OptimizersContainer
+from torchtitan.trainer import Trainer
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import accumulation, data_ranks, group_size
 from titan_elastic.config.schema import Settings
-from titan_elastic.job.background import brief
 from titan_elastic.job.folder import RunFolder
-from titan_elastic.titan import ON_CPU, cpu_model
+from titan_elastic.titan import ON_CPU, cpu_model, fields_by_key, models
 from titan_elastic.titan.metrics import ReplicaMetrics
 from titan_elastic.titan.semisync_trainer import SemiSyncTrainer
-from titan_elastic.titan.sources import find_source
+from titan_elastic.titan.sources import Source, find_source
 from titan_elastic.titan.streams import Streams
-from titan_elastic.titan.tokenizer import ByteTokenizer
+from titan_elastic.titan.tokenizer import ByteTokenizer, DelimitingTokenizer, check_vocabulary, find_assets
 from titan_elastic.titan.trainer import ElasticTrainer
 from titan_elastic.titan.validation import MonitoredValidator
 
@@ -31,117 +30,146 @@ _READ_OPTIONS = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
 
 def build_config(settings: Settings) -> Any:
-    """An `ElasticTrainer.Config`, from resolved settings. Raises BadInput."""
+    """An `ElasticTrainer.Config` for this machine, from resolved settings. Raises BadInput."""
     if ON_CPU and settings.fault_tolerance.enable and settings.fault_tolerance.process_group == "nccl":
         raise BadInput('fault_tolerance.process_group is "nccl", and this machine has no GPU. Use "gloo"')
-    try:
-        config = _assemble(settings)
-    except (ValueError, NotImplementedError) as error:
-        raise BadInput(f"TorchTitan refuses these settings: {error}") from None
+    config = assemble(settings)
+    if config.hf_assets_path:
+        with_weights = settings.checkpoint.initial_load_in_hf and not settings.checkpoint.initial_load_path
+        config.hf_assets_path = find_assets(config.hf_assets_path, with_weights=with_weights)
+    check_vocabulary(config)
     if ON_CPU:
         cpu_model.adapt_config(config)
     return config
 
 
-def _assemble(settings: Settings) -> Any:
-    training, p, ft = settings.training, settings.parallelism, settings.fault_tolerance
-    sequences = p.pipeline_parallel_microbatch_size if p.pipeline_parallel_degree > 1 else training.local_batch_size
-    parallelism = ParallelismConfig(
-        **p.model_dump(exclude={"pipeline_parallel_microbatch_size"}),
-        num_pp_microbatches=training.local_batch_size // sequences,
-    )
-    family = importlib.import_module(f"torchtitan.models.{settings.model.name}")
-    model = family.build_model_config(settings.model.flavor, parallelism=parallelism, seq_len=training.seq_len)
-    metrics = settings.metrics.model_dump()
-    if ft.enable:
-        metrics["save_tb_folder"] += f"/replica-{ft.replica_id}"
-    return (SemiSyncTrainer if ft.semi_sync_method else ElasticTrainer).Config(
-        fault_tolerance=ft,
-        dump_folder=str(RunFolder(settings).path),
-        model=model,
-        hf_assets_path=settings.model.hf_assets_path,
-        tokenizer=_tokenizer(settings, model.vocab_size),
-        loss=ChunkedLossWrapper.Config(
-            loss_fn=CrossEntropyLoss.Config(global_vocab_size=model.vocab_size),
-            num_chunks=_loss_chunks(sequences * training.seq_len),
-        ),
-        optim=_optim(settings),
-        dataloader=_dataloader(settings),
-        validator=_validator(settings),
-        parallelism=parallelism,
-        training=TrainingConfig(
-            **training.model_dump(include={"steps", "dtype", "mixed_precision_param", "mixed_precision_reduce"}),
-            num_tokens_per_microbatch_per_dp_rank=sequences * training.seq_len,
-            num_tokens_per_train_step=(
-                training.local_batch_size * training.seq_len * data_ranks(settings) * accumulation(settings)
-            ),
-            max_context_length=training.seq_len,
-            # A graph fixes the number of passes in a step, and of documents in a batch.
-            disable_cuda_graphs=True,
-        ),
-        garbage_collector=GarbageCollector.Config(gc_freq=training.gc_freq),
-        metrics=ReplicaMetrics.Config(**metrics),
-        comm=CommConfig(**settings.comm.model_dump(), **({"trace_buf_size": 0} if ON_CPU else {})),
-        debug=DebugConfig(
-            **settings.debug.model_dump(), print_config=settings.job.print_config, enable_structured_logging=False
-        ),
-    )
-
-
-def _loss_chunks(tokens: int) -> int:
-    """TorchTitan's 8, where that divides the batch."""
-    return next(chunks for chunks in (8, 4, 2, 1) if tokens % chunks == 0)
-
-
-def _tokenizer(settings: Settings, model_vocabulary: int) -> Any:
-    if (path := settings.model.hf_assets_path) is None:
-        return ByteTokenizer.Config()
-    config = HuggingFaceTokenizer.Config()
+def assemble(settings: Settings) -> Any:
+    """The same for a machine with GPUs, and with no look at the tokenizer."""
     try:
-        vocabulary = config.build(tokenizer_path=path).get_vocab_size()
-    except Exception as error:
-        raise BadInput(f"model.hf_assets_path = {path!r} holds no usable tokenizer ({brief(error)})") from None
-    if vocabulary > model_vocabulary:
-        raise BadInput(
-            f"The tokenizer in {path} has {vocabulary} tokens, and {settings.model.name} {settings.model.flavor} has "
-            f"room for {model_vocabulary}"
-        )
-    return config
+        recipe = settings.sources.recipe
+        parts = _copied(recipe, Trainer.Config) if recipe else _parts(settings)
+        trainer = SemiSyncTrainer if settings.fault_tolerance.semi_sync_method else ElasticTrainer
+        config = object.__new__(trainer.Config)  # It is checked once it is whole.
+        for field in fields(trainer.Config):
+            default = field.default_factory() if callable(field.default_factory) else field.default
+            setattr(config, field.name, parts.get(field.name, default))
+        _make_elastic(config, settings)
+        return replace(config)
+    except (ValueError, NotImplementedError, TypeError) as error:
+        raise BadInput(f"TorchTitan refuses these settings: {error}") from None
 
 
-def _optim(settings: Settings) -> Any:
-    given = settings.optimizer
+def _copied(config: Any, cls: Any) -> dict[str, Any]:
+    return {field.name: copy.copy(getattr(config, field.name)) for field in fields(cls)}
+
+
+def _parts(settings: Settings) -> dict[str, Any]:
+    """What a recipe would have brought."""
+    parallelism = models.build_parallelism(settings)
+    model, given = models.build_model(settings, parallelism), settings.optimizer
+    kernel: dict[str, Any] = {"fused": given.implementation == "fused"}
+    if given.implementation == "foreach":
+        kernel = {"fused": False, "foreach": True} if given.name == "AdamW" else {"fused": None}
     optimizer = {"AdamW": AdamW, "Adam": Adam}[given.name].Config(
-        pattern=".*", lr=given.lr, betas=(given.beta1, given.beta2), eps=given.eps, weight_decay=given.weight_decay
+        pattern=".*",
+        betas=(given.beta1, given.beta2),
+        **given.model_dump(include={"lr", "eps", "weight_decay"}),
+        **kernel,
     )
-    return Optim.Config(
-        optimizer=OptimizersContainer.Config(optimizers=[optimizer]),
-        lr_scheduler=LRSchedulersContainer.Config(**settings.lr_scheduler.model_dump()),
-        ema=EMA.Config(**settings.ema.model_dump()) if settings.ema.decays else None,
-        max_norm=settings.training.max_norm,
-    )
+    return {
+        "model": model,
+        "parallelism": parallelism,
+        "loss": ChunkedLossWrapper.Config(loss_fn=CrossEntropyLoss.Config(global_vocab_size=model.vocab_size)),
+        "optim": Optim.Config(
+            optimizer=OptimizersContainer.Config(optimizers=[optimizer]),
+            ema=EMA.Config(**settings.ema.model_dump()) if settings.ema.decays else None,
+        ),
+    }
 
 
-def _validator(settings: Settings) -> Any:
+def _make_elastic(config: Any, settings: Settings) -> None:
+    ft, training, folder = settings.fault_tolerance, config.training, RunFolder(settings).path
+    config.optim.lr_scheduler = copy.copy(config.optim.lr_scheduler)
+    config.metrics = ReplicaMetrics.Config(**_copied(config.metrics, type(config.metrics)))
+    fields_by_key.write(config, settings)
+    config.fault_tolerance, config.dump_folder, config.checkpointer = ft, str(folder), None
+    config.debug.enable_structured_logging = False
+    # A graph fixes the number of passes in a step, and of documents in a batch.
+    training.disable_cuda_graphs, training.cuda_graph_per_microbatch_group = True, False
+    config.optim.enable_cuda_graph = False
+    if training.enable_cpu_offload:
+        config.debug.distinct_seed_mesh_axes = sorted({*config.debug.distinct_seed_mesh_axes, "dp_shard"})
+    if ft.enable:
+        own = f"replica-{ft.replica_id}"
+        config.metrics.save_tb_folder = posixpath.join(config.metrics.save_tb_folder, own)
+        config.comm.save_traces_folder = posixpath.join(config.comm.save_traces_folder, own)
+        config.profiler.save_traces_folder = posixpath.join(config.profiler.save_traces_folder, own)
+        config.profiler.save_memory_snapshot_folder = posixpath.join(config.profiler.save_memory_snapshot_folder, own)
+    config.profiler = replace(config.profiler)
+
+    sequences, length = settings.training.local_batch_size, settings.training.seq_len
+    if _is_set(settings, "training.local_batch_size", "training.seq_len"):
+        training.max_context_length = length
+        training.num_tokens_per_microbatch_per_dp_rank = models.microbatch_sequences(settings) * length
+        config.parallelism.num_pp_microbatches = sequences // models.microbatch_sequences(settings)
+    training.num_tokens_per_train_step = sequences * length * data_ranks(settings) * accumulation(settings)
+    if _is_set(settings, "activation_checkpoint.") or ON_CPU:
+        config.activation_remat = models.build_remat(settings.activation_checkpoint)
+    if _is_set(settings, "model.hf_assets_path", "model.tokenizer_path"):
+        config.hf_assets_path = settings.model.assets
+        config.tokenizer = DelimitingTokenizer.Config() if settings.model.assets else ByteTokenizer.Config()
+    config.dataloader = _dataloader(config.dataloader, settings)
+    config.validator = _validator(config.validator, settings)
+    if isinstance(config.loss, ChunkedLossWrapper.Config):
+        batches = [training.num_tokens_per_microbatch_per_dp_rank, (config.validator and config.validator.tokens) or 0]
+        tokens = math.gcd(*batches) // settings.parallelism.context_parallel_degree
+        config.loss.num_chunks = math.gcd(config.loss.num_chunks, tokens)
+
+
+def _is_set(settings: Settings, *prefixes: str) -> bool:
+    """Whether the settings decide it, and not a recipe."""
+    return not settings.sources.recipe or any(name.startswith(prefixes) for name in settings.sources.given)
+
+
+def _validator(own: Any, settings: Settings) -> Any:
     validation = settings.validation
     if not validation.enable:
         return None
-    held_out = settings.replace("training", dataset_path=validation.dataset_path).replace("dataloader", streaming=False)
-    loader = GrainDataLoader.Config(dataset=find_source(held_out).dataset, shuffle=False, read_options=_READ_OPTIONS)
-    return MonitoredValidator.Config(freq=validation.freq, steps=validation.steps, dataloader=loader)
+    if own and not _is_set(settings, "validation.dataset"):
+        loader = own.dataloader
+    else:
+        data = validation.model_dump(include={"dataset", "dataset_subset", "dataset_split", "dataset_path"})
+        held_out = find_source(settings.replace("training", **data).replace("dataloader", streaming=False))
+        loader = GrainDataLoader.Config(dataset=held_out.dataset, shuffle=False, read_options=_READ_OPTIONS)
+    config = MonitoredValidator.Config(freq=validation.freq, steps=validation.steps, dataloader=loader)
+    if validation.steps == -1 and data_ranks(settings) > 1:
+        raise BadInput(
+            "validation.steps = -1 needs replicas of one data rank, or some would run out first. Give a number"
+        )
+    if settings.parallelism.pipeline_parallel_degree == 1 and (validation.seq_len or validation.local_batch_size):
+        config.length = validation.seq_len or settings.training.seq_len
+        config.tokens = config.length * (validation.local_batch_size or settings.training.local_batch_size)
+    return config
 
 
-def _dataloader(settings: Settings) -> Any:
-    source = find_source(settings)
-    loader = GrainDataLoader.Config(
-        dataset=source.dataset,
-        **settings.dataloader.model_dump(include={"seed", "shuffle", "repeat"}),
-        read_options=_READ_OPTIONS,
-    )
+def _dataloader(own: Any, settings: Settings) -> Any:
+    if _is_set(settings, "training.dataset"):
+        source = find_source(settings)
+        loader = GrainDataLoader.Config(
+            dataset=source.dataset, read_options=_READ_OPTIONS, num_mtp_layers=own.num_mtp_layers
+        )
+    elif isinstance(own, GrainDataLoader.Config):
+        source, loader = Source(own.dataset, "the recipe's"), own
+    else:
+        raise BadInput(
+            f"The recipe's data comes from a {type(own).__qualname__}. Only GrainDataLoader's can be shared out"
+        )
     return Streams.Config(
-        loader=loader,
+        loader=replace(loader, **settings.dataloader.model_dump(include={"seed", "shuffle", "repeat"})),
         source=source,
         settings=settings.dataloader,
         replica=settings.fault_tolerance.replica_id,
         group_size=group_size(settings),
+        max_num_documents=loader.max_num_documents,
+        num_mtp_layers=loader.num_mtp_layers,
     )

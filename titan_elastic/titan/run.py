@@ -34,7 +34,7 @@ def train(settings: Settings, enter: Callable[[str], Process]) -> NoReturn:
     process = enter(config.dataloader.source.identity)
     if settings.job.description:
         logger.info("Job: %s", settings.job.description)
-    if settings.model.hf_assets_path is None:
+    if settings.model.assets is None:
         logger.info("model.hf_assets_path is not set, so the tokens are bytes")
     if settings.metrics.enable_wandb and settings.fault_tolerance.enable:
         rank = process.rank if settings.metrics.save_for_all_ranks else None

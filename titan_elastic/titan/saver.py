@@ -20,6 +20,7 @@ from titan_elastic.replication.ranks import Ranks
 from titan_elastic.storage.manifest import Manifest
 from titan_elastic.storage.shelf import Shelf, folder_of
 from titan_elastic.titan import ON_CPU, dcp
+from titan_elastic.titan.hugging_face import Export
 from titan_elastic.titan.state import RANDOM, TrainingState
 from titan_elastic.titan.streams import merged
 
@@ -36,6 +37,7 @@ class _Attempt:
     alone: bool
     blocked: float | None = None
     """How long training waited for it; None where that is as long as it takes."""
+    export: Export | None = None
     abandoned: bool = False
     future: Future[None] | None = None
 
@@ -104,6 +106,7 @@ class Saver:
             record=state.record(),
         )
         attempt = self._attempt = _Attempt(manifest, began, alone, time.monotonic() - began if background else None)
+        attempt.export = self._export()
         attempt.future = in_background(functools.partial(self._run, attempt, tensors), "checkpoint")
         if not background:
             self.drain()
@@ -111,6 +114,10 @@ class Saver:
     def _model_only(self) -> bool:
         last = self._state.progress.step == self._process.settings.training.steps
         return last and self._settings.last_save_model_only
+
+    def _export(self) -> Export | None:
+        wanted = self._settings.last_save_in_hf and self._state.progress.step == self._process.settings.training.steps
+        return Export(self._state, self._ranks, getattr(torch, self._settings.export_dtype)) if wanted else None
 
     def _contents(self) -> dict[str, torch.Tensor]:
         return self._state.distributed()
@@ -165,6 +172,8 @@ class Saver:
         manifest, writers = attempt.manifest, self._writers
         stored = {stored_name(name, writers.rank): tensor for name, tensor in tensors.items()}
         parts, metadata = dcp.write(stored, self._shelf.store, folder_of(manifest.step), manifest.writer, writers)
+        if attempt.export:
+            parts |= attempt.export.write(self._shelf.store, folder_of(manifest.step), writers)
         written = writers.gather((parts, manifest.record["data"], self._state.digest(tensors), attempt.abandoned))
         if any(abandoned for *_, abandoned in written):
             raise TimeoutError("training has gone on, and changed the tensors")

@@ -47,6 +47,9 @@ class _OwnParts(Checkpoints):
     def _contents(self) -> dict[str, torch.Tensor]:
         return self._state.own()
 
+    def _export(self) -> None:
+        return None
+
     def _time_save(self, step: int, blocked: float, seconds: float) -> int:
         return 0
 

@@ -46,7 +46,7 @@ class SemiSyncState(TrainingState):
         shared = dcp.Stage(pinned=False).copy(unique)
         self._shared = {name: shared[first] for name, first in firsts.items()}
 
-        buffers = {get_local_tensor(b).data_ptr() for part in self._engine.model_parts for b in part.buffers()} - {0}
+        buffers = {get_local_tensor(b).data_ptr() for part in self.engine.model_parts for b in part.buffers()} - {0}
         floats = {name: tensor for name, tensor in unique.items() if tensor.is_floating_point()}
         trained = {name: t for name, t in floats.items() if get_local_tensor(t).data_ptr() not in buffers}
         self._momentum = dcp.zeros_like(trained if settings.semi_sync_method == "diloco" else {})
@@ -82,6 +82,13 @@ class SemiSyncState(TrainingState):
     def start_lineage(self) -> None:
         super().start_lineage()
         self.restart_own(Memory())
+
+    @torch.no_grad()
+    def start_from_model(self) -> None:
+        shared = local(self._shared)
+        for name, tensor in local(self.live_weights()).items():
+            shared[name].copy_(tensor)
+        super().start_from_model()
 
     @torch.no_grad()
     def restart_own(self, guards: Memory) -> None:

@@ -9,7 +9,6 @@ import torch
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult
 
-from titan_elastic.config.resolve import data_ranks
 from titan_elastic.policy import guards
 from titan_elastic.policy.legs import Leg, next_leg
 from titan_elastic.replication.replica import Contribution, Reduced, StepAgain
@@ -69,6 +68,7 @@ class SemiSyncTrainer(ElasticTrainer):
         """None where this replica has to stop."""
         work, monitor, stops = _Work(), self._process.monitor, self._process.stops
         self._work = work
+        self._replica.stepped(self.engine.num_completed_steps)
         while (step := self.engine.num_completed_steps + 1) <= leg.last and not (work.trip or work.spoiled):
             monitor.at(step, self._me.device)
             with monitor.section("step"):
@@ -79,7 +79,7 @@ class SemiSyncTrainer(ElasticTrainer):
                     return None
                 work.taken.cursors.update(taken.cursors)
                 applied = self._inner_step(work, taken)
-            self._replica.stepped()
+            self._replica.stepped(self.engine.num_completed_steps)
             if applied and step == leg.sends_after:
                 self._send(leg, work)
             if applied and step < leg.last:
@@ -104,7 +104,7 @@ class SemiSyncTrainer(ElasticTrainer):
                 raise StepAgain
             work.tokens += own.tokens
             work.loss_sum += own.measure.loss * own.tokens
-            self.engine.ntokens_seen = (self.state.progress.tokens + work.tokens) // data_ranks(settings)
+            self.engine.ntokens_seen = (self.state.progress.tokens + work.tokens) // self._token_ranks
             return result
 
         began, work.rate = time.monotonic(), self._rate()

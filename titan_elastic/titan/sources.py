@@ -135,8 +135,12 @@ class Source:
 
 def find_source(settings: Settings) -> Source:
     path = settings.training.dataset_path
-    if path is None and settings.training.dataset == "c4":
-        return Source(ConcatThenSplitPackingConfig(dataset=DATASETS["c4"]), "c4")
+    name, subset, split = settings.training.dataset, settings.training.dataset_subset, settings.training.dataset_split
+    if path is None and name in DATASETS:
+        return Source(ConcatThenSplitPackingConfig(dataset=DATASETS[name]), name)
+    if path is None and name != "pydoc":
+        source = HuggingFaceStreamingSource.Config(path=name, name=subset, split=split)
+        return Source(_without_blanks(source, name), f"{name} ({subset or 'default'}, {split})")
     if path is None:
         texts = Texts([_pydoc()])
         return Source(_packed(texts, "pydoc"), f"pydoc ({len(texts)} samples)", len(texts))
@@ -172,6 +176,10 @@ def _mark(files: list[Path]) -> str:
 
 def _streamed(kind: str, files: str | list[str], where: str) -> Any:
     source = HuggingFaceStreamingSource.Config(path=kind, split="train", load_dataset_kwargs={"data_files": files})
+    return _without_blanks(source, where)
+
+
+def _without_blanks(source: Any, where: str) -> Any:
     return _packed(source, where, pre_filters=(lambda sample: sample.get("text") != "",))
 
 

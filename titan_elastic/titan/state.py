@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torchtitan.distributed.utils import get_local_tensor
 
+from titan_elastic.config.errors import BadInput
 from titan_elastic.policy.cards import fingerprint
 from titan_elastic.replication.ranks import Ranks
 from titan_elastic.replication.state import Progress, all_finite, digest_of
@@ -26,11 +27,14 @@ class TrainingState:
     def __init__(self, engine: Any, streams: Streams, metrics: Any, ranks: Ranks) -> None:
         self.streams = streams
         self.progress = Progress()
-        self._engine = engine
+        self.engine = engine
         self._metrics = metrics
         self._ranks = ranks
         self._random: dict[str, torch.Tensor] = {}
         self.keep_random_state()
+        first, second = local(self.live()), local(self.live())
+        if copied := [name for name in first if first[name].data_ptr() != second[name].data_ptr()]:
+            raise BadInput(f"This model's state_dict gives a copy of {copied[0]}, so a heal could not replace it")
         self.prepare()
         self.start_lineage()
 
@@ -42,7 +46,7 @@ class TrainingState:
 
     def live_weights(self) -> dict[str, torch.Tensor]:
         """Under the names that TorchTitan's own checkpoints use."""
-        return {name: tensor for part in self._engine.model_parts for name, tensor in part.state_dict().items()}
+        return {name: tensor for part in self.engine.model_parts for name, tensor in part.state_dict().items()}
 
     def distributed(self) -> dict[str, torch.Tensor]:
         """Every tensor, not copied, and as a DTensor where it is sharded."""
@@ -50,7 +54,7 @@ class TrainingState:
 
     def live(self) -> dict[str, torch.Tensor]:
         tensors = self.live_weights()
-        for prefix, container in ((OPTIMIZER, self._engine.optim.optimizers), (EMA, self._engine.optim.ema)):
+        for prefix, container in ((OPTIMIZER, self.engine.optim.optimizers), (EMA, self.engine.optim.ema)):
             flat = container.state_dict() if container is not None else {}
             # The optimizer's other entries are its settings, which come from the config.
             tensors |= {prefix + name: value for name, value in flat.items() if name.startswith("state.")}
@@ -78,8 +82,8 @@ class TrainingState:
         self.set_step(self.progress.step)
 
     def set_step(self, step: int) -> None:
-        self._engine.load_state_dict({"step": step, "ntokens_seen": 0})
-        upstream.follow_schedule(self._engine.optim.lr_schedulers, step)
+        self.engine.load_state_dict({"step": step, "ntokens_seen": 0})
+        upstream.follow_schedule(self.engine.optim.lr_schedulers, step)
         upstream.restart_metrics_window(self._metrics)
 
     def shared_model(self) -> contextlib.AbstractContextManager[None]:
@@ -95,29 +99,34 @@ class TrainingState:
         return all_finite(self.tensors().values())
 
     def gradients(self) -> list[torch.Tensor]:
-        return [get_local_tensor(p.grad) for p in self._engine.optim.parameters if p.grad is not None]
+        return [get_local_tensor(p.grad) for p in self.engine.optim.parameters if p.grad is not None]
 
     @property
     def schedule_step(self) -> int:
-        return int(self._engine.optim.lr_schedulers.state_dict()["last_epoch"])
+        return int(self.engine.optim.lr_schedulers.state_dict()["last_epoch"])
 
     def start_lineage(self) -> None:
         """Replicas that start from the same bits get the same lineage, and so need no heal."""
         self.progress = Progress(era=self.progress.era, lineage=fingerprint(self._ranks.gather(self.digest())))
 
+    def start_from_model(self) -> None:
+        """After weights were loaded into the model itself."""
+        self.restart_averages()
+        self.start_lineage()
+
     def restart_averages(self) -> None:
-        if self._engine.optim.ema is not None:
-            self._engine.optim.ema.load_state_dict({})
+        if self.engine.optim.ema is not None:
+            self.engine.optim.ema.load_state_dict({})
 
     def keep_random_state(self) -> None:
         """After a commit. A step that does not commit must not have drawn any numbers."""
-        device = self._engine.device
+        device = self.engine.device
         self._random = {RANDOM + "cpu": torch.get_rng_state()}
         if device.type != "cpu":
             self._random[RANDOM + device.type] = torch.get_device_module(device).get_rng_state(device)
 
     def rewind_random_state(self) -> None:
-        device = self._engine.device
+        device = self.engine.device
         torch.set_rng_state(self._random[RANDOM + "cpu"])
         if device.type != "cpu":
             torch.get_device_module(device).set_rng_state(self._random[RANDOM + device.type], device)

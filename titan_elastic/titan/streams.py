@@ -12,7 +12,7 @@ from torchtitan.components.data.loader import BaseDataLoader, GrainDataLoader
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import differences
-from titan_elastic.config.schema import Dataloader
+from titan_elastic.config.titan_sections import Dataloader
 from titan_elastic.history import events
 from titan_elastic.job.background import brief
 from titan_elastic.job.process import Process
@@ -199,6 +199,10 @@ class Streams(BaseDataLoader):
                 if self._config.source.samples is not None and not isinstance(error, OSError):
                     raise
                 problem = brief(error)
+                # A wrong name, split or subset. What was never read from cannot have dropped out.
+                if isinstance(error, FileNotFoundError | ValueError) and not self.deal.cursors and not cursor.at:
+                    message = f"Cannot read the data, {self._config.source.identity}: {problem}"
+                    raise NoBatch(Exit(outcome="fatal", reason="bad_data", message=message)) from None
             failures += 1
             process.history.emit(events.DATA_RETRIED, reason=problem, attempt=failures)
             if why := process.stops.reason_to_leave():

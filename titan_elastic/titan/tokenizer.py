@@ -1,9 +1,27 @@
-"""A tokenizer that needs no files."""
+"""Tokenizers: bytes, which need no files, or Hugging Face's, from a folder or by name."""
 
+import contextlib
+import json
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from torchtitan.components.tokenizer import BaseTokenizer
+import huggingface_hub
+from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
+
+from titan_elastic.config.errors import BadInput
+from titan_elastic.job.background import brief
+
+ASSETS = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.jinja",
+]
 
 
 class ByteTokenizer(BaseTokenizer):
@@ -25,3 +43,53 @@ class ByteTokenizer(BaseTokenizer):
 
     def get_vocab_size(self) -> int:
         return 258
+
+
+class DelimitingTokenizer(HuggingFaceTokenizer):
+    """Some models, GPT-2 among them, name the tokens around a document only in their own config."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(HuggingFaceTokenizer.Config):
+        pass
+
+    bos_id: int | None
+    eos_id: int | None
+
+    def __init__(self, config: Config, *, tokenizer_path: str) -> None:
+        super().__init__(config, tokenizer_path=tokenizer_path)
+        if self.bos_id is None and self.eos_id is None:
+            with contextlib.suppress(OSError, ValueError):
+                model = json.loads((Path(tokenizer_path) / "config.json").read_text())
+                ids = (model.get("bos_token_id"), model.get("eos_token_id"))
+                self.bos_id, self.eos_id = (each if isinstance(each, int) else None for each in ids)
+
+
+def find_assets(given: str, *, with_weights: bool) -> str:
+    """A folder. The cache comes first, so that a restart needs no network, and gets the same revision."""
+    if os.path.isdir(given):
+        return given
+    patterns = ASSETS + ["model*.safetensors*"] * with_weights
+    with contextlib.suppress(OSError):
+        folder = Path(huggingface_hub.snapshot_download(given, local_files_only=True))
+        if (folder / "tokenizer.json").exists() and not with_weights:
+            return str(folder)
+    try:
+        return str(huggingface_hub.snapshot_download(given, allow_patterns=patterns))
+    except Exception as error:
+        raise BadInput(
+            f"model.hf_assets_path = {given!r} is no folder, and not on Hugging Face ({brief(error)})"
+        ) from None
+
+
+def check_vocabulary(config: Any) -> None:
+    """Of a `Trainer.Config`."""
+    path, room = config.hf_assets_path, config.model.vocab_size
+    try:
+        vocabulary = config.tokenizer.build(tokenizer_path=path).get_vocab_size()
+    except Exception as error:
+        raise BadInput(f"model.hf_assets_path = {path!r} holds no usable tokenizer ({brief(error)})") from None
+    if vocabulary > room:
+        raise BadInput(
+            f"The tokenizer in {path or 'use'} has {vocabulary} tokens, and the model has room for {room}. "
+            "Choose another, or raise model.vocab_size"
+        )

@@ -1,5 +1,6 @@
 """TorchTitan's trainer and engine, with a replica's duties around their step."""
 
+import logging
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -24,9 +25,11 @@ from titan_elastic.replication.replica import Contribution, Reduced, Replica, St
 from titan_elastic.titan import ON_CPU, cpu_model
 from titan_elastic.titan.checkpoints import Checkpoints
 from titan_elastic.titan.measuring import Measurer
+from titan_elastic.titan.routing import Routing
 from titan_elastic.titan.state import TrainingState
 from titan_elastic.titan.streams import NoBatch, Taken, merged, stream_summary
 
+logger = logging.getLogger(__name__)
 Pass = Callable[[], ForwardBackwardResult]
 
 
@@ -64,6 +67,11 @@ class ElasticTrainer(Trainer):
         checkpoints = self.checkpoints_cls(process, self.state, ranks) if process.settings.checkpoint.enable else None
         self._replica = self.replica_cls(process, self.state, checkpoints, ranks, self.engine.device)
         self._measurer = Measurer(self.engine, ranks, process.replica)
+        self._routing = Routing(self.engine.model_parts)
+        self._token_ranks = data_ranks(process.settings) * process.settings.parallelism.context_parallel_degree
+        """TorchTitan logs the sum of their counts."""
+        if process.settings.model.print_after_conversion:
+            logger.info("Model: %s", self.engine.model_parts)
         self._conduct = Conduct(process, ranks.gather(self._me))
         self._has_first_loss = ranks.first(ranks.rank if self.engine.pp_has_last_stage else None) == ranks.rank
         if config.validator is not None:
@@ -156,10 +164,8 @@ class ElasticTrainer(Trainer):
                 self._skip(reduced)
                 raise StepAgain
             results.append(reduced)
-            # TorchTitan logs the sums of these over the ranks that see different tokens.
-            self.engine.ntokens_seen = (self.state.progress.tokens + reduced.tokens) // data_ranks(
-                self._process.settings
-            )
+            self._routing.combine([each.extra["routing"] for each in reduced.contributions])
+            self.engine.ntokens_seen = (self.state.progress.tokens + reduced.tokens) // self._token_ranks
             return result._replace(loss=torch.full_like(result.loss, reduced.mean(lambda each: each.loss_part)))
 
         self.engine.around_passes = around_passes
@@ -185,6 +191,7 @@ class ElasticTrainer(Trainer):
         self, passes: Pass, tokens: torch.Tensor, shares: int, taken: Taken
     ) -> tuple[ForwardBackwardResult, Contribution]:
         self.state.rewind_random_state()
+        self._routing.reset()
         began = time.monotonic()
         result = passes()
         where = {"first_rank": self._ranks.leads, "has_loss": self._has_first_loss}
@@ -194,7 +201,7 @@ class ElasticTrainer(Trainer):
         if factor != 1:
             torch._foreach_mul_([result.loss, *self.state.gradients()], factor)
         measure, loss_part, count = self._measurer.measure(result.loss, tokens, self._me._replace(batches=taken.hashes))
-        extra = {"data": self.dataloader.note(taken), "reads": taken.reads}
+        extra = {"data": self.dataloader.note(taken), "reads": taken.reads, "routing": self._routing.note()}
         return result, Contribution(
             count, loss_part, measure._replace(shares=shares), extra | {"seconds": (time.monotonic() - began) / shares}
         )

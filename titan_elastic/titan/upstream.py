@@ -3,10 +3,11 @@
 import contextlib
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from torchtitan.models.common.aux_loss import AuxLoss
 from torchtitan.observability import metrics
 
 _PICKLED = "__hugging_face__"
@@ -50,6 +51,22 @@ def undated_metrics_folder() -> Iterator[None]:
         yield
     finally:
         metrics.datetime = clock
+
+
+def routing_counts(modules: list[Any]) -> list[Any]:
+    """Forward passes add to these, and hooks on the optimizer turn them into the experts' bias."""
+    counts = [m.router.tokens_per_expert_E for m in modules if getattr(m, "load_balance_coeff", None) is not None]
+    return counts + [m.required_bias_histogram_EB for m in modules if hasattr(m, "required_bias_histogram_EB")]
+
+
+def largest_logits(modules: list[Any]) -> list[list[Any]]:
+    """Forward passes append to these, and a hook on the optimizer scales the attention's weights by them."""
+    return [m.max_attention_logits_H for m in modules if hasattr(m, "max_attention_logits_H")]
+
+
+def auxiliary_loss_resets(modules: list[Any]) -> list[Callable[[], None]]:
+    """Some of these losses count over the passes of a step, and that count is in their gradient."""
+    return [reset for m in modules if isinstance(m, AuxLoss) for reset in (m.instance_acc.zero_, m._reset_accumulators)]
 
 
 def _without_pickles(state: Any) -> Any:

@@ -14,13 +14,17 @@ from titan_elastic.titan.state import TrainingState
 class MonitoredValidator(Validator):
     @dataclass(kw_only=True, slots=True)
     class Config(Validator.Config):
-        pass
+        length: int | None = None
+        tokens: int | None = None
+        """Of a sequence, and in a batch. Unset, both are as in training."""
 
     previous = 0
     """The step before the last commit."""
 
     def watch(self, process: Process, state: TrainingState, *, has_loss: bool) -> None:
         self._process, self._state = process, state
+        self.seq_len: int = self.config.length or self.seq_len
+        self.num_tokens_per_microbatch: int = self.config.tokens or self.num_tokens_per_microbatch
         log = self.metrics_processor.log_validation
 
         def log_validation(loss: float, step: int, **more: Any) -> None:

@@ -1,17 +1,15 @@
 """Against SeaweedFS, a real S3 server."""
 
 import json
-import os
-import shutil
 import subprocess
 
 import pytest
 import s3fs
 
-from tests.harness import FOREVER, ROOT, free_port, wait_until
+from tests.harness import FOREVER, free_port, wait_until
+from tests.programs import need
 
-WEED = shutil.which("weed", path=f"{ROOT / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}")
-pytestmark = pytest.mark.skipif(not WEED and not os.environ.get("CI"), reason="needs SeaweedFS's `weed`; see .ci/run")
+pytestmark = pytest.mark.system
 
 
 class S3:
@@ -34,7 +32,9 @@ class S3:
 
     def _weed(self, *arguments):
         with open(self.folder / "weed.log", "a") as log:
-            return subprocess.Popen([WEED, *arguments, "-ip.bind=127.0.0.1"], cwd=self.folder, stdout=log, stderr=log)
+            return subprocess.Popen(
+                [need("weed"), *arguments, "-ip.bind=127.0.0.1"], cwd=self.folder, stdout=log, stderr=log
+            )
 
     def up(self):
         if self.gateway is None:

@@ -1,0 +1,173 @@
+"""Settings reach TorchTitan's own config."""
+
+import importlib
+import operator
+import pkgutil
+
+import pytest
+import torch
+
+from tests.harness import DEMO, ROOT, flags
+from tests.unit.test_config_files import SAMPLES, needs_samples
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.models import FLAVORS
+from titan_elastic.config.resolve import resolve
+from titan_elastic.launch.settings import read_settings
+from titan_elastic.titan.recipe import assemble, build_config
+
+RECIPE = ["--module", "torchtitan_recipes.tests.models.llama3", "--config", "llama3_debugmodel"]
+
+
+def built(given=None, file=DEMO, ranks=1, build=assemble, start=None):
+    argv = [*(start or ["--job.config_file", str(file)]), "--fault_tolerance.group_size=2", *flags(given or {})]
+    return build(resolve(read_settings(argv), ranks, print))
+
+
+def kinds(config):
+    from torchtitan.config import Configurable
+
+    return {
+        type(each).__qualname__.removesuffix(".Config")
+        for _, each, _, _ in config.model.traverse(Configurable.Config, recurse=True)
+    }
+
+
+def test_the_list_of_models_is_torchtitans_and_each_family_builds():
+    import torchtitan.models
+
+    families = {module.name for module in pkgutil.iter_modules(torchtitan.models.__path__)}
+    assert families - {"base", "common", "flux"} == set(FLAVORS)
+    for name, flavors in FLAVORS.items():
+        assert set(importlib.import_module(f"torchtitan.models.{name}.flavors").MODEL_FLAVORS) == set(flavors)
+        assert built({"model.name": name}).model.layers
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "path", "expected"),
+    [
+        ("job.save_config_file", "c.json", "debug.save_config_file", "c.json"),
+        ("profiling.profile_freq", 7, "profiler.profile_freq", 7),
+        ("profiling.save_traces_folder", "t", "profiler.save_traces_folder", "t/replica-0"),
+        ("metrics.enable_wandb", True, "metrics.enable_wandb", True),
+        ("model.tokenizer_path", "there", "hf_assets_path", "there"),
+        ("model.vocab_size", 4000, "model.lm_head.out_features", 4000),
+        ("model.vocab_size", 4000, "loss.loss_fn.global_vocab_size", 4000),
+        ("lr_scheduler.total_steps", 70, "optim.lr_scheduler.total_steps", 70),
+        ("training.max_norm", 3, "optim.max_norm", 3),
+        ("training.gc_debug", True, "garbage_collector.debug", True),
+        ("training.enable_cpu_offload", True, "training.enable_cpu_offload", True),
+        ("training.global_batch_size", 16, "training.num_tokens_per_train_step", 8 * 128),
+        ("parallelism.pipeline_parallel_layers_per_stage", 2, "parallelism.pipeline_parallel_layers_per_stage", 2),
+        (
+            "parallelism.pipeline_parallel_schedule",
+            "zbvzerobubble",
+            "parallelism.pipeline_parallel_schedule",
+            "ZBVZeroBubble",
+        ),
+        (
+            "parallelism.module_fqns_per_model_part",
+            [["output"]],
+            "parallelism.pipeline_parallel_module_fqns_per_model_part",
+            [["lm_head"]],
+        ),
+        ("activation_checkpoint.mode", "full", "activation_remat.save_regions", []),
+        ("activation_checkpoint.mode", "selective", "activation_remat.save_regions", ["*"]),
+        ("compile.enable", False, "model.local_compile_regions", []),
+        ("compile.components", ["loss"], "model.local_compile_regions", ["loss"]),
+        ("comm.trace_buf_size", 5, "comm.trace_buf_size", 5),
+        ("debug.deterministic_warn_only", True, "debug.deterministic_warn_only", True),
+    ],
+)
+def test_a_value_reaches_the_trainers_config(key, value, path, expected):
+    assert operator.attrgetter(path)(built({key: value})) == expected
+
+
+def test_the_optimizer_the_validator_and_the_models_parts_follow_the_settings():
+    (optimizer,) = built({"optimizer.implementation": "foreach", "optimizer.beta2": 0.5}).optim.optimizer.optimizers
+    assert (optimizer.fused, optimizer.foreach, optimizer.betas) == (False, True, (0.9, 0.5))
+    validator = built({"validation.enable": True, "validation.seq_len": 32, "validation.local_batch_size": 3}).validator
+    assert (validator.length, validator.tokens, validator.dataloader.dataset.dataset.source.split) == (
+        32,
+        96,
+        "validation",
+    )
+    assert "FlexInnerAttention" in kinds(built({"model.name": "llama3_ft", "model.flavor": "debugmodel_flex_attn"}))
+    balanced = built({"model.name": "deepseek_v3", "debug.moe_force_load_balance": True})
+    assert "RoundRobinTokenChoiceTopKRouter" in kinds(balanced)
+    for method, attention in (
+        ("allgather", "AllGatherKVFlexInnerAttention"),
+        ("alltoall", "UlyssesVarlenInnerAttention"),
+    ):
+        context = {"parallelism.context_parallel_degree": 2, "parallelism.context_parallel_rotate_method": method}
+        assert attention in kinds(built(context, ranks=2))
+        with pytest.raises(BadInput, match="needs a GPU"):
+            built(context, ranks=2, build=build_config)
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "configs").iterdir()), ids=lambda file: file.name)
+def test_every_shipped_config_builds(file):
+    config = built(file=file, ranks=8 if "8b" in file.name else 1)
+    assert config.model.dim == (4096 if "8b" in file.name else 256)
+    assert ("SemiSync" in type(config).__qualname__) == ("diloco" in file.name)
+
+
+@needs_samples
+def test_torchtitans_own_files_build_for_64_gpus():
+    configs = {
+        file.stem: built(file=file, ranks=64) for file in SAMPLES.glob("torch*/*.toml") if "llama4" not in file.name
+    }
+    large, sparse = configs["llama3-llama3_8b"], configs["deepseek_v3-deepseek_v3_16b"]
+    assert (large.model.dim, large.training.num_tokens_per_train_step, large.profiler.profile_freq) == (
+        4096,
+        64 * 8192,
+        100,
+    )
+    assert (sparse.parallelism.expert_parallel_degree, sparse.model.local_compile_regions) == (8, ["loss"])
+    assert configs["llama3-debug_model"].activation_remat.every == 2
+
+
+def test_a_python_recipe_keeps_its_own_values_but_for_those_that_are_given():
+    config = built({"training.steps": 7, "fault_tolerance.enable": True}, start=RECIPE)
+    assert (config.training.steps, config.training.num_tokens_per_microbatch_per_dp_rank) == (7, 8 * 2048)
+    assert (config.dataloader.loader.shuffle, config.dataloader.max_num_documents, config.dataloader.group_size) == (
+        False,
+        32,
+        2,
+    )
+    assert (config.optim.lr_scheduler.warmup_steps, config.hf_assets_path) == (2, "./tests/assets/tokenizer")
+    stock = read_settings(["--module=torchtitan_recipes.torchft.llama3", "--config=llama3_torchft_replica_1"])
+    assert (stock.fault_tolerance.enable, stock.fault_tolerance.replica_id) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ([*RECIPE, "--optimizer.lr=1"], "Change the recipe"),
+        ([*RECIPE[:3], "llama3_debugmodle"], "Did you mean llama3_debugmodel"),
+        (["--module=nowhere", "--config=x"], "No module named 'nowhere'"),
+        (["--module=os", "--config=getcwd"], "must give a Trainer.Config"),
+        (RECIPE[:2], "needs both"),
+    ],
+)
+def test_a_recipe_that_cannot_work_is_explained(argv, message):
+    with pytest.raises(BadInput, match=message):
+        read_settings(argv)
+
+
+def test_the_cpus_windowed_attention_is_torchs_with_that_mask():
+    from torchtitan.models.common.attention import create_varlen_metadata_for_document
+
+    from titan_elastic.titan.cpu_model import DocumentAttention
+
+    q, k, v = (
+        torch.randn(9, heads, 8, generator=torch.Generator().manual_seed(n)) for n, heads in enumerate((4, 2, 2))
+    )
+    positions = torch.tensor([0, 1, 2, 3, 4, 5, 0, 1, 2])
+    distance = torch.arange(9)[:, None] - torch.arange(9)
+    mask = (distance >= 0) & (distance <= 2) & (distance <= positions[:, None])
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(0, 1) for x in (q, k, v)), mask, enable_gqa=True
+    )
+    attention = DocumentAttention.Config(window_size=(2, 0)).build()
+    found = attention(q, k, v, attention_metadata=create_varlen_metadata_for_document(positions), enable_gqa=True)
+    torch.testing.assert_close(found, expected.transpose(0, 1))

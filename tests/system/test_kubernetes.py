@@ -1,0 +1,145 @@
+"""A real API server takes the manifests. No pod runs, so the containers' commands run on hosts in their place."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.harness import DEMO, FOREVER, ROOT, wait_until
+from tests.launching import BIN, Run
+from tests.programs import need, running
+
+pytestmark = pytest.mark.system
+FOLDER = ROOT / "deploy" / "kubernetes"
+SECRET = "a secret for this test only"
+
+
+def manifests(name):
+    text = subprocess.run(
+        [need("kubectl"), "kustomize", FOLDER / name], capture_output=True, text=True, check=True
+    ).stdout
+    return {each["kind"]: each for each in yaml.safe_load_all(text)}
+
+
+def test_an_api_server_accepts_them_under_the_restricted_pod_security_standard(network, tmp_path):
+    host, key = network.add("control"), tmp_path / "key"
+    subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
+    (tmp_path / "tokens").write_text("token,admin,1,system:masters\n")
+    server = [need("kube-apiserver"), "--etcd-servers=http://127.0.0.1:2379", "--bind-address=127.0.0.1"]
+    server += [f"--advertise-address={host.address}", f"--cert-dir={tmp_path}", f"--token-auth-file={tmp_path}/tokens"]
+    server += [f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"]
+    server += ["--service-account-issuer=https://control", "--service-cluster-ip-range=10.77.1.0/24"]
+
+    def kubectl(*words):
+        options = [
+            "--server=https://127.0.0.1:6443",
+            "--token=token",
+            "--insecure-skip-tls-verify",
+            f"--cache-dir={tmp_path}",
+        ]
+        command = ["ip", "netns", "exec", host.namespace, need("kubectl"), *options, *map(str, words)]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    log = tmp_path / "log"
+    with (
+        running([*host.prefix, need("etcd"), f"--data-dir={tmp_path}/etcd"], log, cwd=ROOT),
+        running([*host.prefix, *server], log, cwd=ROOT),
+    ):
+        wait_until(lambda: kubectl("get", "--raw=/readyz").stdout == "ok", lambda: log.read_text()[-3000:], every=0.5)
+        for name in ("base", "several-pods"):
+            kubectl("create", "namespace", name)
+            assert not kubectl("label", "namespace", name, "pod-security.kubernetes.io/warn=restricted").returncode
+            done = kubectl(
+                "apply", "--namespace", name, "--validate=strict", "--warnings-as-errors", "-k", FOLDER / name
+            )
+            assert done.returncode == 0, done.stderr
+            spec = json.loads(kubectl("get", "--namespace", name, "job/titan-elastic", "-o=json").stdout)["spec"]
+            assert (spec["backoffLimitPerIndex"], len(spec["podFailurePolicy"]["rules"])) == (10, 3)
+
+
+class Pods(contextlib.ExitStack):
+    def __init__(self, network, folder, name):
+        super().__init__()
+        self.found, self.run, self._folder = manifests(name), Run(folder / "runs" / "train"), folder
+        self.job = self.found["Job"]["spec"]
+        self.container = self.job["template"]["spec"]["containers"][0]
+        self.hosts = [
+            network.add(f"titan-elastic-{index}", aliases=[f"titan-elastic-{index}.titan-elastic"])
+            for index in range(self.job["completions"])
+        ]
+        for volume in ("config", "runs"):
+            (folder / volume).mkdir()
+        self.configure()
+        lighthouse = self.found["Deployment"]["spec"]["template"]["spec"]["containers"][0]
+        self._start(network.add("titan-elastic-lighthouse"), lighthouse, {})
+
+    def configure(self, steps=FOREVER):
+        text = self.found["ConfigMap"]["data"]["train.toml"].replace("steps = 1000", f"steps = {steps}")
+        (self._folder / "config" / "train.toml").write_text(text.replace("seq_len = 128", "seq_len = 16"))
+
+    def start(self, index):
+        return self._start(self.hosts[index], self.container, {"JOB_COMPLETION_INDEX": str(index)})
+
+    def action(self, code):
+        rules = self.job["podFailurePolicy"]["rules"]
+        return next(
+            (rule["action"] for rule in rules if code in rule.get("onExitCodes", {}).get("values", ())), "Count"
+        )
+
+    def probe(self, index, kind):
+        port = self.container["ports"][0]["containerPort"]
+        url = f"http://{self.hosts[index].address}:{port}{self.container[kind]['httpGet']['path']}"
+        program = f"import urllib.request as r; print(r.build_opener(r.ProxyHandler({{}})).open({url!r}).status)"
+        return self.hosts[index].run(sys.executable, "-c", program).strip() == "200"
+
+    def _start(self, host, container, environ):
+        environ |= {each["name"]: each.get("value", SECRET) for each in container.get("env", ())}
+        environ |= {"PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        command = shlex.join([*container["command"], *container.get("args", ())])
+        script = f"mount --bind {shlex.quote(str(self._folder))} /mnt && exec {command}"
+        self.callback(host.end_everything)
+        return self.enter_context(running([*host.prefix, "sh", "-c", script], self.run.log, env=environ, cwd=ROOT))
+
+
+def test_the_containers_command_maps_every_ending_to_the_right_action(network, tmp_path):
+    with Pods(network, tmp_path, "base") as pods:
+        run, (first, second) = pods.run, [pods.start(0), pods.start(1)]
+        run.wait_for("step.committed", members=[0, 1])
+        wait_until(lambda: pods.probe(0, "livenessProbe") and pods.probe(1, "readinessProbe"), "the probes")
+        duplicate = pods._start(network.add("impostor"), pods.container, {"JOB_COMPLETION_INDEX": "1"})
+        assert (code := duplicate.wait(200), pods.action(code)) == (1, "Count")
+        for pod in (first, second):
+            pod.terminate()
+        assert [(code := pod.wait(200), pods.action(code)) for pod in (first, second)] == [(75, "Ignore")] * 2
+        pods.configure(steps=(last := run.events("checkpoint.saved")[-1]["step"] + 2))
+        assert [pod.wait(200) for pod in (pods.start(0), pods.start(1))] == [0, 0]
+        assert [event["step"] for event in run.commits()] == list(range(1, last + 1))
+        pods.configure(steps=0)
+        assert (code := pods.start(0).wait(200), pods.action(code)) == (78, "FailJob")
+        run.assert_valid()
+
+
+@pytest.mark.soak
+def test_replicas_of_several_pods_find_their_places(network, tmp_path):
+    with Pods(network, tmp_path, "several-pods") as pods:
+        pods.configure(steps=4)
+        assert [pod.wait(400) for pod in [pods.start(index) for index in range(4)]] == [0] * 4, pods.run.output[-4000:]
+        places = sorted((e["replica"], e["rank"], e["host"]) for e in pods.run.events("replica.started"))
+        assert places == [(index // 2, index % 2, f"titan-elastic-{index}") for index in range(4)]
+        pods.run.assert_valid()
+
+
+def test_the_dockerfile_copies_what_exists_and_its_user_is_the_manifests():
+    text = (ROOT / "deploy" / "Dockerfile").read_text()
+    sources = [source for line in re.findall(r"^COPY (.+) \S+$", text, re.MULTILINE) for source in line.split()]
+    assert str(DEMO.relative_to(ROOT)) in sources and all((ROOT / source).exists() for source in sources)
+    pod = manifests("base")["Job"]["spec"]["template"]["spec"]
+    assert f"USER {pod['securityContext']['runAsUser']}\n" in text
+    grace = next(int(word.split("=")[1]) for word in pod["containers"][0]["args"] if "shutdown_timeout" in word)
+    assert pod["terminationGracePeriodSeconds"] > grace

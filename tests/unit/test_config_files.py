@@ -1,0 +1,190 @@
+"""Files that people bring: TorchTitan 0.2's, Primus's, and either as an editor saved it."""
+
+import json
+
+import pytest
+import tomli
+
+from tests.harness import DEMO, ROOT
+from titan_elastic.cli import main
+from titan_elastic.config import versions
+from titan_elastic.config.datafiles import find_files
+from titan_elastic.config.errors import BadInput
+
+SAMPLES = ROOT.parent / "shared" / "config-samples"
+needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason=f"the public samples are not in {SAMPLES}")
+CLEAN = """
+[optimizer]
+lr = 0.001
+[model]
+name = "qwen3"
+flavor = "0.6B"
+[training]
+steps = 10000
+[fault_tolerance]
+enable = true
+process_group = "gloo"
+semi_sync_method = "diloco"
+[resilience]
+check_for_spiky_loss = true
+"""
+SLOPPY_TOML = """\ufeff[optimizer]\r
+lr = "1e-3"\r
+[model]\r
+name = "Qwen3"\r
+flavor = "0.6b"\r
+hf_assets_path = ""\r
+[training]\r
+steps = 1e4\r
+[fault_tolerance]\r
+enable = "True"\r
+process_group = "GLOO"\r
+semi_sync_method = " DiLoCo"\r
+[resilience]\r
+check_for_spiky_loss = true"""
+SLOPPY_YAML = """\ufeff---\r
+optimizer: {lr: 1e-3}\r
+model:\r
+  <<: {name: QWEN3, flavor: 8B}\r
+  flavor: 0.6B\r
+  hf_assets_path: null\r
+training:\r
+  steps: "10_000"\r
+ema:\r
+fault_tolerance:\r
+  enable: &on yes\r
+  semi_sync_method: DiLoCo\r
+check_for_spiky_loss: *on\r
+exit_interval: ~\r
+"""
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 30)}]\n" for n in range(1, 10))
+
+
+@pytest.fixture
+def config(capsys, tmp_path):
+    def run(file, text=None, *flags):
+        if text is not None:
+            (file := tmp_path / file).write_bytes(text.encode())
+        code = main(["config", "--job.config_file", str(file), *flags])
+        out, run.said = capsys.readouterr()
+        assert code in (0, 2)
+        return json.loads(out) if code == 0 else None
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("my café.TOML", SLOPPY_TOML), ("my café.Yml", SLOPPY_YAML)], ids=["toml", "yaml"]
+)
+def test_a_file_as_people_save_it_gives_what_the_clean_one_does(config, name, text):
+    assert config(name, text) == config("clean.toml", CLEAN) is not None
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.toml", "[training]\nsteps = 1\nsteps = 2", "a.toml, line 3: not valid TOML (this key is already set)"),
+        ("a.toml", '[training]\n\nsteps = "1,000"', "a.toml, line 3: training.steps is '1,000'"),
+        ("a.toml", "[training]\nsteps = 1.5", "line 2: training.steps is 1.5"),
+        ("a.toml", "[training]\nstep = 1", "a.toml, line 2. Did you mean training.steps?"),
+        ("a.toml", "[training]\nseed = 1\n[debug]\nseed = 2", "line 2 are the same setting"),
+        (
+            "a.toml",
+            '[model]\nname = "llama4"',
+            "line 2: model.name = 'llama4' is no text model of TorchTitan 0.4. It has",
+        ),
+        ("a.toml", '[model]\nconverters = ["quantize.linear.float8"]', "line 2: model.converters = ['quantize"),
+        ("a.toml", '[activation_checkpoint]\nmode = "memory_budget"', 'Use "selective" or "full"'),
+        ("a.toml", "a = " + "[" * 100_000, "not valid TOML"),
+        ("a.toml", "a" + ".a" * 400_000 + " = 1", "a.toml"),
+        ("a.yaml", "training:\n  steps: 1\n  steps: 2", "a.yaml, line 3: steps is already set, in line 2"),
+        ("a.yaml", "exit_interval: 1\nresilience:\n  exit_interval: 2", "line 3: resilience.exit_interval and"),
+        ("a.yaml", "training:\n  steps: 010", "line 2: 010 is octal"),
+        ("a.yaml", "training:\n  steps: null", "line 2: training.steps is None"),
+        ("a.yaml", "training:\n\tsteps: 1", "line 2: not valid YAML"),
+        ("a.yaml", "job: {}\n---\njob: {}", "line 2: not valid YAML (expected a single document"),
+        ("a.yaml", "job:\n  description: !!python/name:os.system", "line 2: the tag"),
+        ("a.yaml", "- job", "line 1: a config file is a mapping"),
+        ("a.yaml", "job: &job {job: *job}", "nested or aliased too much"),
+        ("a.yaml", "job: " + "[" * 500_000, "nest"),
+        ("a.yaml", "- " * 400_000, "nest"),
+        ("a.yaml", LAUGHS, "nested or aliased too much"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_what_is_ambiguous_or_unbounded_gets_its_file_line_and_cause(config, name, text, message):
+    assert config(name, text) is None
+    assert message in config.said and config.said.count("\n") == 1
+
+
+def test_a_key_with_no_counterpart_is_never_passed_over_in_silence(config):
+    flags = ["--training.dataloader.num-workers", "4", "--training.dataloader.no-pin-memory"]
+    assert config(DEMO, None, *flags)["training"]["dataloader"] == {"num_workers": 4, "pin_memory": False}
+    assert config.said.count("warning") == 1 and "num_workers = 4 has no effect" in config.said
+    assert config(DEMO, None, "--optimizer.early_step_in_backward") is None
+
+
+def test_lists_of_lists_and_the_schedulers_variables_are_read(config, monkeypatch):
+    monkeypatch.setenv("TITAN_ELASTIC_REPLICA_ID", "2")
+    monkeypatch.setenv("TITAN_ELASTIC_GROUP_SIZE", "3")
+    for words in (['[["a", "b"], ["c"]]'], ["[['a','b'],['c']]"]):
+        found = config("a.toml", CLEAN, "--parallelism.module_fqns_per_model_part", *words)
+        assert found["parallelism"]["module_fqns_per_model_part"] == [["a", "b"], ["c"]]
+    assert (found["fault_tolerance"]["replica_id"], found["fault_tolerance"]["group_size"]) == (2, 3)
+    assert config("a.toml", "[fault_tolerance]\ngroup_size = 4") is None
+
+
+def leaves(document, prefix=""):
+    for key, value in document.items():
+        yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+@needs_samples
+def test_torchtitans_own_files_load_and_keep_their_names_and_values(config):
+    files = sorted(SAMPLES.glob("torchtitan-0.2.2/*.toml"))
+    assert len(files) == 6
+    for file in files:
+        if file.name.startswith("llama4"):
+            assert config(file) is None and "deepseek_v3" in config.said
+        else:
+            assert dict(leaves(tomli.loads(file.read_text()))).items() <= dict(leaves(config(file))).items()
+            assert config.said == ""
+
+
+@needs_samples
+def test_the_primus_sample_loads_and_its_own_parts_are_named(config):
+    found = config(SAMPLES / "primus" / "pre_trainer.yaml")
+    assert (found["optimizer"]["eps"], found["activation_checkpoint"]["mode"]) == (1e-8, "none")
+    assert "extends, training.mock_data, experimental.custom_args_module, primus_turbo" in config.said
+
+
+def test_a_data_line_with_two_texts_is_refused(tmp_path):
+    (tmp_path / "é é.JSONL").write_bytes(b'\xef\xbb\xbf\r\n{"text": "a", "text": "b"}\r\n')
+    with pytest.raises(BadInput, match='line 2: two "text" fields'):
+        find_files(str(tmp_path))
+
+
+def test_the_doctor_gives_a_fix_for_each_problem(capsys, monkeypatch, tmp_path):
+    assert main(["doctor", "--job.config_file", str(DEMO), "--job.dump_folder", str(tmp_path)]) == 0
+    assert "PROBLEM" not in capsys.readouterr().out
+    (tmp_path / "file").touch()
+    real = versions.installed
+    monkeypatch.setattr(versions, "installed", lambda name: {"torch": "2.13.0+cpu"}.get(name) or real(name))
+    monkeypatch.setenv("TORCHFT_LIGHTHOUSE", "http://127.0.0.1:1")
+    assert (
+        main(["doctor", "--job.config_file", str(DEMO), "--checkpoint.folder", str(tmp_path / "file" / "below")]) == 1
+    )
+    problems = " ".join(line for line in capsys.readouterr().out.splitlines() if line.startswith("PROBLEM"))
+    assert all(
+        part in problems for part in ('pip install "torch==2.15.0"', "titan-elastic lighthouse", "checkpoint.folder")
+    )
+    assert main(["launch", "--replicas=2", "--job.config_file", str(DEMO)]) == 2
+    assert "torch 2.13.0+cpu is not supported" in capsys.readouterr().err
+
+
+def test_the_supported_versions_are_the_declared_ones():
+    declared = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {f"{name}=={version}" for name, version in versions.EXACTLY.items()} <= set(declared)
+    assert all(
+        any(d.startswith(name) and d.endswith(f"<{top}") for d in declared) for name, top in versions.BELOW.items()
+    )

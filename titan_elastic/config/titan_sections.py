@@ -1,0 +1,335 @@
+"""The sections that say what is trained, under the names of TorchTitan's TOML files."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from titan_elastic.config.datafiles import is_hub_name
+from titan_elastic.config.errors import nearest
+from titan_elastic.config.models import FLAVORS, FORMER_NAMES, split_flavor
+from titan_elastic.config.section import (
+    Count,
+    Decay,
+    Fraction,
+    Index,
+    NonNegative,
+    Positive,
+    Seconds,
+    Section,
+    Text,
+)
+
+
+class Job(Section):
+    dump_folder: Text = "./outputs"
+    """The run folder. All replicas of a job share it."""
+    description: str = ""
+    """A line for the log."""
+    print_config: bool = False
+    """Log the TorchTitan config that the settings became."""
+    save_config_file: Text | None = None
+    """Write that config as JSON, to this path inside the run folder."""
+
+
+class Model(Section):
+    name: str = "llama3"
+    """One of TorchTitan's text models, such as `llama3`, `qwen3`, `deepseek_v3` or `gpt_oss`."""
+    flavor: str = "debugmodel"
+    """One of its sizes, such as `8B`."""
+    hf_assets_path: Text | None = None
+    """A Hugging Face tokenizer: a folder, or a name such as `openai-community/gpt2`. Unset, the tokens are bytes."""
+    tokenizer_path: Text | None = None
+    """The former name of `hf_assets_path`, which it beats."""
+    vocab_size: Count | None = None
+    """Rows of the embeddings, for a tokenizer that the flavor has no room for. Unset, the flavor's."""
+    print_after_conversion: bool = False
+    """Log the model's modules."""
+
+    @property
+    def assets(self) -> str | None:
+        return self.tokenizer_path or self.hf_assets_path
+
+    @field_validator("name")
+    @classmethod
+    def _family(cls, name: str) -> str:
+        if (name := name.strip().lower()) not in (*FLAVORS, *FORMER_NAMES):
+            raise ValueError(f"model.name = {name!r} is no text model of TorchTitan 0.4. It has {', '.join(FLAVORS)}")
+        return name
+
+    @field_validator("flavor")
+    @classmethod
+    def _size(cls, flavor: str, info: ValidationInfo) -> str:
+        name = info.data.get("name", "llama3")
+        flavors, (size, _) = FLAVORS[FORMER_NAMES.get(name, name)], split_flavor(flavor.strip())
+        if (match := nearest(size[:200], flavors)).lower() != size.lower():
+            raise ValueError(
+                f"model.flavor = {flavor!r} is unknown. Did you mean {match!r}? {name} has {', '.join(flavors)}"
+            )
+        return match + flavor.strip()[len(size) :].lower()
+
+
+class Optimizer(Section):
+    name: Literal["AdamW", "Adam"] = "AdamW"
+    """The optimizer."""
+    lr: NonNegative = 8e-4
+    """Peak learning rate."""
+    beta1: Decay = 0.9
+    """Decay of the first moment."""
+    beta2: Decay = 0.95
+    """Decay of the second moment."""
+    eps: Positive = 1e-8
+    """Added to the denominator."""
+    weight_decay: NonNegative = 0.1
+    """Weight decay."""
+    implementation: Literal["fused", "foreach", "for-loop"] = "fused"
+    """torch's kernel for the update."""
+
+
+class LrScheduler(Section):
+    warmup_steps: Index = 200
+    """Steps of linear warm-up."""
+    total_steps: Count | None = None
+    """Length of the schedule. Unset, `training.steps`."""
+    decay_ratio: Fraction | None = None
+    """Share of the schedule spent decaying. Unset, all of it after the warm-up."""
+    decay_type: Literal["linear", "sqrt", "cosine"] = "linear"
+    """Shape of the decay."""
+    min_lr_factor: Fraction = 0.0
+    """Final learning rate, as a share of the peak."""
+
+
+class Ema(Section):
+    decays: list[Decay] = []
+    """Keep a moving average of the weights for each of these decays."""
+    start_step: Index = 0
+    """Averaging begins after this step."""
+    update_every_n_steps: Count = 1
+    """Steps between updates of the averages."""
+
+
+DATASETS = ("pydoc", "c4", "c4_test", "c4_validation")
+DatasetName = Annotated[Text, AfterValidator(lambda name: name.lower() if name.lower() in DATASETS else name)]
+
+
+def _check_dataset(section: str, name: str, path: str | None) -> None:
+    if path is None and name not in DATASETS and not is_hub_name(name):
+        raise ValueError(
+            f"{section}.dataset = {name!r} is unknown. Use {', '.join(DATASETS)}, or OWNER/NAME on Hugging Face; "
+            f"for files, set {section}.dataset_path"
+        )
+
+
+class Training(Section):
+    dataset: DatasetName = "pydoc"
+    """`pydoc` (the Python documentation, built in), `c4`, `c4_test`, or `OWNER/NAME` on Hugging Face."""
+    dataset_subset: Text | None = None
+    """For `OWNER/NAME`: which of its configurations."""
+    dataset_split: Text = "train"
+    """For `OWNER/NAME`: the split."""
+    dataset_path: Text | None = None
+    """The data, in place of `dataset`: a JSONL, Parquet or text file, a folder, or a glob."""
+    local_batch_size: Count = 8
+    """Sequences in one forward pass of one rank."""
+    global_batch_size: Annotated[int, Field(ge=-1)] = -1
+    """Sequences in a step, over all `group_size` replicas. -1: one forward pass on each rank."""
+    seq_len: Count = 2048
+    """Tokens in a sequence."""
+    max_norm: Positive = 1.0
+    """Gradients are clipped to this norm."""
+    steps: Count = 10000
+    """Optimizer steps to train for."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Type of the weights and the optimizer state."""
+    mixed_precision_param: Literal["float32", "bfloat16"] = "bfloat16"
+    """Type of the forward and backward pass."""
+    mixed_precision_reduce: Literal["float32", "bfloat16"] = "float32"
+    """Type of the gradient reduction inside a replica. Between replicas it is float32."""
+    gc_freq: Count = 50
+    """Steps between Python garbage collections."""
+    gc_debug: bool = False
+    """Collect at every step, and warn of tensors in reference cycles."""
+    enable_cpu_offload: bool = False
+    """FSDP keeps weights, gradients and optimizer state in host memory."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        _check_dataset("training", self.dataset, self.dataset_path)
+        if self.global_batch_size == 0:
+            raise ValueError("training.global_batch_size must be positive, or -1 for one forward pass on each rank")
+        return self
+
+
+class Dataloader(Section):
+    shuffle: bool = True
+    """Read the samples in a random order."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
+    """Seed of that order."""
+    repeat: bool = True
+    """Start another epoch when the data ends. Off, the job ends with the data."""
+    streaming: bool = False
+    """Read `training.dataset_path` front to back, with no index. The path may then be a URL."""
+    retry_timeout_seconds: Seconds = 300
+    """How long a source that dropped out is tried again."""
+    allow_repeated_data: bool = False
+    """Consent to start the data again when a checkpoint's positions do not fit the data settings."""
+
+
+class Parallelism(Section):
+    data_parallel_replicate_degree: Count = 1
+    """TorchTitan's own replication, inside one replica."""
+    data_parallel_shard_degree: Annotated[int, Field(ge=-1)] = -1
+    """FSDP degree. -1: the ranks that the other degrees leave."""
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
+    """FSDP's trade of memory for traffic."""
+    tensor_parallel_degree: Count = 1
+    """Tensor parallel degree."""
+    pipeline_parallel_degree: Count = 1
+    """Pipeline parallel degree."""
+    pipeline_parallel_schedule: Literal[
+        "1F1B",
+        "GPipe",
+        "Interleaved1F1B",
+        "LoopedBFS",
+        "InterleavedZeroBubble",
+        "ZBVZeroBubble",
+        "DualPipeV",
+        "PipelineScheduleSingle",
+        "PipelineScheduleMulti",
+    ] = "1F1B"
+    """Pipeline schedule."""
+    pipeline_parallel_microbatch_size: Count = 1
+    """Sequences in a pipeline microbatch."""
+    pipeline_parallel_schedule_csv: Text | None = None
+    """A file with a schedule of your own."""
+    pipeline_parallel_layers_per_stage: Count | None = None
+    """Unset, it follows from the schedule."""
+    pipeline_parallel_first_stage_less_layers: Index = 1
+    """Layers that the embeddings count for."""
+    pipeline_parallel_last_stage_less_layers: Index = 1
+    """Layers that the output counts for."""
+    module_fqns_per_model_part: list[list[Text]] | None = None
+    """The modules of each pipeline stage, in place of an even split."""
+    enable_async_tensor_parallel: bool = False
+    """Overlap tensor parallelism's collectives with its products. It needs GPUs."""
+    context_parallel_degree: Count = 1
+    """Context parallel degree. Above 1 it needs GPUs."""
+    context_parallel_rotate_method: Literal["allgather", "alltoall"] = "allgather"
+    """`allgather` gathers keys and values. `alltoall` is Ulysses attention, since TorchTitan 0.4 has no ring."""
+    context_parallel_load_balancer: Literal["headtail", "ptrr"] | None = "headtail"
+    """For `allgather`."""
+    expert_parallel_degree: Count = 1
+    """Ranks over which the experts are spread. It adds no ranks. Above 1 it needs GPUs."""
+
+
+class ActivationCheckpoint(Section):
+    mode: Literal["selective", "full", "none", "memory_budget"] | None = None
+    """Unset: `selective` on a GPU, and `none` on a CPU. TorchTitan 0.4 has no `memory_budget`."""
+    selective_ac_option: Annotated[str, Field(pattern=r"(?i)^(op|[1-9]\d{0,5})$")] = "op"
+    """`op` keeps the results of products and attention. A number N recomputes all of every Nth layer."""
+    determinism_check: Literal["default", "none"] = "default"
+    """Whether recomputed tensors are checked for their shape and type."""
+
+    @field_validator("mode")
+    @classmethod
+    def _exists(cls, mode: str | None) -> str | None:
+        if mode == "memory_budget":
+            raise ValueError('activation_checkpoint.mode = "memory_budget" is gone. Use "selective" or "full"')
+        return mode
+
+
+class Compile(Section):
+    enable: bool | None = None
+    """Compile the small regions that TorchTitan 0.4 marks. Unset, on. A CPU never compiles."""
+    components: list[Literal["model", "loss"]] = ["model", "loss"]
+    """Which of them."""
+
+
+class Profiling(Section):
+    enable_profiling: bool = False
+    """Write traces of torch's profiler, in a folder for each replica."""
+    save_traces_folder: Text = "profile_traces"
+    """Their folder, inside the run folder."""
+    profile_freq: Count = 10
+    """Steps between traces."""
+    profiler_active: Count = 1
+    """Steps in a trace."""
+    profiler_warmup: Index = 3
+    """Steps before it, with the profiler on."""
+    enable_memory_snapshot: bool = False
+    """Write snapshots of the GPU's memory."""
+    save_memory_snapshot_folder: Text = "memory_snapshot"
+    """Their folder, inside the run folder."""
+
+
+class Metrics(Section):
+    log_freq: Count = 10
+    """Steps between TorchTitan's log lines. The history has every step."""
+    disable_color_printing: bool = False
+    """Log without colours."""
+    enable_tensorboard: bool = False
+    """Write TensorBoard files, one series for each replica."""
+    save_tb_folder: Text = "tb"
+    """Their folder, inside the run folder."""
+    enable_wandb: bool = False
+    """Log to Weights & Biases: one run for each replica, in one group."""
+    save_for_all_ranks: bool = False
+    """Every rank logs, not only the one with the loss."""
+
+
+class Debug(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """Seed of the initial weights. Unset, the replicas take those of the first."""
+    deterministic: bool = False
+    """Use deterministic kernels only."""
+    deterministic_warn_only: bool = False
+    """Only warn of a kernel that has no deterministic form."""
+    moe_force_load_balance: bool = False
+    """Send the tokens to the experts in turn, for benchmarks."""
+
+
+class Comm(Section):
+    init_timeout_seconds: Annotated[int, Field(ge=1, le=10**7)] = 300
+    """Deadline of collectives inside a replica, up to the end of this process's first step."""
+    train_timeout_seconds: Annotated[int, Field(ge=1, le=10**7)] = 100
+    """The same, afterwards."""
+    trace_buf_size: Index = 20000
+    """Collectives that NCCL's flight recorder keeps. 0: none."""
+    save_traces_folder: Text = "comm_traces"
+    """Where it dumps them, inside the run folder, in a folder for each replica."""
+    save_traces_file_prefix: str = "rank_"
+    """How their names begin."""
+
+
+class Validation(Section):
+    enable: bool = False
+    """Log the loss on held-out data, after step 1 and then regularly."""
+    dataset: DatasetName = "c4_validation"
+    """That data, by name, as in `training.dataset`."""
+    dataset_subset: Text | None = None
+    """For `OWNER/NAME`: which of its configurations."""
+    dataset_split: Text = "validation"
+    """For `OWNER/NAME`: the split."""
+    dataset_path: Text | None = None
+    """Or in any form that `training.dataset_path` takes."""
+    local_batch_size: Count | None = None
+    """Unset, as in training. Under pipeline parallelism it always is."""
+    seq_len: Count | None = None
+    """Unset, as in training, which it must not exceed."""
+    freq: Count = 10
+    """Steps between validations."""
+    steps: Annotated[int, Field(ge=-1)] = 10
+    """Batches that each rank validates on. -1: all the data, which needs replicas of one data rank."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if self.enable:
+            _check_dataset("validation", self.dataset, self.dataset_path)
+        if self.steps == 0:
+            raise ValueError("validation.steps must be positive, or -1 for all the data")
+        return self

@@ -1,0 +1,97 @@
+"""`titan-elastic doctor`: what stands between this machine and a run, and what to do about it."""
+
+import platform
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from titan_elastic.config import environment, versions
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.resolve import resolve, with_lighthouse
+from titan_elastic.config.schema import Settings
+from titan_elastic.job.background import brief, in_background
+from titan_elastic.launch import hardware
+from titan_elastic.launch.preflight import check_writable, preflight
+from titan_elastic.launch.settings import read_settings
+from titan_elastic.storage.shelf import Shelf, checkpoint_location
+
+_PATIENCE_SECONDS = 5
+
+
+def examine_setup(argv: Sequence[str]) -> int:
+    """1 if anything is wrong."""
+    settings = resolve(read_settings(argv), None, lambda text: print(f"warning: {text}")) if argv else None
+    checks: dict[str, Callable[[], str]] = {"Python": lambda: f"{platform.python_version()} on {platform.system()}"}
+    checks |= {package: partial(_version, package) for package in (*versions.EXACTLY, *versions.BELOW)}
+    checks |= {"Devices": partial(_devices, settings), "Lighthouse": partial(_lighthouse, settings)}
+    if settings:
+        checks |= {"Checkpoints": partial(_checkpoints, settings), "Run folder and data": partial(_files, settings)}
+    failed = False
+    for name, check in checks.items():
+        try:
+            print(f"ok       {name}: {check()}", flush=True)
+        except BadInput as error:
+            failed = True
+            print(f"PROBLEM  {name}: {error}", flush=True)
+    if not settings:
+        print("With --job.config_file FILE, the checkpoint folder and the data are checked too.")
+    return int(failed)
+
+
+def _version(package: str) -> str:
+    if problem := versions.problem_with(package):
+        raise BadInput(problem)
+    return str(versions.installed(package))
+
+
+def _devices(settings: Settings | None) -> str:
+    if not (gpus := hardware.visible_gpus()):
+        if settings and settings.fault_tolerance.enable and settings.fault_tolerance.process_group == "nccl":
+            raise BadInput('there is no GPU, and fault_tolerance.process_group is "nccl". Use "gloo"')
+        return f"no GPU, so training runs on {hardware.usable_cores()} CPU cores"
+    question = (
+        "import torch; print(*{torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())}, sep=', ')"
+    )
+    if not (names := subprocess.run([sys.executable, "-c", question], capture_output=True, text=True).stdout.strip()):
+        raise BadInput(f"torch sees none of the {len(gpus)} GPUs. Install a build of torch that fits the driver")
+    return f"{len(gpus)} x {names}"
+
+
+def _lighthouse(settings: Settings | None) -> str:
+    if not (address := environment.lighthouse_address()):
+        if settings:
+            with_lighthouse(settings, None)
+        return f"{environment.LIGHTHOUSE} is not set; the launcher, or a lone replica, starts its own"
+    try:
+        socket.create_connection(environment.split_address(environment.locate(address)), _PATIENCE_SECONDS).close()
+    except OSError as error:
+        raise BadInput(
+            f"nothing answers at {address} ({error}). Run `titan-elastic lighthouse --bind 0.0.0.0:PORT` there, "
+            f"open the port to this host, or correct {environment.LIGHTHOUSE}"
+        ) from None
+    return f"{address} answers"
+
+
+def _checkpoints(settings: Settings) -> str:
+    if not settings.checkpoint.enable:
+        return "off"
+    location = checkpoint_location(settings)
+    if "://" not in location:
+        check_writable("checkpoint.folder", Path(location))
+    try:
+        found = in_background(lambda: Shelf(location).survey(), "doctor").result(4 * _PATIENCE_SECONDS)
+    except Exception as error:
+        raise BadInput(
+            f"cannot list {location} ({brief(error)}). Check checkpoint.folder, and for S3 the credentials, "
+            'AWS_ENDPOINT_URL, and that "titan-elastic[s3]" is installed'
+        ) from None
+    whole = [checkpoint.step for checkpoint in found if checkpoint.condition == "whole"]
+    return f"{location}, {f'newest at step {max(whole)}' if whole else 'none yet'}"
+
+
+def _files(settings: Settings) -> str:
+    preflight(settings.replace("checkpoint", enable=False))
+    return "found"

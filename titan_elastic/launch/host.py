@@ -1,0 +1,109 @@
+"""`titan-elastic replica`: one host's part of a replica, with an exit code that tells a scheduler what to do."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from titan_elastic.config import environment
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.resolve import resolve, with_lighthouse
+from titan_elastic.config.schema import Settings
+from titan_elastic.job.folder import write_whole
+from titan_elastic.job.outcome import take_report
+from titan_elastic.job.signals import exit_signals
+from titan_elastic.job.stops import allocation_start
+from titan_elastic.launch import hardware
+from titan_elastic.launch.child import torchrun
+from titan_elastic.launch.preflight import preflight
+from titan_elastic.launch.settings import read_settings
+from titan_elastic.policy.exits import TORCHRUN_GRACE_SECONDS, Exit
+from titan_elastic.policy.requeues import Code, code_of
+
+_INDEXES = ("SLURM_PROCID", "JOB_COMPLETION_INDEX")
+
+
+@dataclass(frozen=True)
+class Shape:
+    hosts_per_replica: int
+    ranks_per_host: int | None
+    """None: one for each GPU."""
+    master_port: int
+
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks_per_host or len(hardware.visible_gpus()) or 1
+
+
+class Result(BaseModel):
+    """For the batch script."""
+
+    why: Exit
+    replica: int
+    hostname: str
+    node: str
+
+
+def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
+    """`hosts` names the host of each index: a list, or a pattern with `{}`."""
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    index = int(next((number for name in _INDEXES if (number := environment.number(name))), 0))
+    place = index % shape.hosts_per_replica
+    replica = int(environment.number(environment.REPLICA_ID) or 0) + index // shape.hosts_per_replica
+    os.environ[environment.REPLICA_ID] = str(replica)
+    try:
+        settings = with_lighthouse(read_settings(arguments), environment.lighthouse_address())
+        settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
+        preflight(settings)
+        where = []
+        if shape.hosts_per_replica > 1:
+            where = [f"--nnodes={shape.hosts_per_replica}", f"--node-rank={place}"]
+            where += [f"--master-addr={_host(hosts, index - place)}", f"--master-port={shape.master_port + replica}"]
+        why = _run(settings, where, shape.local_ranks, arguments, signals)
+    except BadInput as error:
+        print(f"error: {error}", file=sys.stderr)
+        why = Exit(outcome="fatal", reason="bad_input", message=str(error))
+    if folder := os.environ.get(environment.RESULTS):
+        result = Result(why=why, replica=replica, hostname=socket.gethostname(), node=os.environ["SLURMD_NODENAME"])
+        write_whole(Path(folder) / f"task-{index}", result.model_dump_json())
+    return code_of(why)
+
+
+def _host(hosts: str | None, index: int) -> str:
+    names = (hosts or "").replace("{}", str(index)).split(",")
+    if not hosts or ("{}" not in hosts and index >= len(names)):
+        raise BadInput(f"A replica of several hosts needs --hosts, with the name of host {index}")
+    return names[0 if "{}" in hosts else index]
+
+
+def _run(settings: Settings, where: list[str], ranks: int, arguments: Sequence[str], signals: list[int]) -> Exit:
+    grace = settings.resilience.shutdown_timeout_seconds or TORCHRUN_GRACE_SECONDS
+    for number in {signal.SIGINT, *exit_signals(settings.resilience)}:
+        signal.signal(number, lambda number, _: signals.append(number))
+    with tempfile.TemporaryDirectory(prefix="titan-elastic-") as folder:
+        environ = os.environ | {environment.LAUNCH_FOLDER: folder, environment.START_TIME: str(allocation_start())}
+        process, forwarded = subprocess.Popen([*torchrun(ranks, grace, where), *arguments], env=environ), False
+        while process.poll() is None:
+            # A second signal would make torchrun kill the ranks, and Slurm has sent it one.
+            if signals and not forwarded and environment.RESULTS not in os.environ:
+                forwarded = True
+                process.terminate()
+            try:
+                process.wait(0.1)
+            except subprocess.TimeoutExpired:
+                continue
+        report = take_report(Path(folder), settings.fault_tolerance.replica_id)
+    # torchrun signals the ranks that outlive a killed one.
+    if report and (signals or report.why.reason != "signal" or process.returncode == 0):
+        return report.why
+    if signals:
+        return Exit(outcome="interrupted", reason="signal", message="It was stopped before it could report")
+    return Exit(outcome="failed", reason="killed", message=f"It died, and torchrun exited with {process.returncode}")
