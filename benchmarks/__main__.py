@@ -1,26 +1,32 @@
 """`make bench`, or `python -m benchmarks NAME...`. docs/performance.md has the method and the figures."""
 
-import os
+import importlib
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import data, methods, recovery, report, saves
-
 BENCHMARKS = {
-    "report": report.a_million_steps,
-    "methods": methods.loss_against_bytes,
-    "saves": saves.blocking_against_async,
-    "recovery": recovery.after_faults,
-    "rejoin": data.rejoin_against_steps,
-    "fixed": data.fixed_batch_against_clean,
+    "steps": "steps.without_faults",
+    "kills": "kills.against_peers",
+    "heals": "heals.against_peers",
+    "link": "steps.over_a_slow_link",
+    "watching": "steps.cost_of_watching",
+    "scale": "scale.with_size",
+    "device": "scale.on_a_device",
+    "methods": "methods.loss_against_bytes",
+    "recovery": "recovery.after_faults",
+    "saves": "saves.blocking_against_async",
+    "rejoin": "data.rejoin_against_steps",
+    "fixed": "data.fixed_batch_against_clean",
+    "report": "report.a_million_steps",
 }
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
         sys.exit(f"No benchmark {', '.join(unknown)}. There are: {', '.join(BENCHMARKS)}")
-    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", RUST_LOG="warn")
+    importlib.import_module("tests.conftest")  # The same environment as the tests have.
     for name in sys.argv[1:] or BENCHMARKS:
         print(f"== {name}", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
-            BENCHMARKS[name](Path(scratch))
+            module, function = BENCHMARKS[name].split(".")
+            getattr(importlib.import_module(f"benchmarks.{module}"), function)(Path(scratch))

@@ -1,9 +1,11 @@
+import os
 import statistics
 
 import matplotlib.figure
 
 from tests.harness import ROOT
 
+REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
 DEMO_MODEL = {
     "model.flavor": "debugmodel",
     "training.seq_len": 128,
@@ -12,8 +14,18 @@ DEMO_MODEL = {
 }
 
 
-def spread(seconds):
-    return f"{statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f}, n={len(seconds)})"
+def spread(values, unit="s"):
+    """A None is a run that crashed, or never got there."""
+    found = [value for value in values if value is not None]
+    missing = f", none in {len(values) - len(found)} of {len(values)}" if len(found) < len(values) else ""
+    if not found:
+        return missing.removeprefix(", ")
+    return f"{statistics.median(found):.3g} {unit} ({min(found):.3g} to {max(found):.3g}, n={len(found)}{missing})"
+
+
+def paired(ours, peers):
+    """Ratios within each repeat, since the machine's speed drifts."""
+    return spread([None if None in pair else pair[0] / pair[1] for pair in zip(ours, peers, strict=True)], "x")
 
 
 def ratio(ours, peers):

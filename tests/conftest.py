@@ -9,6 +9,7 @@ from tests.harness import Job
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
+CALLERS_DEVICES = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
 # Nothing may leave this machine, and the caller's own job must not leak in.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import json
 import multiprocessing
 import os
@@ -72,8 +73,19 @@ def assert_valid(folder):
     assert verdict.word == "valid", "\n".join(verdict.lines())
 
 
+def members_needed(by_step):
+    """A hook that holds the job at a step until enough replicas are in, however long a restart takes."""
+    from titan_elastic.replication import attendance
+
+    def plan_round(cards, quorum, rules, original=attendance.plan_round):
+        needed = by_step.get(max(card.step for card in cards) + 1, 0)
+        return original(cards, quorum, dataclasses.replace(rules, min_members=max(needed, rules.min_members)))
+
+    attendance.plan_round = plan_round
+
+
 def _rank(argv, environ, log, hooks, entry):
-    from tests import hooks as library
+    library = sys.modules.get("tests.hooks")  # It is preloaded, where there is a TorchTitan.
     from titan_elastic.launch import worker
 
     os.environ.clear()
@@ -146,7 +158,7 @@ class Job:
         self.scratch.mkdir(parents=True, exist_ok=True)
         self.settings = TINY | ({"fault_tolerance.group_size": size} if size else {}) | (settings or {})
         self.faults = list(faults)
-        self.hooks = [*hooks, *([("members_needed", together)] if together else [])]
+        self.hooks = [*hooks, *([(members_needed, together)] if together else [])]
         self.replicas = []
         self._tail, self._events = HistoryTail(folder), []
         heartbeat = self.settings["fault_tolerance.heartbeat_timeout_ms"]

@@ -17,6 +17,7 @@ from titan_elastic.job.injector import Injector
 from titan_elastic.job.roster import Roster
 from titan_elastic.launch import worker
 from titan_elastic.replication import attendance
+from titan_elastic.replication.gradients import GradientMean
 from titan_elastic.replication.peers import PeerFailure, Peers
 from titan_elastic.replication.transport import StreamTransport
 from titan_elastic.storage.shelf import Shelf
@@ -42,15 +43,6 @@ def _during(action):
     def _(original, self, step, *more, **named):
         action(step)
         return original(self, step, *more, **named)
-
-
-def members_needed(by_step):
-    """Holds the job at a step until enough replicas are in, so that no test depends on how fast one comes back."""
-
-    @_around(attendance, "plan_round")
-    def _(original, cards, quorum, rules):
-        needed = by_step.get(max(card.step for card in cards) + 1, 0)
-        return original(cards, quorum, dataclasses.replace(rules, min_members=max(needed, rules.min_members)))
 
 
 def blind_roster():
@@ -99,16 +91,25 @@ def fail_reduction(step, rank, after):
     now = []
     _during(now.append)
 
-    @_around(Peers, "add_up")
-    def _(original, self, tensor):
-        if now[-1] != step or _rank() != rank or "failed" in now:
-            return original(self, tensor)
+    def due():
+        return now[-1] == step and _rank() == rank and "failed" not in now
+
+    def fail(buffer):
         now.insert(0, "failed")
-        if after:
-            original(self, tensor)
-            time.sleep(0.3)
-        tensor.fill_(float("nan"))
+        if buffer is not None:
+            buffer.fill_(float("nan"))
         raise PeerFailure("a test cut the reduction")
+
+    @_around(GradientMean, "send")
+    def _(original, self, weight):
+        return fail(self._buffer) if due() and not after else original(self, weight)
+
+    @_around(GradientMean, "finish")
+    def _(original, self):
+        original(self)
+        if due():
+            time.sleep(0.3)
+            fail(self._buffer)
 
 
 def cut_heals(rank, times, report):

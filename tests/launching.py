@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import DEMO, assert_valid, flags, wait_until
+from tests.harness import DEMO, ROOT, assert_valid, flags, wait_until
 from titan_elastic.history.reader import read_history
 
 BIN = Path(sys.executable).parent
@@ -41,11 +41,13 @@ class Run:
 
 
 class Launch(Run):
-    def __init__(self, folder, *arguments, settings=None):
+    def __init__(self, folder, *arguments, settings=None, config=DEMO):
         super().__init__(folder)
-        command = [BIN / "titan-elastic", "launch", "--job.config_file", DEMO, "--job.dump_folder", folder]
+        command = [BIN / "titan-elastic", "launch", "--job.config_file", config, "--job.dump_folder", folder]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen([*command, *arguments, *flags(settings or {})], stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                [*command, *arguments, *flags(settings or {})], stdout=log, stderr=log, cwd=ROOT
+            )
 
     def __enter__(self):
         return self

@@ -1,12 +1,16 @@
 """Imported once, by the process from which test replicas are forked."""
 
 import gc
+import importlib.util
 
 gc.disable()
 
-import titan_elastic.launch.worker  # noqa: E402
-import titan_elastic.titan.run  # noqa: E402, F401
-from tests import hooks, tiny_model  # noqa: E402, F401
+from tests import bare  # noqa: E402, F401
 
-tiny_model.register()
+if importlib.util.find_spec("torchtitan"):
+    import titan_elastic.launch.worker
+    import titan_elastic.titan.run  # noqa: F401
+    from tests import hooks, tiny_model  # noqa: F401
+
+    tiny_model.register()
 gc.freeze()

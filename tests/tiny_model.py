@@ -37,3 +37,18 @@ def register():
     for name, dim, depth in (("tiny", 16, 2), ("small", 96, 2)):
         flavors.MODEL_FLAVORS[name] = (partial(_sized, dim, depth), 4096)
         FLAVORS["llama3"].append(name)
+
+
+def recipe():
+    """For real processes, to which the flavor means nothing."""
+    from titan_elastic.config.load import load_settings
+    from titan_elastic.config.resolve import resolve
+    from titan_elastic.titan.recipe import assemble
+
+    if "tiny" not in FLAVORS["llama3"]:
+        register()
+    flags = ["--model.flavor=tiny", "--optimizer.lr=0.01", "--fault_tolerance.replica_id=0"]
+    ours = assemble(resolve(load_settings(flags, recipe={}), 1, print))
+    from torchtitan.trainer import Trainer
+
+    return Trainer.Config(model=ours.model, optim=ours.optim, loss=ours.loss, training=ours.training)

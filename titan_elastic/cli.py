@@ -37,12 +37,14 @@ def _parser() -> argparse.ArgumentParser:
         "--fault",
         action="append",
         default=[],
-        metavar="KIND:REPLICA@STEP",
+        metavar="KIND:REPLICA@STEP[+MOMENT]",
         help=f"{', '.join(KINDS)}; or lighthouse@STEP",
     )
     launch.add_argument(
         "--max-restarts", type=_at_least(0), default=5, metavar="N", help="of a replica that makes no progress (5)"
     )
+    launch.add_argument("--chaos", type=_at_least(0), metavar="SEED", help="fire random faults of every kind")
+    launch.add_argument("--chaos-every", type=_at_least(1), default=10, metavar="STEPS", help="on average (10)")
     lighthouse = command("lighthouse", "run the coordinator for replicas that you start yourself")
     lighthouse.add_argument(
         "--bind",
@@ -89,9 +91,12 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
 
         return run_demo()
     if options.command == "launch":
-        from titan_elastic.launch.job import plan_job
+        from titan_elastic.launch.job import Chaos, plan_job
 
-        job = plan_job(settings, options.replicas, options.nproc_per_replica, options.fault, options.max_restarts)
+        chaos = None if options.chaos is None else Chaos(options.chaos, options.chaos_every)
+        job = plan_job(
+            settings, options.replicas, options.nproc_per_replica, options.fault, options.max_restarts, chaos
+        )
         from titan_elastic.launch.launcher import Launcher
 
         return Launcher(job).run()

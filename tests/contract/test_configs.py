@@ -137,6 +137,7 @@ def test_a_python_recipe_keeps_its_own_values_but_for_those_that_are_given():
     assert (config.optim.lr_scheduler.warmup_steps, config.hf_assets_path) == (2, "./tests/assets/tokenizer")
     stock = read_settings(["--module=torchtitan_recipes.torchft.llama3", "--config=llama3_torchft_replica_1"])
     assert (stock.fault_tolerance.enable, stock.fault_tolerance.replica_id) == (True, 1)
+    assert type(assemble(stock).optim.optimizer).__qualname__ == "OptimizersContainer.Config"
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ ClusterName=test
 SlurmctldHost=node(127.0.0.1)
 SlurmUser=root
 AuthType=auth/munge
-AuthInfo=socket={folder}/munge.socket
+# A requeued job waits until its credential has expired, which is two minutes by default.
+AuthInfo=socket={folder}/munge.socket,cred_expire=6
 CredType=cred/munge
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
@@ -67,13 +68,8 @@ class Slurm:
     def field(self, job, name):
         return re.search(rf"\b{name}=(\S*)", self("scontrol", "show", "job", job))[1]
 
-    def wait(self, run, state, job=None):
-        wait_until(lambda: self.field(job or run.id, "JobState") == state, lambda: run.output[-4000:], 240, every=0.3)
-
-    def release(self, run, job=None):
-        """A requeued job would wait two minutes."""
-        self.wait(run, "PENDING", job)
-        self("scontrol", "update", f"JobId={job or run.id}", "StartTime=now")
+    def wait(self, run, state):
+        wait_until(lambda: self.field(run.id, "JobState") == state, lambda: run.output[-4000:], 240, every=0.3)
 
 
 @pytest.fixture(scope="module")
@@ -108,10 +104,8 @@ def test_a_single_job_is_preempted_warned_and_finishes_with_no_step_lost(slurm, 
     run = slurm.submit("single.sbatch", tmp_path / "run", "--ntasks-per-node=2", settings={"training.steps": 36})
     run.wait_for("step.committed", step=3)
     slurm("scontrol", "requeue", run.id)
-    slurm.release(run)
     run.wait_for("step.committed", step=run.wait_for("checkpoint.loaded")["step"] + 2)
     slurm("scancel", "--batch", "--signal=USR1", run.id)  # As before the time limit.
-    slurm.release(run)
     slurm.wait(run, "COMPLETED")
     assert slurm.field(run.id, "Restarts") == "2"
     assert [event["step"] for event in run.commits()] == list(range(1, 37))
@@ -130,7 +124,6 @@ def test_an_array_goes_on_while_the_task_with_the_lighthouse_is_requeued(slurm, 
         f"{run.id}_{server.environ()['SLURM_ARRAY_TASK_ID']}",
     )
     slurm("scontrol", "requeue", task)
-    slurm.release(run, task)
     run.wait_for("step.committed", members=[0, 1], step=run.wait_for("replica.healed", replica=replica)["step"] + 1)
     assert (run.folder / "job/lighthouse").read_text().split()[0] != first
     slurm("scancel", run.id)
@@ -149,7 +142,6 @@ def test_failures_are_requeued_and_a_host_that_keeps_failing_is_excluded(slurm, 
         psutil.Process(pid).kill()
         slurm.wait(run, "PENDING")
         assert slurm.field(run.id, "ExcNodeList") == ("(null)" if launch == 1 else "node")
-        slurm.release(run)
     assert run.events("checkpoint.loaded")
 
 

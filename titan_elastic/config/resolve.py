@@ -78,6 +78,13 @@ def accumulation(settings: Settings) -> int:
     return max(settings.training.global_batch_size // _smallest_batch(settings), 1)
 
 
+def share_tokens(settings: Settings) -> int:
+    """In one replica's share of a step."""
+    return (
+        settings.training.local_batch_size * settings.training.seq_len * data_ranks(settings) * accumulation(settings)
+    )
+
+
 def shared_settings(settings: Settings) -> dict[str, Any]:
     """The settings on which all replicas of a job must agree. Paths may differ from host to host."""
     values = {f"{name}.{key}": value for name, section in settings.to_dict().items() for key, value in section.items()}

@@ -5,13 +5,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from titan_elastic.config import environment
 from titan_elastic.history import events
 from titan_elastic.history.writer import HistoryWriter
-from titan_elastic.policy.faults import Fault, parse_fault
+from titan_elastic.policy.faults import PLACES, Fault, parse_fault
 
 _SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP}
 _SLOWDOWN = 4
@@ -25,9 +25,10 @@ class InjectedFault(RuntimeError):
 class Injector:
     def __init__(self, replica: int, history: HistoryWriter) -> None:
         planned = [parse_fault(spec) for spec in os.environ.get(environment.FAULTS, "").split()]
-        self._pending = sorted({fault for fault in planned if fault.replica == replica}, key=lambda f: f.step)
+        self._pending = sorted({fault for fault in planned if fault.replica == replica}, key=lambda f: (f.step, str(f)))
         self._history = history
         self._slow = False
+        self._first_step: int | None = None
         self._factors: dict[str, float] = {}
         """Bad numbers that stay with a batch."""
 
@@ -36,18 +37,31 @@ class Injector:
 
         A fault whose step this replica missed fires in the first one that it takes part in.
         """
-        once = 1.0
-        for fault in [fault for fault in self._pending if fault.step <= step]:
+        once, self._first_step = 1.0, self._first_step or step
+        warm = step > self._first_step + 1
+        for fault in self._due(step, lambda moment: not moment or (warm and moment not in PLACES)):
             self._pending.remove(fault)
             # A spike is in the whole replica's numbers, a NaN begins where the loss is, and the rest hit rank 0.
             own = has_loss if fault.kind in ("nan", "poison") else first_rank
-            if (own or fault.kind == "spike") and self._claim(fault):
-                if own:
-                    self._history.emit(events.FAULT_INJECTED, step=step, kind=fault.kind, fault=str(fault))
-                once *= self._fire(fault, batches[0])
+            if not (own or fault.kind == "spike") or not self._claim(fault):
+                continue
+            if fault.moment not in ("", "warm"):
+                threading.Timer(float(fault.moment), self._fire, (fault, step, "")).start()
+            else:
+                once *= self._fire(fault, step if own else None, batches[0])
         if self._slow:
             time.sleep((_SLOWDOWN - 1) * seconds)
         return once * self._factors.get(batches[0], 1.0)
+
+    def at(self, place: str, step: Callable[[], int]) -> None:
+        """On rank 0, in a heal, a save or the start. One fault at a time."""
+        if any(fault.moment == place for fault in self._pending) and os.environ["RANK"] == "0":
+            now = step()
+            if fault := next(filter(self._claim, self._due(now, lambda moment: moment == place)), None):
+                self._fire(fault, now, "")
+
+    def _due(self, step: int, fits: Callable[[str], bool]) -> list[Fault]:
+        return [fault for fault in self._pending if fault.step <= step and fits(fault.moment)]
 
     @staticmethod
     def _claim(fault: Fault) -> bool:
@@ -58,7 +72,10 @@ class Injector:
             return False
         return True
 
-    def _fire(self, fault: Fault, batch: str) -> float:
+    def _fire(self, fault: Fault, step: int | None, batch: str) -> float:
+        """With no `step`, another rank records it."""
+        if step is not None:
+            self._history.emit(events.FAULT_INJECTED, step=step, kind=fault.kind, fault=str(fault))
         if fault.kind in _SIGNALS:
             signal.raise_signal(_SIGNALS[fault.kind])
         elif fault.kind == "raise":

@@ -63,4 +63,5 @@ class Process:
         if reason := roster.objection():
             roster.withdraw()
             raise refusal(self.replica, reason)
+        self.injector.at("start", lambda: max((entry.step for entry in roster.others()), default=0))
         return roster

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve
@@ -9,9 +10,10 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.launch import hardware
 from titan_elastic.launch.preflight import preflight
 from titan_elastic.launch.settings import read_settings
+from titan_elastic.policy.chaos import plan_chaos
 from titan_elastic.policy.faults import Fault, check_fault, parse_fault
 
-_LOCAL_HEARTBEAT_TIMEOUT_MS = 400
+LOCAL_HEARTBEAT_TIMEOUT_MS = 400
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,24 @@ class LocalJob:
     """One environment for each replica."""
     faults: list[Fault]
     max_restarts: int
+    chaos: "Chaos | None" = None
 
 
-def plan_job(arguments: Sequence[str], replicas: int, ranks: int, faults: Sequence[str], max_restarts: int) -> LocalJob:
-    ft = read_settings(arguments).fault_tolerance
+class Chaos(NamedTuple):
+    seed: int
+    every: int
+
+
+def plan_job(
+    arguments: Sequence[str],
+    replicas: int,
+    ranks: int,
+    faults: Sequence[str],
+    max_restarts: int,
+    chaos: Chaos | None = None,
+) -> LocalJob:
+    given = read_settings(arguments)
+    ft = given.fault_tolerance
     if not ft.enable and replicas > 1:
         raise BadInput(f"--replicas {replicas} needs fault_tolerance.enable = true, or the replicas would train apart")
     if ft.enable and ft.group_size not in (0, replicas):
@@ -36,9 +52,21 @@ def plan_job(arguments: Sequence[str], replicas: int, ranks: int, faults: Sequen
         raise BadInput("The launcher gives each replica its id. Leave fault_tolerance.replica_id out")
     arguments = [*arguments, f"--fault_tolerance.group_size={replicas}"]
     if ft.heartbeat_timeout_ms is None:
-        arguments.append(f"--fault_tolerance.heartbeat_timeout_ms={_LOCAL_HEARTBEAT_TIMEOUT_MS}")
+        arguments.append(f"--fault_tolerance.heartbeat_timeout_ms={LOCAL_HEARTBEAT_TIMEOUT_MS}")
+    # These limits tell bad hardware and bugs from bad luck, and chaos is nothing but bad luck.
+    allowances = {
+        "guards.max_transient_faults": 0,
+        "resilience.max_restarts": 100,
+        "resilience.max_identical_failures": 100,
+    }
+    arguments += [f"--{key}={value}" for key, value in allowances.items() if chaos and key not in given.sources.given]
     settings = resolve(read_settings(arguments), ranks, warn=lambda _: None)  # The replicas give the warnings.
     planned = [parse_fault(spec) for spec in faults]
+    if chaos and not (settings.resilience.enable_ft_package and settings.resilience.exit_signal_handler):
+        raise BadInput(
+            "--chaos hangs and signals replicas, so it needs resilience.enable_ft_package and exit_signal_handler"
+        )
+    planned += plan_chaos(chaos.seed, settings, chaos.every) if chaos else []
     for fault in planned:
         check_fault(fault, settings)
     preflight(settings)
@@ -46,4 +74,4 @@ def plan_job(arguments: Sequence[str], replicas: int, ranks: int, faults: Sequen
     if ft.enable and ft.process_group == "nccl" and not gpus:
         raise BadInput('fault_tolerance.process_group is "nccl", and this machine has no GPU. Use "gloo"')
     parts = hardware.divide(gpus, hardware.usable_cores(), replicas, ranks)
-    return LocalJob(settings, arguments, ranks, parts, planned, max_restarts)
+    return LocalJob(settings, arguments, ranks, parts, planned, max_restarts, chaos)

@@ -70,6 +70,12 @@ class Launcher:
                 signal.signal(number, lambda number, _: self._signals.append(number))
         tail = HistoryTail(self._run_dir, without=segments(self._run_dir))
         console.print(f"Run folder: {self._run_dir} (the replicas' own output is in logs/)", soft_wrap=True)
+        if chaos := self._job.chaos:
+            replay = f"--chaos {chaos.seed} --chaos-every {chaos.every}"
+            console.print(f"Chaos: {' '.join(map(str, self._job.faults))}", soft_wrap=True)
+            console.print(
+                f"To replay it, use the same settings with {replay}, or give each as a --fault", soft_wrap=True
+            )
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="titan-elastic-")))
             lighthouse = self._start_lighthouse(stack)
@@ -166,6 +172,9 @@ class Launcher:
         crash = Exit(outcome="failed", reason="killed", message=f"It died, and torchrun exited with {code}")
         report = take_report(self._folder, replica.id) or Report(why=crash)
         why = report.why
+        if self._job.chaos and why.reason == "signal" and not self._ending:  # As a scheduler would resume it.
+            replica.child, replica.last, replica.start_at = None, why, now
+            return
         replica.child, replica.last = None, why if replica.in_job or not self._ending else None
         replica.planned_leave = why.outcome == "interrupted"
         if why.reason == "refused":

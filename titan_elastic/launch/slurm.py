@@ -30,12 +30,15 @@ _CULPRITS = (events.RANK_FAILED, events.RANK_HUNG, events.RANK_SUSPECT)
 
 
 def _ask(*command: str) -> str:
-    """Slurm's commands retry by themselves while the controller is away."""
+    """A requeue signals every process of the job, and this one must get to its end."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout.strip()
     except (OSError, subprocess.SubprocessError) as error:
         _say(f"`{' '.join(command)}` failed: {getattr(error, 'stderr', None) or error}")
         return ""
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _say(text: str) -> None:

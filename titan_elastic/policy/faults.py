@@ -8,6 +8,9 @@ from titan_elastic.config.schema import Settings
 
 KINDS = ("kill", "term", "freeze", "hang", "raise", "slow", "spike", "nan", "poison")
 LIGHTHOUSE = "lighthouse"
+SUDDEN = ("kill", "term", "freeze")
+"""These can strike at any moment."""
+PLACES = ("heal", "save", "start")
 
 
 class Fault(NamedTuple):
@@ -15,20 +18,25 @@ class Fault(NamedTuple):
     replica: int | None
     """None for the lighthouse."""
     step: int
+    moment: str = ""
+    """One of PLACES, `warm`, or a number of seconds."""
 
     def __str__(self) -> str:
-        return f"{self.kind}@{self.step}" if self.replica is None else f"{self.kind}:{self.replica}@{self.step}"
+        who = "" if self.replica is None else f":{self.replica}"
+        return f"{self.kind}{who}@{self.step}+{self.moment}".removesuffix("+")
 
 
 def parse_fault(spec: str) -> Fault:
     if match := re.fullmatch(rf"{LIGHTHOUSE}@(\d+)", spec):
         return Fault(LIGHTHOUSE, None, int(match[1]))
-    match = re.fullmatch(r"(\w+):(\d+)@(\d+)", spec)
+    match = re.fullmatch(r"(\w+):(\d+)@(\d+)(?:\+(warm|heal|save|start|\d{1,5}(?:\.\d+)?))?", spec)
     if not match or match[1] == LIGHTHOUSE:
-        raise BadInput(f"--fault {spec} should be KIND:REPLICA@STEP, such as kill:1@20, or {LIGHTHOUSE}@STEP")
+        raise BadInput(f"--fault {spec} should be KIND:REPLICA@STEP[+MOMENT], such as kill:1@20, or {LIGHTHOUSE}@STEP")
     if match[1] not in KINDS:
         raise BadInput(f"--fault {spec} has an unknown kind. The kinds are {', '.join(KINDS)}")
-    return Fault(match[1], int(match[2]), int(match[3]))
+    if match[4] not in (None, "warm") and match[1] not in SUDDEN:
+        raise BadInput(f"--fault {spec}: only {', '.join(SUDDEN)} can strike at that moment")
+    return Fault(match[1], int(match[2]), int(match[3]), match[4] or "")
 
 
 def check_fault(fault: Fault, settings: Settings) -> None:

@@ -38,6 +38,7 @@ class Healer:
         state = {"tensors": self._state.tensors(), "record": self._state.record()}
         self._transport.send_checkpoint([], self._state.progress.step, state, self._timeout)
         self._offered = (receiver, time.monotonic())
+        self._process.injector.at("heal", lambda: self._state.progress.step)
 
     def record_offer(self) -> None:
         """Once the receiver is done, for better or worse."""
@@ -61,6 +62,7 @@ class Healer:
             self._failed(donor, problem)
             return False
         assert received
+        self._process.injector.at("heal", lambda: donor.step)
         replaced = self._state.progress.lineage
         self._state.load(received["tensors"], received["record"])
         self._failures = 0

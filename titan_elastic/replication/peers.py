@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
@@ -125,7 +125,21 @@ class Peers:
 
     def add_up(self, tensor: torch.Tensor) -> None:
         """In place. All members get the same bits."""
-        self._collective("allreduce", AllreduceOptions(), "the reduction", [tensor])
+        self.finish(self.begin_adding(tensor))
+
+    def begin_adding(self, tensor: torch.Tensor) -> Callable[[], object]:
+        """Does not block, and leaves any error to `finish`: it may be called inside the backward pass."""
+        options = AllreduceOptions()
+        options.timeout = timedelta(seconds=self.timeout + 1)
+        try:
+            return self._process_group.allreduce([tensor], options).wait  # type: ignore[no-any-return]
+        except RuntimeError as error:
+            failed: Future[None] = Future()
+            failed.set_exception(error)
+            return failed.result
+
+    def finish(self, work: Callable[[], object]) -> None:
+        self._await(work, "the reduction", self.timeout, _COLLECTIVE)
 
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         tensors = [torch.empty_like(tensor) for _ in self.members]

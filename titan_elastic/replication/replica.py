@@ -1,6 +1,7 @@
 """One rank's side of a step: get a plan, reduce, guard, vote, commit."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ from titan_elastic.policy.exits import Exit
 from titan_elastic.policy.legs import crosses, next_leg
 from titan_elastic.policy.rounds import Plan
 from titan_elastic.replication.attendance import Attendance
-from titan_elastic.replication.gradients import GradientMean
 from titan_elastic.replication.peers import PeerFailure, Peers
 from titan_elastic.replication.ranks import Ranks
 from titan_elastic.replication.state import Keeper, State
@@ -32,6 +32,8 @@ class Contribution(NamedTuple):
     extra: Any = None
     trip: guards.Trip | None = None
     """Of an inner step, where the whole job has to act on it."""
+    stale: bool = False
+    """Its gradients changed after some were sent."""
 
 
 class Reduced(NamedTuple):
@@ -57,7 +59,7 @@ class StepAgain(Exception):
 _NOTE: TypeAdapter[tuple[str, Contribution | None]] = TypeAdapter(tuple[str, Contribution | None])
 
 
-class Replica:
+class Replica(ABC):
     def __init__(
         self, process: Process, state: State, keeper: Keeper | None, ranks: Ranks, device: torch.device
     ) -> None:
@@ -65,8 +67,8 @@ class Replica:
         self._state = state
         self._ranks = ranks
         self._peers = Peers(process, ranks, device)
-        self._mean = GradientMean(self._peers, keep=process.settings.fault_tolerance.keep_gradients)
-        self._keeps = self._mean.keep
+        self._keeps = True
+        """What it offers is still there after a failed exchange."""
         self._attendance = Attendance(process, state, keeper, ranks, self._peers)
         self._plan: Plan | None = None
         self._keeper = keeper
@@ -87,6 +89,12 @@ class Replica:
             self._began, self._computing = time.monotonic(), True
             self._phases["wait"] += self._began - asked
         return [card.replica for card in self._plan.holders]
+
+    def before_passes(self, tokens: int, passes: int) -> None:  # noqa: B027
+        """So that the reduction can begin during them."""
+
+    def gradients_changed(self) -> None:  # noqa: B027
+        """After the passes, by something else."""
 
     def reduce(self, contribution: Contribution, still_fits: Callable[[list[int]], bool]) -> Reduced:
         """The caller must then `commit` or `skip`, as the verdict says. Raises StepAgain.
@@ -223,7 +231,7 @@ class Replica:
         alone, self._attempt_began = len(plan.holders) == 1, time.monotonic()
         reduced, problem = None, None
         try:
-            reduced = self._exchange(plan, contribution)
+            reduced = self._judge([contribution]) if alone else self._exchange(plan, contribution)
         except PeerFailure as failure:
             peers.give_up()
             problem = (str(failure), failure.unreachable)
@@ -237,17 +245,13 @@ class Replica:
             self._accept()
         return reduced
 
+    @abstractmethod
     def _exchange(self, plan: Plan, contribution: Contribution | None) -> Reduced | None:
-        """None where a member abstains. Raises PeerFailure."""
-        if len(plan.holders) == 1:
-            return self._judge([contribution])
-        reduced = self._judge(self._swap(plan, contribution))
-        if contribution and reduced and reduced.verdict.action == "apply":
-            self._mean.reduce(self._state.gradients(), contribution.tokens / max(reduced.tokens, 1))
-        return reduced
+        """With other members. None where one abstains. Raises PeerFailure."""
 
+    @abstractmethod
     def _accept(self) -> None:
-        self._mean.hand_back(self._state.gradients())
+        """After the vote."""
 
     def _swap(self, plan: Plan, contribution: Contribution | None) -> list[Contribution | None]:
         self._peers.connect(plan.holders, self._attendance.me)

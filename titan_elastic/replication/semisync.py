@@ -26,9 +26,8 @@ _TELL_SECONDS = 10.0
 class SemiSyncReplica(Replica):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.mean = Mean(torch.empty(0))
+        self.mean = self._offered = Mean(torch.empty(0))
         """After a `reduce` whose verdict is to apply."""
-        self._keeps = True
         self._waypoints = Waypoints(self._process, self._peers, self._must_leave)
         self._gradient = torch.empty(0)
         self._early: Future[Mean] | None = None
@@ -53,6 +52,7 @@ class SemiSyncReplica(Replica):
 
     def reduce(self, contribution: Contribution, still_fits: Callable[[list[int]], bool]) -> Reduced:
         self._attendance.ready_at, self._waypoints.in_leg = self._state.progress, False
+        self.mean = Mean(self._gradient)  # If it turns out to be alone.
         try:
             return super().reduce(contribution, still_fits)
         finally:
@@ -69,9 +69,6 @@ class SemiSyncReplica(Replica):
 
     def _exchange(self, plan: Plan, contribution: Contribution | None) -> Reduced | None:
         early, self._early = self._early, None
-        if len(plan.holders) == 1:
-            self.mean = Mean(self._gradient)
-            return self._judge([contribution])
         asked = time.monotonic()
         try:
             self._waypoints.meet(plan.holders, self._attendance.me, _END)
@@ -85,11 +82,11 @@ class SemiSyncReplica(Replica):
         mean = early.result() if early else None
         reduced = self._judge(self._swap(plan, contribution))
         if reduced and reduced.verdict.action == "apply":
-            self.mean = mean or self._average(plan)
+            self._offered = mean or self._average(plan)
         return reduced
 
     def _accept(self) -> None:
-        """The mean is apart from the gradient, and the caller applies it."""
+        self.mean = self._offered
 
     def _verdict(self, given: list[Contribution]) -> guards.Verdict:
         settings, progress = self._process.settings, self._state.progress

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import xxhash
 from pydantic import BaseModel
+from torch.distributed.tensor import DTensor
 
 from titan_elastic.policy.cards import Saved
 from titan_elastic.policy.guards import Memory
@@ -45,7 +46,8 @@ class State(Protocol):
 
     def is_finite(self) -> bool: ...
 
-    def gradients(self) -> list[torch.Tensor]: ...
+    def parameters(self) -> list[torch.Tensor]:
+        """Those that are trained."""
 
 
 class Restored(NamedTuple):
@@ -88,6 +90,16 @@ class Keeper(Protocol):
 
     def roll_back(self, *, keep_data: bool) -> bool:
         """To the newest checkpoint, in a new era; false if there is none. `keep_data`: the data does not go back."""
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard: the tensor that a DTensor holds, and not a view of it."""
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def gradients_of(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:

@@ -124,6 +124,7 @@ class _Gloo(ProcessGroupGloo):  # type: ignore[misc,unused-ignore]
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=self.host)]
         options._timeout = self._timeout
+        options._threads = 8  # An operation is mostly round trips, so buckets should travel side by side.
         kind = dist.ProcessGroup.BackendType.GLOO
         group = dist.ProcessGroup(store, rank, world_size)
         group._set_default_backend(kind)

@@ -13,7 +13,7 @@ from torchtitan.components.optim import EMA, Adam, AdamW, Optim, OptimizersConta
 from torchtitan.trainer import Trainer
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.resolve import accumulation, data_ranks, group_size
+from titan_elastic.config.resolve import data_ranks, group_size, share_tokens
 from titan_elastic.config.schema import Settings
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.titan import ON_CPU, cpu_model, fields_by_key, models
@@ -89,6 +89,9 @@ def _parts(settings: Settings) -> dict[str, Any]:
 
 def _make_elastic(config: Any, settings: Settings) -> None:
     ft, training, folder = settings.fault_tolerance, config.training, RunFolder(settings).path
+    if type(config.optim.optimizer).__qualname__.startswith("TorchFT"):  # Stock torchft's hides its state.
+        optimizer = OptimizersContainer.Config(**_copied(config.optim.optimizer, OptimizersContainer.Config))
+        config.optim = Optim.Config(**_copied(config.optim, Optim.Config) | {"optimizer": optimizer})
     config.optim.lr_scheduler = copy.copy(config.optim.lr_scheduler)
     config.metrics = ReplicaMetrics.Config(**_copied(config.metrics, type(config.metrics)))
     fields_by_key.write(config, settings)
@@ -112,7 +115,7 @@ def _make_elastic(config: Any, settings: Settings) -> None:
         training.max_context_length = length
         training.num_tokens_per_microbatch_per_dp_rank = models.microbatch_sequences(settings) * length
         config.parallelism.num_pp_microbatches = sequences // models.microbatch_sequences(settings)
-    training.num_tokens_per_train_step = sequences * length * data_ranks(settings) * accumulation(settings)
+    training.num_tokens_per_train_step = share_tokens(settings)
     if _is_set(settings, "activation_checkpoint.") or ON_CPU:
         config.activation_remat = models.build_remat(settings.activation_checkpoint)
     if _is_set(settings, "model.hf_assets_path", "model.tokenizer_path"):

@@ -172,6 +172,7 @@ class Saver:
         manifest, writers = attempt.manifest, self._writers
         stored = {stored_name(name, writers.rank): tensor for name, tensor in tensors.items()}
         parts, metadata = dcp.write(stored, self._shelf.store, folder_of(manifest.step), manifest.writer, writers)
+        self._process.injector.at("save", lambda: manifest.step)
         if attempt.export:
             parts |= attempt.export.write(self._shelf.store, folder_of(manifest.step), writers)
         written = writers.gather((parts, manifest.record["data"], self._state.digest(tensors), attempt.abandoned))

@@ -98,8 +98,8 @@ class TrainingState:
     def is_finite(self) -> bool:
         return all_finite(self.tensors().values())
 
-    def gradients(self) -> list[torch.Tensor]:
-        return [get_local_tensor(p.grad) for p in self.engine.optim.parameters if p.grad is not None]
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for parameter in self.engine.optim.parameters if parameter.requires_grad]
 
     @property
     def schedule_step(self) -> int:

@@ -22,6 +22,8 @@ from titan_elastic.policy.guards import Origin
 from titan_elastic.replication.conduct import Conduct
 from titan_elastic.replication.ranks import Ranks
 from titan_elastic.replication.replica import Contribution, Reduced, Replica, StepAgain
+from titan_elastic.replication.state import gradients_of
+from titan_elastic.replication.synchronous import SynchronousReplica
 from titan_elastic.titan import ON_CPU, cpu_model
 from titan_elastic.titan.checkpoints import Checkpoints
 from titan_elastic.titan.measuring import Measurer
@@ -53,7 +55,7 @@ class ElasticTrainer(Trainer):
         fault_tolerance: FaultTolerance = field(default_factory=FaultTolerance)
 
     engine_cls = ElasticEngine
-    replica_cls: type[Replica] = Replica
+    replica_cls: type[Replica] = SynchronousReplica
     checkpoints_cls: type[Checkpoints] = Checkpoints
 
     def __init__(self, config: Config, *, process: Process) -> None:
@@ -192,6 +194,7 @@ class ElasticTrainer(Trainer):
     ) -> tuple[ForwardBackwardResult, Contribution]:
         self.state.rewind_random_state()
         self._routing.reset()
+        self._replica.before_passes(int(tokens.flatten()[0]), shares)
         began = time.monotonic()
         result = passes()
         where = {"first_rank": self._ranks.leads, "has_loss": self._has_first_loss}
@@ -199,7 +202,8 @@ class ElasticTrainer(Trainer):
             self.engine.num_completed_steps + 1, time.monotonic() - began, taken.hashes, **where
         )
         if factor != 1:
-            torch._foreach_mul_([result.loss, *self.state.gradients()], factor)
+            torch._foreach_mul_([result.loss, *gradients_of(self.state.parameters())], factor)
+            self._replica.gradients_changed()
         measure, loss_part, count = self._measurer.measure(result.loss, tokens, self._me._replace(batches=taken.hashes))
         extra = {"data": self.dataloader.note(taken), "reads": taken.reads, "routing": self._routing.note()}
         return result, Contribution(

@@ -1,0 +1,89 @@
+"""A heal's speed and memory: ours, torchft's HTTP transport, and a bare socket, between two processes."""
+
+import resource
+import socket
+import time
+from datetime import timedelta
+
+import psutil
+
+from benchmarks.figures import REPEATS, paired, spread
+from tests.harness import FORKS
+
+PATIENCE = timedelta(seconds=120)
+DEMO_BYTES, TENSOR_BYTES = 74_000_000, 740_000
+
+
+class BareSocket:
+    """The same bytes, into new memory, with no outline, checksum or greeting."""
+
+    def __init__(self, size):
+        self._size, self._listener = size, socket.create_server(("127.0.0.1", 0))
+
+    def metadata(self):
+        return self._listener.getsockname()
+
+    def send_checkpoint(self, ranks, step, state, timeout):
+        with self._listener.accept()[0] as connection:
+            for tensor in state.values():
+                connection.sendall(tensor.numpy().data)
+
+    def recv_checkpoint(self, rank, metadata, step, timeout):
+        import torch
+
+        view = (whole := torch.empty(self._size, dtype=torch.uint8)).numpy().data
+        with socket.create_connection(metadata) as connection:
+            while view.nbytes:
+                view = view[connection.recv_into(view) :]
+        return whole
+
+
+def side(kind, size, sends, pipe):
+    import torch
+    from torchft.checkpointing import HTTPTransport
+
+    from titan_elastic.job.door import Door
+    from titan_elastic.replication.transport import StreamTransport
+
+    socket.gethostname = lambda: "127.0.0.1"  # torchft advertises it.
+    transport = {
+        "ours": lambda: StreamTransport(Door("127.0.0.1", b"the benchmark's secret"), 60),
+        "HTTP": lambda: HTTPTransport(PATIENCE, num_chunks=0),
+        "socket": lambda: BareSocket(size),
+    }[kind]()
+    state = {str(n): torch.full((TENSOR_BYTES // 4,), float(n)) for n in range(size // TENSOR_BYTES)}
+    before = psutil.Process().memory_info().rss
+    pipe.send(transport.metadata())
+    donor, began = pipe.recv(), time.monotonic()
+    if sends:
+        transport.send_checkpoint([1], 1, state, PATIENCE)
+        pipe.recv()
+    else:
+        state = transport.recv_checkpoint(0, donor, 1, PATIENCE)
+    pipe.send((time.monotonic() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / size))
+
+
+def once(kind, size):
+    (donor, there), (receiver, here) = FORKS.Pipe(), FORKS.Pipe()
+    processes = [FORKS.Process(target=side, args=(kind, size, end is there, end)) for end in (there, here)]
+    [process.start() for process in processes]
+    address, _ = donor.recv(), receiver.recv()
+    donor.send(None), receiver.send(address)
+    seconds, copies = receiver.recv()
+    donor.send(None)
+    copies = (copies, donor.recv()[1])
+    [process.kill() for process in processes]
+    return size / seconds / 1e9, *copies
+
+
+def against_peers(scratch):
+    for size in (DEMO_BYTES, 10 * DEMO_BYTES):
+        found = {kind: [] for kind in ("ours", "HTTP", "socket")}
+        for _ in range(REPEATS):
+            for kind, runs in found.items():
+                runs.append(once(kind, size))
+        for kind, runs in found.items():
+            speeds, receiver, donor = zip(*runs, strict=True)
+            ratio = paired([speed for speed, _, _ in found["ours"]], speeds)
+            print(f"{size / 1e6:.0f} MB, {kind}: {spread(speeds, 'GB/s')}; ours / it: {ratio}")
+            print(f"  more copies of the state: {max(receiver):.2f} at the receiver, {max(donor):.2f} at the donor")

@@ -1,0 +1,67 @@
+"""What kills cost, against the peers: the time to go on, the time to be back, and goodput."""
+
+import contextlib
+import time
+
+from benchmarks import systems
+from benchmarks.figures import REPEATS, paired, spread
+from benchmarks.steps import step_seconds
+from tests.harness import wait_until
+
+WINDOW_SECONDS = 15
+KINDS = ["ours", *systems.PEERS]
+
+
+def clean_rate(folder):
+    """Batches a second, with the saves."""
+    with systems.start("ours", folder) as ours:
+        step_seconds(ours, 31)
+        steps = ours.steps()[4:35]
+    return 2 * (len(steps) - 1) / (steps[-1].time - steps[0].time)
+
+
+def under_kills(kind, folder, period):
+    """One window, which begins with a kill. None stands for a crash."""
+    with systems.start(kind, folder) as system:
+        step_seconds(system, 1)
+        began = time.time()
+        for number in range(WINDOW_SECONDS // period):
+            system.kill()
+            time.sleep(began + (number + 1) * period - time.time())
+        found = {"batches": system.batches(began, began + WINDOW_SECONDS)}
+
+        def first(replica):
+            # A step that was under way may have had the victim's gradients already.
+            steps = (s for s in system.steps(replica) if s.time > began + (0.5 if replica or kind == "plain" else 0))
+            return next(
+                (s.time - began for s in steps if replica or kind == "plain" or s.members == 1 or s.time > began + 0.5),
+                None,
+            )
+
+        if period == WINDOW_SECONDS:
+            with contextlib.suppress(AssertionError):
+                wait_until(lambda: system.crashed or first(1), "the victim", 45, 0.2)
+            found |= {"next commit": first(0), "victim back": None if system.crashed else first(1)}
+        return found | {"crashed": system.crashed}
+
+
+def against_peers(scratch):
+    figures = {}
+    for repeat in range(REPEATS):
+        clean = WINDOW_SECONDS * clean_rate(scratch / f"clean-{repeat}")
+        for period in (15, 5):
+            for kind in KINDS[:: -1 if repeat % 2 else 1]:
+                found = under_kills(kind, scratch / f"{kind}-{period}-{repeat}", period)
+                found[f"goodput, a kill every {period} s"] = 100 * found.pop("batches") / clean
+                found[f"crashes, a kill every {period} s"] = found.pop("crashed")
+                for name, value in found.items():
+                    figures.setdefault(name, {}).setdefault(kind, []).append(value)
+    for name, by_kind in figures.items():
+        print(name)
+        for kind, values in by_kind.items():
+            if name.startswith("crashes"):
+                print(f"  {kind}: {sum(values)} of {len(values)}")
+            elif name.startswith("goodput"):
+                print(f"  {kind}: {spread(values, '%')}")
+            else:
+                print(f"  {kind}: {spread(values)}; ours / {kind}: {paired(by_kind['ours'], values)}")

@@ -1,0 +1,134 @@
+"""Many replicas of `replication/` alone, many clients of a lighthouse, and a model of goodput at sizes beyond reach."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import threading
+import time
+from datetime import timedelta
+
+import numpy
+
+from benchmarks.figures import REPEATS, new_figure, save_figure, spread
+from tests import bare
+from tests.conftest import CALLERS_DEVICES
+from tests.harness import FOREVER, NO_CHECKPOINTS, Job
+from titan_elastic.launch.lighthouse import LocalLighthouse
+from titan_elastic.policy.cards import Card
+from titan_elastic.policy.saves import optimal_period
+from titan_elastic.replication.extension import torchft_extension
+
+HEARTBEAT_MS = 1000
+SETTINGS = NO_CHECKPOINTS | {"training.steps": FOREVER, "fault_tolerance.digest_interval": 1000}
+PATIENCE = timedelta(seconds=300)
+
+
+def real_replicas(folder, size, environ=None):
+    """A step's wait for its quorum, a whole step, and the time from a kill to the next commit."""
+    with contextlib.closing(
+        Job(folder, size=size, settings=SETTINGS | {"fault_tolerance.heartbeat_timeout_ms": HEARTBEAT_MS})
+    ) as job:
+        victim = job.start_all(entry=bare.train, environ=environ)[-1]
+        job.wait_for("step.committed", count=25, replica=0, members=list(range(size)), patience=300)
+        commits, recoveries = job.events("step.committed", replica=0)[5:25], []
+        for _ in range(REPEATS):
+            killed = time.time()
+            victim.kill()
+            recoveries.append(job.wait_for_members(list(range(size - 1)))["time"] - killed)
+            victim = job.start(size - 1, entry=bare.train, environ=environ)
+            job.wait_for_members(list(range(size)))
+    steps = [after["time"] - before["time"] for before, after in itertools.pairwise(commits)]
+    return [event["phases"]["wait"] for event in commits], steps, recoveries
+
+
+def light_clients(folder, size):
+    """Threads that swap a card each. One fewer comes to each later round."""
+    lighthouse, began, ended = LocalLighthouse(5000, folder / "lighthouse.log"), [], []
+    marks = {"job": "0" * 16, "secret": "0" * 8, "settings": "0" * 16, "lineage": "0" * 16, "group": "0" * 32}
+    card = Card(replica=0, incarnation="0" * 12, door="10.0.0.1:40000", store="10.0.0.1:40001", **marks)
+    data, alive = {"card": card.model_dump_json(exclude_defaults=True)}, list(range(size))
+    clients = [torchft_extension().LighthouseClient(f"http://{lighthouse.address}", PATIENCE) for _ in range(size)]
+    beating = [torchft_extension().LighthouseClient(f"http://{lighthouse.address}", PATIENCE) for _ in range(4)]
+
+    def beat(part):
+        while alive:
+            for number in alive[part::4]:
+                beating[part].heartbeat(str(number), PATIENCE)
+            time.sleep(0.5)
+
+    def one_round():
+        threads = [threading.Thread(target=ask, args=(number,)) for number in alive]
+        began.append(time.monotonic())
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        assert set(ended) == {len(alive)}, set(ended)
+        ended.clear()
+        return time.monotonic() - began[-1]
+
+    def ask(number):
+        ended.append(len(clients[number].quorum(str(number), PATIENCE, data=data).participants))
+
+    with contextlib.closing(lighthouse):
+        for number in alive:
+            beating[0].heartbeat(str(number), PATIENCE)
+        beaters = [threading.Thread(target=beat, args=(part,)) for part in range(4)]
+        [thread.start() for thread in beaters]
+        try:
+            quorums = [one_round() for _ in range(REPEATS + 1)][1:]
+            alive.pop()
+            return quorums, [one_round()]
+        finally:
+            alive.clear()
+            [thread.join() for thread in beaters]
+
+
+def modelled(gpus, quorum, recovery):
+    """Goodput with titan-elastic, and with checkpoint and restart. docs/performance.md lists the assumptions."""
+    per_replica, step, save, restart, heal, away = 128, 10, 10, 600, 30, 600
+    replicas, between = gpus / per_replica, 50_000 * 3600 / gpus
+    period = optimal_period(save, between)
+    # Daly's expected wall time for one period's work.
+    restarting = period / (between * math.exp(restart / between) * math.expm1((period + save) / between))
+    lost = recovery(replicas) + heal + (away + step) / replicas
+    return step / (step + quorum(replicas)) * math.exp(-lost / between), restarting
+
+
+def with_size(scratch):
+    figure, (quorums, recoveries, model) = new_figure(3)
+    measured = {}
+    for name, sizes in (("real replicas", (2, 4, 8, 16, 32)), ("light clients", (10, 32, 100, 320, 1000))):
+        for size in sizes:
+            if name == "real replicas":
+                quorum, step, recovery = real_replicas(scratch / str(size), size)
+            else:
+                (quorum, recovery), step = light_clients(scratch, size), None
+            print(
+                f"{size} {name}: quorum {spread(quorum)}; recovery {spread(recovery)}; step {step and spread(step)}",
+                flush=True,
+            )
+            measured.setdefault(name, []).append((size, statistics.median(quorum), statistics.median(recovery)))
+        sizes, quorum, recovery = zip(*measured[name], strict=True)
+        quorums.loglog(sizes, quorum, marker="o", label=name)
+        recoveries.semilogx(sizes, recovery, marker="o", label=f"{name}, {1 if 'real' in name else 5} s timeout")
+    gpus = [1000, 3000, 10_000, 30_000, 100_000]
+    curves = [lambda n, values=values: numpy.interp(n, sizes, values) for values in (quorum, recovery)]
+    ours, restarting = zip(*(modelled(count, *curves) for count in gpus), strict=True)
+    for row in zip(gpus, ours, restarting, strict=True):
+        print("model, {} GPUs: {:.1%} against {:.1%}".format(*row))
+    model.semilogx(gpus, 100 * numpy.array(ours), color="C2", label="titan-elastic")
+    model.semilogx(gpus, 100 * numpy.array(restarting), color="C3", label="checkpoint and restart")
+    quorums.set(xlabel="replicas", ylabel="seconds", title="A quorum")
+    recoveries.set(xlabel="replicas", ylabel="seconds", title="Recovery from a kill", ylim=0)
+    model.set(xlabel="GPUs", ylabel="goodput (%)", title="A model, not a measurement", ylim=(0, 100))
+    for axes in (quorums, recoveries, model):
+        axes.legend(frameon=False, fontsize="small")
+    save_figure(figure, "scale")
+
+
+def on_a_device(scratch):
+    """67 MB of weights, on a CUDA device where there is one."""
+    _, steps, recoveries = real_replicas(scratch / "run", 2, {"WIDTH": "2048", **CALLERS_DEVICES})
+    with contextlib.closing(Job(scratch / "run", size=0)) as job:
+        device, heals = job.events("replica.started")[0]["device"], [e["seconds"] for e in job.events("replica.healed")]
+    print(f"on {device}: step {spread(steps)}; kill to commit {spread(recoveries)}; heal {spread(heals)}")

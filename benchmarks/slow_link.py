@@ -1,0 +1,76 @@
+"""Two hosts, joined by a link that holds every packet back. It needs root, and no netem."""
+
+import contextlib
+import ctypes
+import fcntl
+import multiprocessing
+import os
+import select
+import socket
+import struct
+import subprocess
+import time
+from collections import deque
+
+from tests.hosts import Network
+
+_TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
+
+
+def _relay(ends, delay):
+    held = deque()
+    while True:
+        for end in select.select(ends, [], [], max(held[0][0] - time.monotonic(), 0) if held else None)[0]:
+            held.append((time.monotonic() + delay, ends[end == ends[0]], os.read(end, 1 << 16)))
+        while held and held[0][0] <= time.monotonic():
+            os.write(*held.popleft()[1:])
+
+
+@contextlib.contextmanager
+def _inside(host):
+    """This thread only."""
+    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{host.namespace}") as there:
+        assert ctypes.CDLL(None).setns(there.fileno(), 0) == 0
+        try:
+            yield
+        finally:
+            assert ctypes.CDLL(None).setns(home.fileno(), 0) == 0
+
+
+class SlowLink(Network):
+    def __init__(self, folder, delay):
+        super().__init__(folder)
+        hosts, ends = [self.add("near"), self.add("far")], []
+        self.lighthouse_host = hosts[0].address
+        for host in hosts:
+            # Stock torchft advertises its hostname.
+            (host.folder / "hosts").write_text(
+                "127.0.0.1 localhost\n" + "".join(f"{h.address} {h.name}\n" for h in hosts)
+            )
+            with _inside(host):
+                ends.append(os.open("/dev/net/tun", os.O_RDWR))
+                self.callback(os.close, ends[-1])
+                fcntl.ioctl(ends[-1], _TUNSETIFF, struct.pack("16sH", b"slow", _TUN_WITHOUT_HEADER))
+            # Large packets, or the relay would take a core.
+            script = (
+                f"link delete eth0\naddress add {host.address}/24 dev slow\nlink set slow mtu 65000 txqlen 5000 up\n"
+            )
+            subprocess.run(["ip", "-n", host.namespace, "-batch", "-"], input=script, text=True, check=True)
+        relay = multiprocessing.get_context("fork").Process(target=_relay, args=(ends, delay), daemon=True)
+        relay.start()
+        self.callback(relay.kill)
+
+    def hooks(self, replica):
+        return [self.hosts[replica].hook]
+
+    def environ(self, replica):
+        return {"GLOO_SOCKET_IFNAME": "slow"}
+
+    def at_lighthouse(self):
+        return _inside(self.hosts[0])
+
+    def round_trip(self):
+        with _inside(self.hosts[1]), socket.socket() as probe:
+            began = time.monotonic()
+            probe.connect_ex((self.hosts[0].address, 1))
+            return time.monotonic() - began

@@ -1,0 +1,163 @@
+"""Ours and the peers behind one interface: two replicas of the demo config, of which the second can be killed.
+
+Each is first forked from a process that has done the imports, to save time. After a kill it comes back in its own way.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks import peers
+from tests.harness import FOREVER, FORKS, ROOT, Job, free_port
+from titan_elastic.launch.job import LOCAL_HEARTBEAT_TIMEOUT_MS
+from titan_elastic.replication.extension import torchft_extension
+
+PEERS = ("plain", "stock", "tuned")
+
+
+class Step(NamedTuple):
+    time: float
+    number: int
+    members: int
+
+
+class Nearby:
+    """Both replicas on loopback."""
+
+    lighthouse_host = "127.0.0.1"
+
+    def hooks(self, replica):
+        return []
+
+    def environ(self, replica):
+        return {"GLOO_SOCKET_IFNAME": "lo"}
+
+    def at_lighthouse(self):
+        return contextlib.nullcontext()
+
+
+def _lighthouse(place, heartbeat_ms, tick_ms):
+    with place.at_lighthouse():
+        address = f"{place.lighthouse_host}:{free_port()}"
+        options = {"min_replicas": 1, "join_timeout_ms": 60_000, "heartbeat_timeout_ms": heartbeat_ms}
+        return torchft_extension().LighthouseServer(bind=address, quorum_tick_ms=tick_ms, **options), address
+
+
+class Ours:
+    crashed = False
+
+    def __init__(self, folder, place, settings=None, hooks=()):
+        self._server, address = _lighthouse(place, LOCAL_HEARTBEAT_TIMEOUT_MS, 10)
+        self.job = Job(folder, size=2, lighthouse=address, hooks=hooks)
+        self.job.settings = {"fault_tolerance.group_size": 2, "training.steps": FOREVER} | (settings or {})
+        self.job.settings["fault_tolerance.heartbeat_timeout_ms"] = LOCAL_HEARTBEAT_TIMEOUT_MS
+        for replica in range(2):
+            self.job.start(replica, hooks=place.hooks(replica))
+
+    def steps(self, replica=0):
+        return [
+            Step(e["time"], e["step"], len(e["members"])) for e in self.job.events("step.committed", replica=replica)
+        ]
+
+    def kill(self):
+        """The process that trains. Its supervisor, which only waits, starts the next."""
+        for child in psutil.Process(self.job.replicas[1].processes[0].pid).children():
+            if "titan_elastic.observe.watching" not in child.cmdline():
+                child.kill()
+
+    def batches(self, start, end):
+        return sum(step.members for step in self.steps() if start < step.time <= end)
+
+    def close(self):
+        self.job.close()
+        self._server.shutdown()
+
+
+class Peer:
+    def __init__(self, kind, folder, place):
+        self._kind, self._folder, self._place, self._server, address = kind, folder, place, None, ""
+        folder.mkdir()
+        if kind != "plain":
+            self._server, address = _lighthouse(place, *((5000, 100) if kind == "stock" else (500, 10)))
+        self._common = {"TORCHFT_LIGHTHOUSE": f"http://{address}", "MASTER_ADDR": "127.0.0.1", "LOCAL_RANK": "0"}
+        self._processes, self._restarts = {}, []
+        self._start([0, 1], fork=True)
+
+    @property
+    def crashed(self):
+        """The replica that nobody killed."""
+        return self._kind != "plain" and not self._alive(0)
+
+    def steps(self, replica=0):
+        path = self._folder / f"steps-{replica}"
+        return [Step(*json.loads(line)) for line in (path.read_text() if path.exists() else "").split("\n")[:-1]]
+
+    def kill(self):
+        """It is started again at once, and without torchrun's own start-up."""
+        victims = [0, 1] if self._kind == "plain" else [1]
+        self._end(victims)
+        self._start(victims, fork=False)
+
+    def batches(self, start, end):
+        steps = [step for step in self.steps() if step.time <= end]
+        if self._kind != "plain":
+            return sum(step.members for step in steps if step.time > start)
+        # Steps that a restart did again count once, and those that it has yet to do again not at all.
+        saved = [int(path.parent.name[5:]) for path in self._folder.glob("checkpoint/step-*/.metadata")]
+        restarted = os.path.getmtime(self._folder / "launched")
+        reached = steps[-1].number if steps[-1].time > restarted else max(saved, default=0)
+        return 2 * max(reached - max(step.number for step in steps if step.time <= start), 0)
+
+    def close(self):
+        self._end([0, 1])
+        if self._server:
+            self._server.shutdown()
+
+    def _alive(self, replica):
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._processes[replica].pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def _end(self, replicas):
+        for replica in replicas:
+            if self._alive(replica):
+                process = psutil.Process(self._processes[replica].pid)
+                for each in [*process.children(recursive=True), process]:
+                    with contextlib.suppress(psutil.Error):
+                        each.send_signal(signal.SIGKILL)
+
+    def _start(self, replicas, fork):
+        (self._folder / "launched").touch()
+        shared = free_port()
+        for replica in replicas:
+            rank, size, port = (replica, 2, shared) if self._kind == "plain" else (0, 1, free_port())
+            environ = self._common | {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_PORT": str(port)}
+            environ |= self._place.environ(replica)
+            log, arguments = self._folder / f"log-{replica}", (self._kind, str(self._folder), str(replica))
+            if fork:
+                process = FORKS.Process(target=_placed, args=(self._place.hooks(replica), environ, log, *arguments))
+                process.start()
+            else:
+                with log.open("a") as output:
+                    command = [sys.executable, "-m", "benchmarks.peers", *arguments]
+                    process = subprocess.Popen(
+                        command, env=os.environ | environ, stdout=output, stderr=output, cwd=ROOT
+                    )
+            self._processes[replica] = process
+
+
+def _placed(hooks, *arguments):
+    for hook, *values in hooks:
+        hook(*values)
+    peers.forked(*arguments)
+
+
+def start(kind, folder, place=None, **more):
+    place = place or Nearby()
+    return contextlib.closing(Peer(kind, folder, place) if kind in PEERS else Ours(folder, place, **more))

@@ -1,0 +1,87 @@
+"""A replica of `replication/` alone, with no TorchTitan, and on a GPU if there is one. A small network learns."""
+
+import os
+import time
+
+import torch
+import torch.distributed as dist
+
+from titan_elastic.config.load import load_settings
+from titan_elastic.config.resolve import resolve, share_tokens
+from titan_elastic.history import events
+from titan_elastic.history.writer import HistoryWriter
+from titan_elastic.job.beacon import Beacon
+from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.monitor import Monitor
+from titan_elastic.job.process import Process
+from titan_elastic.job.signals import Signals
+from titan_elastic.job.stops import Stops
+from titan_elastic.policy.exits import Stop
+from titan_elastic.policy.guards import Measure, Origin
+from titan_elastic.replication.ranks import Ranks
+from titan_elastic.replication.replica import Contribution, StepAgain
+from titan_elastic.replication.state import Progress, all_finite, digest_of, gradients_of
+from titan_elastic.replication.synchronous import SynchronousReplica
+
+
+class State:
+    def __init__(self, width, device):
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(*(torch.nn.Linear(width, width, device=device) for _ in range(4)))
+        self.progress = Progress(lineage=self.digest())
+
+    def tensors(self):
+        return self.model.state_dict()
+
+    def record(self):
+        return {"progress": self.progress.model_dump()}
+
+    def load(self, tensors, record):
+        self.model.load_state_dict(tensors)
+        self.progress = Progress.model_validate(record["progress"])
+
+    def digest(self):
+        return digest_of(self.tensors().items())
+
+    def is_finite(self):
+        return all_finite(self.tensors().values())
+
+    def parameters(self):
+        return list(self.model.parameters())
+
+
+def join(settings):
+    folder, number = RunFolder(settings).path, settings.fault_tolerance.replica_id
+    history = HistoryWriter(folder, f"replica-{number}-rank-0", replica=number, rank=0, step=0)
+    stops = Stops(settings.resilience, Signals([], print), time.time())
+    return Process(settings, history, stops, Monitor(settings, folder, 0, Beacon()), "made up")
+
+
+def train(argv):
+    """An entry for the harness."""
+    settings, width = resolve(load_settings(argv), 1, print), int(os.environ.get("WIDTH", 16))
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    process, state, tokens = join(settings), State(width, device), share_tokens(settings)
+    replica = SynchronousReplica(process, state, None, Ranks(60, "none", process.monitor), device)
+    process.history.emit(events.REPLICA_STARTED, device=str(device))
+    while True:
+        try:
+            replica.members()
+            step, origin = state.progress.step + 1, Origin(0, "", str(device), ["batch"])
+            inputs = torch.randn(32, width, generator=torch.Generator().manual_seed(step * 1000 + process.replica)).to(
+                device
+            )
+            state.model.zero_grad()
+            replica.before_passes(tokens, 1)
+            (loss := (state.model(inputs) - inputs.flip(1)).square().mean()).backward()
+            process.injector.during(step, 0, origin.batches, first_rank=True, has_loss=True)
+            measure = Measure(process.replica, loss.item(), 1.0, origin, origin)
+            reduced = replica.reduce(Contribution(tokens, loss.item(), measure), lambda members: True)
+            with torch.no_grad():
+                torch._foreach_sub_(state.parameters(), gradients_of(state.parameters()), alpha=0.5)
+            replica.commit(reduced)
+        except StepAgain:
+            continue
+        except Stop as stop:
+            os._exit(stop.why.code)
