@@ -44,9 +44,9 @@ def trainer_config(kind, folder, replica):
     )
     # Tuned, it does not write the loader's state at every step.
     values["checkpointer"] = checkpoint.TorchFTCheckpointManager.Config(
-        **saves, enable_ft_dataloader_checkpoints=kind == "stock"
+        **saves, enable_ft_dataloader_checkpoints=kind != "tuned"
     )
-    settings = FaultTolerance(enable=True, replica_id=replica, group_size=2, use_async_quorum=kind == "stock")
+    settings = FaultTolerance(enable=True, replica_id=replica, group_size=2, use_async_quorum=kind != "tuned")
     return trainer.FaultTolerantTrainer.Config(**values, fault_tolerance=settings)
 
 
@@ -56,6 +56,9 @@ def train(kind, folder, replica):
     trainer = trainer_config(kind, folder, int(replica)).build()
     cpu_model.adapt_model(trainer.engine.model_parts)
     manager = trainer.engine.ft_manager.manager if kind != "plain" else None
+    if kind == "stock":
+        # Untouched, its donor crashes in the heal that precedes the first step. The seed makes that heal needless.
+        manager._init_sync = False
     step = trainer.train_step
 
     def recorded(batches):

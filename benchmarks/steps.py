@@ -39,7 +39,7 @@ def compare(scratch, kinds, repeats, place=None, count=MEASURED):
 
 
 def without_faults(scratch):
-    compare(scratch, ["ours", *systems.PEERS], REPEATS + 2)
+    compare(scratch, ["ours", *systems.PEERS, "untouched"], REPEATS + 2)
 
 
 def over_a_slow_link(scratch):

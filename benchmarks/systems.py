@@ -84,7 +84,7 @@ class Peer:
         self._kind, self._folder, self._place, self._server, address = kind, folder, place, None, ""
         folder.mkdir()
         if kind != "plain":
-            self._server, address = _lighthouse(place, *((5000, 100) if kind == "stock" else (500, 10)))
+            self._server, address = _lighthouse(place, *((500, 10) if kind == "tuned" else (5000, 100)))
         self._common = {"TORCHFT_LIGHTHOUSE": f"http://{address}", "MASTER_ADDR": "127.0.0.1", "LOCAL_RANK": "0"}
         self._processes, self._restarts = {}, []
         self._start([0, 1], fork=True)
@@ -160,4 +160,4 @@ def _placed(hooks, *arguments):
 
 def start(kind, folder, place=None, **more):
     place = place or Nearby()
-    return contextlib.closing(Peer(kind, folder, place) if kind in PEERS else Ours(folder, place, **more))
+    return contextlib.closing(Ours(folder, place, **more) if kind == "ours" else Peer(kind, folder, place))

@@ -30,7 +30,8 @@ def test_every_model_that_a_config_may_name_exists():
 
 @pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
 def test_every_shipped_config_builds(file):
-    assert config(file=file).fault_tolerance.enable
+    without_gpus_or_downloads = ["--fault_tolerance.process_group=gloo", "--model.hf_assets_path=none"]
+    assert config(*without_gpus_or_downloads, file=file).fault_tolerance.enable
 
 
 def test_settings_reach_torchtitans_config():

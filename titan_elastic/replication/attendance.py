@@ -2,19 +2,18 @@
 
 import hmac
 import math
-import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from titan_elastic.config.resolve import group_size, rolls_back
-from titan_elastic.history import events
 from titan_elastic.job.process import Process, refusal
 from titan_elastic.policy import saves
 from titan_elastic.policy.cards import UNSOUND, Card, Saved, admit, fingerprint
 from titan_elastic.policy.exits import FINISHED, Exit, Stop, diverged, save_failed
 from titan_elastic.policy.rounds import Plan, Rules, plan_round
 from titan_elastic.replication.audit import audit, roll_back
+from titan_elastic.replication.divergence import Divergences
 from titan_elastic.replication.healing import Healer
 from titan_elastic.replication.meeting import Meeting, NoQuorum
 from titan_elastic.replication.membership import Membership
@@ -83,8 +82,7 @@ class Attendance:
         self._objected = False
         self._reunion_until = math.inf
         self._rejection = _Rejection()
-        self._outvoted: list[int] = []
-        self._divergence: str | None = None
+        self._divergences = Divergences(process)
         self._arrived: float | None = None
 
     def next_step(self) -> Plan:
@@ -248,33 +246,15 @@ class Attendance:
         elif plan.action == "train":
             self._reunion_until = math.inf
         if plan.deviants:
-            self._note_divergence(plan)
+            self._divergences.note(plan, self.me)
+        if self.me in plan.deviants:
+            self.digest = UNSOUND  # Also if those who outvoted it die.
         if plan.audited:
             self._audited = quorum
         if self.me in plan.holders:
             if not self._settled:
                 self._settle()
             self._learn_of(plan.saved)
-
-    def _note_divergence(self, plan: Plan) -> None:
-        if self.me in plan.deviants:
-            self.digest = UNSOUND  # Also if those who outvoted it die.
-            if plan.holders:
-                self._note_outvoted()
-        first, subjects = plan.deviants[0], [card.replica for card in plan.deviants]
-        if self._ranks.leads and self._divergence != first.lineage:
-            self._divergence = first.lineage
-            how = "is not finite" if first.digest == UNSOUND else "is not that of a majority"
-            reason = f"the state of replica {', '.join(map(str, subjects))} {how}"
-            fields = {"step": first.step, "lineage": first.lineage, "subjects": subjects, "reason": reason}
-            self._process.history.emit(events.REPLICA_DIVERGED, **fields)
-
-    def _note_outvoted(self) -> None:
-        guards, step = self._settings.guards, self.me.step
-        self._outvoted = [*(at for at in self._outvoted if step - guards.suspect_steps < at < step), step]
-        if len(self._outvoted) >= guards.max_transient_faults > 0:
-            message = f"Its state on {socket.gethostname()} differed from the majority's {len(self._outvoted)} times"
-            self._process.stops.leaving = Exit(outcome="failed", reason="evicted", message=message)
 
     def _learn_of(self, saved: Saved, *, replace: bool = False) -> None:
         if self._keeper:
