@@ -60,13 +60,17 @@ def side(kind, size, sends, pipe):
         pipe.recv()
     else:
         state = transport.recv_checkpoint(0, donor, 1, PATIENCE)
-    pipe.send((time.monotonic() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / size))
+    seconds = time.monotonic() - began
+    last = state[-4:].view(torch.float32) if torch.is_tensor(state) else state[str(size // TENSOR_BYTES - 1)]
+    assert last[-1] == size // TENSOR_BYTES - 1
+    pipe.send((seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / size))
 
 
 def once(kind, size):
     (donor, there), (receiver, here) = FORKS.Pipe(), FORKS.Pipe()
     processes = [FORKS.Process(target=side, args=(kind, size, end is there, end)) for end in (there, here)]
     [process.start() for process in processes]
+    there.close(), here.close()  # So that a crash shows as an error, and not as a hang.
     address, _ = donor.recv(), receiver.recv()
     donor.send(None), receiver.send(address)
     seconds, copies = receiver.recv()

@@ -50,8 +50,9 @@ def against_peers(scratch):
     for repeat in range(REPEATS):
         clean = WINDOW_SECONDS * clean_rate(scratch / f"clean-{repeat}")
         for period in (15, 5):
-            for kind in KINDS[:: -1 if repeat % 2 else 1]:
+            for kind in (KINDS + ["ours, cold"] * (period == WINDOW_SECONDS))[:: -1 if repeat % 2 else 1]:
                 found = under_kills(kind, scratch / f"{kind}-{period}-{repeat}", period)
+                print(f"{kind}, every {period} s: {found}", flush=True)
                 found[f"goodput, a kill every {period} s"] = 100 * found.pop("batches") / clean
                 found[f"crashes, a kill every {period} s"] = found.pop("crashed")
                 for name, value in found.items():

@@ -19,7 +19,7 @@ from titan_elastic.policy.cards import Card
 from titan_elastic.policy.saves import optimal_period
 from titan_elastic.replication.extension import torchft_extension
 
-HEARTBEAT_MS = 1000
+HEARTBEAT_MS, LIGHT_HEARTBEAT_MS = 1000, 3000
 SETTINGS = NO_CHECKPOINTS | {"training.steps": FOREVER, "fault_tolerance.digest_interval": 1000}
 PATIENCE = timedelta(seconds=300)
 
@@ -44,7 +44,7 @@ def real_replicas(folder, size, environ=None):
 
 def light_clients(folder, size):
     """Threads that swap a card each. One fewer comes to each later round."""
-    lighthouse, began, ended = LocalLighthouse(5000, folder / "lighthouse.log"), [], []
+    lighthouse, began, ended = LocalLighthouse(LIGHT_HEARTBEAT_MS, folder / "lighthouse.log"), [], []
     marks = {"job": "0" * 16, "secret": "0" * 8, "settings": "0" * 16, "lineage": "0" * 16, "group": "0" * 32}
     card = Card(replica=0, incarnation="0" * 12, door="10.0.0.1:40000", store="10.0.0.1:40001", **marks)
     data, alive = {"card": card.model_dump_json(exclude_defaults=True)}, list(range(size))
@@ -76,8 +76,7 @@ def light_clients(folder, size):
         [thread.start() for thread in beaters]
         try:
             quorums = [one_round() for _ in range(REPEATS + 1)][1:]
-            alive.pop()
-            return quorums, [one_round()]
+            return quorums, [one_round() for _ in range(REPEATS) if alive.pop()]
         finally:
             alive.clear()
             [thread.join() for thread in beaters]
@@ -85,13 +84,14 @@ def light_clients(folder, size):
 
 def modelled(gpus, quorum, recovery):
     """Goodput with titan-elastic, and with checkpoint and restart. docs/performance.md lists the assumptions."""
-    per_replica, step, save, restart, heal, away = 128, 10, 10, 600, 30, 600
+    per_replica, step, save, restart, heal, away = 128, 10, 2, 600, 30, 600
     replicas, between = gpus / per_replica, 50_000 * 3600 / gpus
     period = optimal_period(save, between)
     # Daly's expected wall time for one period's work.
     restarting = period / (between * math.exp(restart / between) * math.expm1((period + save) / between))
     lost = recovery(replicas) + heal + (away + step) / replicas
-    return step / (step + quorum(replicas)) * math.exp(-lost / between), restarting
+    saving = 3600 / (3600 + save)
+    return step / (step + quorum(replicas)) * saving * math.exp(-lost / between), restarting
 
 
 def with_size(scratch):
@@ -110,8 +110,9 @@ def with_size(scratch):
             measured.setdefault(name, []).append((size, statistics.median(quorum), statistics.median(recovery)))
         sizes, quorum, recovery = zip(*measured[name], strict=True)
         quorums.loglog(sizes, quorum, marker="o", label=name)
-        recoveries.semilogx(sizes, recovery, marker="o", label=f"{name}, {1 if 'real' in name else 5} s timeout")
+        recoveries.semilogx(sizes, recovery, marker="o", label=f"{name}, {1 if 'real' in name else 3} s timeout")
     gpus = [1000, 3000, 10_000, 30_000, 100_000]
+    sizes, quorum, recovery = zip(*measured["light clients"], strict=True)
     curves = [lambda n, values=values: numpy.interp(n, sizes, values) for values in (quorum, recovery)]
     ours, restarting = zip(*(modelled(count, *curves) for count in gpus), strict=True)
     for row in zip(gpus, ours, restarting, strict=True):

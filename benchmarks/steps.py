@@ -1,7 +1,6 @@
 """The time of a step with no faults, against the peers, in short runs that take turns."""
 
 import atexit
-import itertools
 import json
 import statistics
 import time
@@ -14,7 +13,7 @@ from benchmarks.slow_link import SlowLink
 from tests.collector import Collector
 from tests.harness import wait_until
 
-WARM_UP, MEASURED = 4, 20
+WARM_UP, MEASURED = 4, 30  # One checkpoint interval.
 
 
 def step_seconds(system, count=MEASURED):
@@ -22,7 +21,7 @@ def step_seconds(system, count=MEASURED):
         lambda: sum(step.members == 2 for step in system.steps()) > WARM_UP + count or system.crashed, "steps", 300, 0.5
     )
     steps = [step for step in system.steps() if step.members == 2][WARM_UP : WARM_UP + count + 1]
-    return None if system.crashed else statistics.median(b.time - a.time for a, b in itertools.pairwise(steps))
+    return None if system.crashed else (steps[-1].time - steps[0].time) / count
 
 
 def compare(scratch, kinds, repeats, place=None, count=MEASURED):
@@ -88,16 +87,16 @@ def cost_of_watching(scratch):
         ) as ours:
             step_seconds(ours, 1)
             supervisor = psutil.Process(ours.job.replicas[0].processes[0].pid)
-            helpers = [
-                supervisor,
-                *(p for p in supervisor.children() if "titan_elastic.observe.watching" in p.cmdline()),
-            ]
+            (watcher,) = (p for p in supervisor.children() if "titan_elastic.observe.watching" in p.cmdline())
+            helpers, requests = [supervisor, watcher], len(collector.received["metrics"])
             before, first = sum(sum(p.cpu_times()[:2]) for p in helpers), len(ours.steps())
-            step = step_seconds(ours, 35)
+            step = step_seconds(ours, 65)
             beside = (sum(sum(p.cpu_times()[:2]) for p in helpers) - before) / (len(ours.steps()) - first)
+            assert len(collector.received["metrics"]) > requests
         lines = [json.loads(line) for line in log.read_text().splitlines()]
         parts.append(
-            {name: statistics.median(line.get(name, 0) for line in lines) for name in lines[-1]} | {"beside": beside}
+            {name: statistics.fmean(line.get(name, 0) for line in lines[WARM_UP:]) for name in lines[-1]}
+            | {"beside": beside}
         )
         shares.append(sum(parts[-1].values()) / step)
     print(f"of a step: {spread([100 * share for share in shares], '%')}")

@@ -6,7 +6,6 @@ Each is first forked from a process that has done the imports, to save time. Aft
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks import peers
-from tests.harness import FOREVER, FORKS, ROOT, Job, free_port
+from tests.harness import FOREVER, FORKS, ROOT, Job, flags, free_port
 from titan_elastic.launch.job import LOCAL_HEARTBEAT_TIMEOUT_MS
 from titan_elastic.replication.extension import torchft_extension
 
@@ -49,16 +48,28 @@ def _lighthouse(place, heartbeat_ms, tick_ms):
         return torchft_extension().LighthouseServer(bind=address, quorum_tick_ms=tick_ms, **options), address
 
 
-class Ours:
-    crashed = False
+def _kill_tree(pid):
+    process = psutil.Process(pid)
+    for each in [*process.children(recursive=True), process]:
+        with contextlib.suppress(psutil.Error):
+            each.kill()
 
-    def __init__(self, folder, place, settings=None, hooks=()):
+
+class Ours:
+    """With `cold`, a kill takes the whole replica, and the next has to do its imports."""
+
+    def __init__(self, folder, place, settings=None, hooks=(), cold=False):
+        self._cold, self._successor = cold, None
         self._server, address = _lighthouse(place, LOCAL_HEARTBEAT_TIMEOUT_MS, 10)
         self.job = Job(folder, size=2, lighthouse=address, hooks=hooks)
         self.job.settings = {"fault_tolerance.group_size": 2, "training.steps": FOREVER} | (settings or {})
         self.job.settings["fault_tolerance.heartbeat_timeout_ms"] = LOCAL_HEARTBEAT_TIMEOUT_MS
         for replica in range(2):
             self.job.start(replica, hooks=place.hooks(replica))
+
+    @property
+    def crashed(self):
+        return not self.job.replicas[0].alive or bool(self.job.events("replica.restarted", replica=0))
 
     def steps(self, replica=0):
         return [
@@ -67,14 +78,25 @@ class Ours:
 
     def kill(self):
         """The process that trains. Its supervisor, which only waits, starts the next."""
-        for child in psutil.Process(self.job.replicas[1].processes[0].pid).children():
-            if "titan_elastic.observe.watching" not in child.cmdline():
-                child.kill()
+        victim = self.job.replicas[1]
+        if not self._cold:
+            children = psutil.Process(victim.processes[0].pid).children()
+            (trainer,) = (child for child in children if "titan_elastic.observe.watching" not in child.cmdline())
+            trainer.kill()
+            return
+        victim.kill()
+        settings = self.job.settings | {"job.dump_folder": self.job.folder, "fault_tolerance.replica_id": 1}
+        command = [sys.executable, "-m", "titan_elastic.train", *self.job.config, *flags(settings)]
+        environ = victim.environ | {"RANK": "0", "MASTER_PORT": str(free_port())}
+        with victim.log.open("a") as output:
+            self._successor = subprocess.Popen(command, env=environ, stdout=output, stderr=output)
 
     def batches(self, start, end):
         return sum(step.members for step in self.steps() if start < step.time <= end)
 
     def close(self):
+        if self._successor:
+            _kill_tree(self._successor.pid)
         self.job.close()
         self._server.shutdown()
 
@@ -84,15 +106,17 @@ class Peer:
         self._kind, self._folder, self._place, self._server, address = kind, folder, place, None, ""
         folder.mkdir()
         if kind != "plain":
-            self._server, address = _lighthouse(place, *((500, 10) if kind == "tuned" else (5000, 100)))
+            self._server, address = _lighthouse(
+                place, *((LOCAL_HEARTBEAT_TIMEOUT_MS, 10) if kind == "tuned" else (5000, 100))
+            )
         self._common = {"TORCHFT_LIGHTHOUSE": f"http://{address}", "MASTER_ADDR": "127.0.0.1", "LOCAL_RANK": "0"}
         self._processes, self._restarts = {}, []
         self._start([0, 1], fork=True)
 
     @property
     def crashed(self):
-        """The replica that nobody killed."""
-        return self._kind != "plain" and not self._alive(0)
+        """Replica 0, which is never killed without being replaced."""
+        return not self._alive(0)
 
     def steps(self, replica=0):
         path = self._folder / f"steps-{replica}"
@@ -127,10 +151,7 @@ class Peer:
     def _end(self, replicas):
         for replica in replicas:
             if self._alive(replica):
-                process = psutil.Process(self._processes[replica].pid)
-                for each in [*process.children(recursive=True), process]:
-                    with contextlib.suppress(psutil.Error):
-                        each.send_signal(signal.SIGKILL)
+                _kill_tree(self._processes[replica].pid)
 
     def _start(self, replicas, fork):
         (self._folder / "launched").touch()
@@ -160,4 +181,6 @@ def _placed(hooks, *arguments):
 
 def start(kind, folder, place=None, **more):
     place = place or Nearby()
-    return contextlib.closing(Ours(folder, place, **more) if kind == "ours" else Peer(kind, folder, place))
+    return contextlib.closing(
+        Ours(folder, place, cold=kind == "ours, cold", **more) if kind.startswith("ours") else Peer(kind, folder, place)
+    )

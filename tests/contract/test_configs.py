@@ -1,13 +1,15 @@
 """Settings reach TorchTitan's own config."""
 
 import importlib
+import json
 import operator
 import pkgutil
+from functools import partial
 
 import pytest
 import torch
 
-from tests.harness import DEMO, ROOT, flags
+from tests.harness import DEMO, ROOT, flags, free_port
 from tests.unit.test_config_files import SAMPLES, needs_samples
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.models import FLAVORS
@@ -172,3 +174,44 @@ def test_the_cpus_windowed_attention_is_torchs_with_that_mask():
     attention = DocumentAttention.Config(window_size=(2, 0)).build()
     found = attention(q, k, v, attention_metadata=create_varlen_metadata_for_document(positions), enable_gqa=True)
     torch.testing.assert_close(found, expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "data.txt"])
+def test_a_stream_reads_a_file_as_an_editor_saved_it(tmp_path, name):
+    rows = [f'{{"text": "{text}"}}' if "json" in name else text for text in ("one", "two")]
+    (file := tmp_path / "é [v1]" / name).parent.mkdir()
+    file.write_bytes(f"\ufeff{rows[0]}\r\n\r\n  \r\n{rows[1]}\r\n".encode())
+    data = built({"training.dataset_path": file.parent, "dataloader.streaming": True}).dataloader.source.dataset.dataset
+    assert [row["text"] for row in data.source.build()._dataset if data.pre_filters[0](row)] == ["one", "two"]
+
+
+def test_a_detail_of_the_data_does_not_replace_a_recipes():
+    with pytest.raises(BadInput, match="dataset_split cannot change a recipe's data"):
+        built({"training.dataset_split": "train", "fault_tolerance.enable": True}, start=RECIPE)
+
+
+def test_the_vocabulary_grows_also_where_the_embedding_has_a_norm():
+    model = built({"model.name": "muse_glimmer", "model.vocab_size": 50304}).model
+    assert model.tok_embeddings.embedding.num_embeddings == 50304
+
+
+def test_an_export_takes_no_config_of_another_model():
+    from titan_elastic.titan.hugging_face import describes
+
+    model = built().model
+    own = {"hidden_size": 256, "num_hidden_layers": len(model.layers), "vocab_size": model.vocab_size}
+    configs = [own, {"text_config": own}, own | {"hidden_size": 768}, {"n_embd": 768}, []]
+    assert [describes(json.dumps(each).encode(), model) for each in configs] == [True, True, False, False, False]
+
+
+def test_a_hub_that_does_not_answer_is_worth_a_retry(monkeypatch, tmp_path):
+    import huggingface_hub
+
+    from titan_elastic.policy.exits import Stop
+    from titan_elastic.titan.tokenizer import find_assets
+
+    closed = {"endpoint": f"http://127.0.0.1:{free_port()}", "cache_dir": tmp_path}
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", partial(huggingface_hub.snapshot_download, **closed))
+    with pytest.raises(Stop) as stop:
+        find_assets("someone/tokenizer", with_weights=False)
+    assert (stop.value.why.outcome, stop.value.why.reason) == ("failed", "data_unavailable")

@@ -28,12 +28,6 @@ def test_every_model_that_a_config_may_name_exists():
         assert set(flavors) - {"tiny"} <= set(importlib.import_module(f"torchtitan.models.{name}").MODEL_FLAVORS)
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
-def test_every_shipped_config_builds(file):
-    without_gpus_or_downloads = ["--fault_tolerance.process_group=gloo", "--model.hf_assets_path=none"]
-    assert config(*without_gpus_or_downloads, file=file).fault_tolerance.enable
-
-
 def test_settings_reach_torchtitans_config():
     flags = "--optimizer.name=Adam --optimizer.beta2=0.5 --training.max_norm=3 --comm.train_timeout_seconds=55"
     flags += " --training.global_batch_size=24 --fault_tolerance.group_size=2 --ema.decays=0.7 --dataloader.seed=5"

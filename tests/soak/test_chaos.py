@@ -11,6 +11,7 @@ import pytest
 
 from tests.harness import DEMO, semi_sync
 from tests.launching import Launch
+from titan_elastic.policy.faults import KINDS, LIGHTHOUSE, PLACES
 
 MODES = {
     "synchronous": {},
@@ -29,23 +30,28 @@ SETTINGS = {
 }
 
 
-def largest_process(launch):
-    sizes = [0]
-    for process in launch.descendants():
-        with contextlib.suppress(psutil.Error):
-            sizes.append(process.memory_info().rss)
-    return max(sizes)
+def note_memory(launch, sizes):
+    with contextlib.suppress(psutil.Error):
+        for process in [psutil.Process(launch.process.pid), *launch.descendants()]:
+            if rss := process.memory_info().rss:
+                sizes[process.pid].append(rss)
+
+
+def growth(samples):
+    """From the second quarter of a process's life to the last."""
+    middle, late = (statistics.median(samples[len(samples) * n // 4 : len(samples) * (n + 1) // 4]) for n in (1, 3))
+    return late / middle
 
 
 @pytest.mark.parametrize(
     ("mode", "seed", "steps"),
     [
-        pytest.param("synchronous", 1, 160, marks=pytest.mark.system),
+        pytest.param("synchronous", 1081, 160, marks=pytest.mark.system),
         *(pytest.param(mode, seed, 1300, marks=pytest.mark.soak) for seed, mode in enumerate(MODES, 2)),
     ],
 )
 def test_a_job_finishes_and_verifies_under_chaos(tmp_path, mode, seed, steps):
-    settings, sizes = SETTINGS | MODES[mode] | {"training.steps": steps}, []
+    settings, sizes = SETTINGS | MODES[mode] | {"training.steps": steps}, collections.defaultdict(list)
     arguments = ["--replicas=3", f"--chaos={seed}", "--chaos-every=10", "--module=tests.tiny_model", "--config=recipe"]
     config = tmp_path / "demo-without-its-model.toml"
     config.write_text(re.sub(r"(?s)\[model\].*?(?=\[lr_scheduler)", "", DEMO.read_text()))
@@ -53,25 +59,24 @@ def test_a_job_finishes_and_verifies_under_chaos(tmp_path, mode, seed, steps):
         deadline = time.monotonic() + 120 + steps
         while launch.process.poll() is None:
             assert time.monotonic() < deadline, launch.output[-5000:]
-            sizes.append(largest_process(launch))
+            note_memory(launch, sizes)
             time.sleep(1)
     assert launch.process.returncode == 0, launch.output[-5000:]
     assert f"--chaos {seed} --chaos-every 10" in launch.output
     faults = launch.events("fault.injected")
     moments = collections.Counter(m if m.isalpha() else "timed" for e in faults for m in e["fault"].split("+")[1:])
-    middle, late = (statistics.median(sizes[len(sizes) * n // 4 : len(sizes) * (n + 1) // 4]) for n in (1, 3))
+    kinds = collections.Counter(event["kind"] for event in faults)
+    # The launcher, torchrun, the supervisors and the watchers. test_long_runs has a trainer that lives as long.
+    growths = [growth(samples) for samples in sizes.values() if len(samples) >= 60]
     print(
-        mode,
-        len(faults),
-        dict(collections.Counter(e["kind"] for e in faults)),
-        dict(moments),
-        f"memory {late / middle:.3f}",
+        mode, len(faults), dict(kinds), dict(moments), f"{len(growths)} grew by at most {max(growths, default=0):.3f}"
     )
+    assert set(moments) >= set(PLACES) and set(kinds) >= {"kill", "freeze", "hang", "raise", "nan", "poison", "spike"}
     assert len(faults) >= steps / 13
     assert launch.events("checkpoint.saved")[-1]["step"] == steps
     assert not launch.events("checkpoint.damaged") and not launch.events("replica.diverged")
     assert [
         e for e in launch.events("rank.failed") if "--fault" not in e["reason"] and "SIGKILL" not in e["reason"]
     ] == []
-    assert steps < 1000 or late < 1.05 * middle
+    assert steps < 1000 or (set(kinds) == {*KINDS, LIGHTHOUSE} and max(growths) < 1.05)
     launch.assert_valid()

@@ -188,3 +188,29 @@ def test_the_supported_versions_are_the_declared_ones():
     assert all(
         any(d.startswith(name) and d.endswith(f"<{top}") for d in declared) for name, top in versions.BELOW.items()
     )
+
+
+def test_null_means_none_and_a_thousands_separator_is_not_guessed(config):
+    found = config("a.yaml", "model: {converters: null}\nexit_signals:\nactivation_checkpoint: {mode: null}")
+    assert (found["resilience"]["exit_signals"], found["activation_checkpoint"]["mode"]) == ([], "none")
+    assert config("a.yaml", "training: {steps: 10.000}") is None and "training.steps is '10.000'" in config.said
+
+
+@pytest.mark.parametrize("words", [["a,b", "c"], ['[["a",', '"b"],', '["c"]]']])
+def test_a_flag_gives_a_list_of_lists(config, words):
+    found = config("a.toml", "", "--fault_tolerance.module_fqns_per_model_fragment", *words)
+    assert found["fault_tolerance"]["module_fqns_per_model_fragment"] == [["a", "b"], ["c"]]
+
+
+def test_a_data_folder_loses_no_shard_quietly(tmp_path):
+    for folder in (data := tmp_path / "data [1]", tmp_path / "elsewhere", data / ".hidden"):
+        folder.mkdir()
+        (folder / "a.txt").write_text("one\n")
+    (data / "linked").symlink_to(tmp_path / "elsewhere")
+    assert find_files(str(data)) == [data / "a.txt", data / "linked" / "a.txt"]
+    (data / "a.txt").write_bytes(b"one\rtwo\r")
+    with pytest.raises(BadInput, match="CR alone"):
+        find_files(str(data))
+    (data / "b.json.gz").touch()
+    with pytest.raises(BadInput, match=r"b\.json\.gz cannot be read"):
+        find_files(str(data))

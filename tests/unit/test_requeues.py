@@ -1,6 +1,13 @@
+import os
+
+import pytest
+
+from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.launch import roaming
+from titan_elastic.launch.host import Shape
+from titan_elastic.launch.slurm import BatchJob
 from titan_elastic.policy.exits import FINISHED, Exit
 from titan_elastic.policy.requeues import Record, gravest
 
@@ -47,3 +54,30 @@ def test_a_silent_host_loses_the_lighthouse_to_one_other_and_steps_down_when_it_
     finally:
         for script in scripts:
             script.close()
+
+
+def test_of_two_that_both_won_a_claim_one_steps_down(tmp_path, monkeypatch):
+    folder = RunFolder(Settings().replace("job", dump_folder=str(tmp_path)))
+    monkeypatch.setattr(folder, "claim", lambda name: True)  # As when the folder fails.
+    monkeypatch.setattr(roaming, "_BEAT_SECONDS", 0)
+    scripts = [roaming.RoamingLighthouse(folder, "127.0.0.1", 0, 1000) for _ in range(2)]
+    try:
+        for script in scripts:
+            script._take_over()
+        for script in scripts * 2:
+            script.tend()
+        assert sum(script._own is not None for script in scripts) == 1
+    finally:
+        for script in scripts:
+            script.close()
+
+
+def test_an_array_task_that_is_submitted_again_keeps_its_id(monkeypatch):
+    array = {f"SLURM_ARRAY_TASK_{name}": value for name, value in (("ID", "2"), ("MIN", "2"), ("COUNT", "1"))}
+    monkeypatch.setattr(os, "environ", array)
+    job = object.__new__(BatchJob)
+    job._hosts, job._shape = ["node"], Shape(1, 1, 0)
+    with pytest.raises(BadInput, match="group_size"):
+        job._place_replicas(0)
+    job._place_replicas(4)
+    assert (array["TITAN_ELASTIC_REPLICA_ID"], array["TITAN_ELASTIC_GROUP_SIZE"]) == ("2", "4")

@@ -20,6 +20,7 @@ _FORMATS: dict[str, Format] = {
     ".txt": "text",
     ".text": "text",
 }
+_COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
 
 
 class Unreadable(BadInput):
@@ -47,8 +48,7 @@ def find_files(dataset_path: str) -> list[Path]:
         raise BadInput(f"The dataset_path {dataset_path!r} is a URL, which needs dataloader.streaming = true")
     path = Path(dataset_path).expanduser()
     if path.is_dir():
-        visible = (p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts))
-        files = [p for p in visible if p.suffix.lower() in _FORMATS and not p.is_dir()]
+        files = _in_folder(path)
     elif path.exists():
         files = [path]
     else:
@@ -60,8 +60,21 @@ def find_files(dataset_path: str) -> list[Path]:
             first = next(lines(file), None)
             if first is None:
                 raise BadInput(f"The data file {file} is empty")
+            if not first[2].endswith(b"\n") and b"\r" in first[2].strip():
+                raise BadInput(f"The lines of {file} end in CR alone. Save it with LF or CRLF")
             parse_line(file, first[0], first[2])
     return sorted(files)
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """All that are not hidden. A shard that cannot be read is refused, since a run would quietly do without it."""
+    found = sorted({Path(name) for name in glob.glob(f"{glob.escape(str(folder))}/**", recursive=True)})
+    for path in found:
+        inner = path.with_suffix("")
+        packed = path.suffix.lower() in _COMPRESSED and inner.suffix.lower() in _FORMATS and not inner.exists()
+        if packed or path.suffix.lower() == ".arrow":
+            raise BadInput(f"The data file {path} cannot be read. Unpack or convert it, or name the others by a glob")
+    return [path for path in found if path.suffix.lower() in _FORMATS and not path.is_dir()]
 
 
 def lines(file: Path) -> Iterator[tuple[int, int, bytes]]:

@@ -25,6 +25,8 @@ def parse_flags(argv: Sequence[str], kinds: Mapping[str, Any]) -> dict[str, Any]
             values[positive] = False
         elif name not in kinds or (_is_switch(kinds[name]) and not words):
             values[name] = True
+        elif is_list(kinds[name], depth=2) and not "".join(words).startswith("["):
+            values[name] = words if [word.lower() for word in words] != ["none"] else "none"
         elif is_list(kinds[name]):
             values[name] = ",".join(word.removesuffix(",") for word in words)
         elif len(words) > 1 and kinds[name] is not object:

@@ -43,7 +43,8 @@ def load_settings(argv: Sequence[str], recipe: Mapping[str, Any] | None = None, 
     given = _checked(Entry(n, value, _COMMAND_LINE) for n, value in flags.items() if n not in ("module", "config"))
     if path is None and recipe is None:
         raise BadInput("Name a config file with --job.config_file FILE, such as configs/demo.toml")
-    entries = _checked(more) | _checked(read_entries(Path(path)) if path else ())
+    entries = {name: entry for each in more for name, entry in _checked([each]).items()}  # The last of each.
+    entries |= _checked(read_entries(Path(path)) if path else ())
     entries |= _checked(_from_scheduler(entries)) | given
     sources = _sort_out(entries)
     sections: dict[str, dict[str, Any]] = {}

@@ -1,5 +1,6 @@
 """The sections that say what is trained, under the names of TorchTitan's TOML files."""
 
+import os
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -53,7 +54,8 @@ class Model(Section):
 
     @property
     def assets(self) -> str | None:
-        return self.tokenizer_path or self.hf_assets_path
+        given = self.tokenizer_path or self.hf_assets_path
+        return given and os.path.expanduser(given)
 
     @field_validator("name")
     @classmethod

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import re
 import types
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -20,15 +21,20 @@ def alternatives(kind: Any) -> list[Any]:
     return [kind]
 
 
-def is_list(kind: Any) -> bool:
-    return any(get_origin(each) is list for each in alternatives(kind))
+def is_list(kind: Any, depth: int = 1) -> bool:
+    lists = [each for each in alternatives(kind) if get_origin(each) is list]
+    return any(depth == 1 or is_list(get_args(each)[0], depth - 1) for each in lists)
 
 
 def convert(kind: Any, value: Any) -> Any:
     """What cannot be converted stays as it is, for the schema to refuse."""
     kinds = alternatives(kind)
+    choices = [choice for each in kinds if get_origin(each) is Literal for choice in get_args(each)]
+    if value is None and ("none" in choices or type(None) not in kinds):
+        return "none" if "none" in choices else [] if is_list(kind) else "" if str in kinds else None
+    value = os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value
     word = value.strip().lower() if isinstance(value, str) else None
-    for choice in (choice for each in kinds if get_origin(each) is Literal for choice in get_args(each)):
+    for choice in choices:
         if word == choice.lower():
             return choice
     if type(None) in kinds and word in ("none", "null", ""):
@@ -49,6 +55,8 @@ def _as(kind: Any, value: Any, word: str | None) -> Any:
     if kind in (int, float) and (word is not None or isinstance(value, float)):
         if word is not None and kind is int and re.fullmatch(r"[-+]?\d[\d_]*", word):
             return int(word)
+        if kind is int and re.fullmatch(r"\d{1,3}\.\d{3}", word or ""):
+            raise ValueError  # Ten, or ten thousand.
         number = float(value)
         if kind is float or (math.isfinite(number) and number.is_integer()):
             return kind(number)

@@ -54,7 +54,7 @@ def receive_json(connection: socket.socket) -> Any:
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
-    """Raises BadInput. A predecessor may hold a fixed port for a moment longer."""
+    """Raises BadInput, or OSError where the port is taken. A predecessor may hold a fixed one for a moment longer."""
     deadline = time.monotonic() + _PREDECESSOR_SECONDS
     while True:
         try:
@@ -63,7 +63,8 @@ def listen(host: str, port: int = 0) -> socket.socket:
         except OSError as error:
             if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
                 keys = "fault_tolerance.advertise_address and fault_tolerance.port"
-                raise BadInput(f"Cannot listen on {join_address(host, port)} ({error}). Check {keys}") from None
+                kind = OSError if error.errno == errno.EADDRINUSE else BadInput  # The next host may have it free.
+                raise kind(f"Cannot listen on {join_address(host, port)} ({error}). Check {keys}") from None
             time.sleep(0.1)
 
 

@@ -58,10 +58,12 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     index = int(next((number for name in _INDEXES if (number := environment.number(name))), 0))
     place = index % shape.hosts_per_replica
     replica = int(environment.number(environment.REPLICA_ID) or 0) + index // shape.hosts_per_replica
-    os.environ[environment.REPLICA_ID] = str(replica)
+    if any(os.environ.get(name) for name in _INDEXES):
+        os.environ[environment.REPLICA_ID] = str(replica)
     try:
         settings = with_lighthouse(read_settings(arguments), environment.lighthouse_address())
         settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
+        replica = settings.fault_tolerance.replica_id
         preflight(settings)
         where = []
         if shape.hosts_per_replica > 1:

@@ -73,9 +73,7 @@ class Launcher:
         if chaos := self._job.chaos:
             replay = f"--chaos {chaos.seed} --chaos-every {chaos.every}"
             console.print(f"Chaos: {' '.join(map(str, self._job.faults))}", soft_wrap=True)
-            console.print(
-                f"To replay it, use the same settings with {replay}, or give each as a --fault", soft_wrap=True
-            )
+            console.print(f"To replay it, use the same settings with {replay}", soft_wrap=True)
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="titan-elastic-")))
             lighthouse = self._start_lighthouse(stack)

@@ -34,7 +34,8 @@ class RoamingLighthouse:
     def tend(self) -> None:
         now, words = time.monotonic(), self._read()
         announced = int(words[1]) if words else 0
-        if self._own and announced > self._generation:
+        # Two have the same generation if the folder failed while they claimed it.
+        if self._own and words and (announced, words[0]) > (self._generation, f"http://{self._own.address}"):
             self._own.close()
             self._own = None
         if self._own:

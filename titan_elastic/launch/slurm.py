@@ -67,7 +67,7 @@ class BatchJob:
             self._name = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
         self._arguments, self._shape, self._max_requeues = arguments, shape, max_requeues
         self._hosts = _task_hosts()
-        self._place_replicas()
+        self._place_replicas(read_settings(arguments).fault_tolerance.group_size)
         settings = resolve(read_settings(arguments), None, warn=lambda _: None)
         preflight(settings)
         ft, self._folder = settings.fault_tolerance, RunFolder(settings)
@@ -108,8 +108,8 @@ class BatchJob:
             self._exclude(record.bad_hosts)
         return code
 
-    def _place_replicas(self) -> None:
-        """An array's tasks each hold the same number of replicas."""
+    def _place_replicas(self, group_size: int) -> None:
+        """An array's tasks each hold the same number of replicas. It may be a part of the group, submitted again."""
         replicas, odd = divmod(len(self._hosts), self._shape.hosts_per_replica)
         if odd or not replicas:
             raise BadInput(f"The job has {len(self._hosts)} tasks, which --hosts-per-replica does not divide")
@@ -117,8 +117,12 @@ class BatchJob:
             int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", default))
             for name, default in (("ID", 0), ("MIN", 0), ("STEP", 1), ("COUNT", 1))
         )
+        if "SLURM_ARRAY_TASK_ID" in os.environ and group_size > tasks * replicas:
+            first, gap, tasks = 0, 1, group_size // replicas
+        elif tasks == 1 and task and not group_size:
+            raise BadInput(f"To submit task {task} of an array again, also pass --fault_tolerance.group_size")
         if (task - first) // gap >= tasks:
-            raise BadInput("The array's indexes must be a range, such as --array=0-3")
+            raise BadInput("The array's indexes must be a range within the group, such as --array=0-3")
         self._replicas = range((task - first) // gap * replicas, ((task - first) // gap + 1) * replicas)
         os.environ[environment.REPLICA_ID] = str(self._replicas[0])
         os.environ[environment.GROUP_SIZE] = str(tasks * replicas)

@@ -9,6 +9,7 @@ from titan_elastic.replication.peers import Peers
 from titan_elastic.replication.state import local_part
 
 BUCKET_ELEMENTS = 16 << 20
+"""The most that one deadline has to cover."""
 _LEAST_BUCKET_ELEMENTS = 1 << 18
 _BUCKETS = 8
 
@@ -24,7 +25,7 @@ class GradientMean:
         self._peers = peers
         self._parameters = list(reversed(parameters))  # As the backward pass reaches them.
         self._sizes = [local_part(parameter).numel() for parameter in self._parameters]
-        self._bucket = min(max(-(-sum(self._sizes) // _BUCKETS), _LEAST_BUCKET_ELEMENTS), BUCKET_ELEMENTS)
+        self._bucket = max(-(-min(sum(self._sizes), BUCKET_ELEMENTS) // _BUCKETS), _LEAST_BUCKET_ELEMENTS)
         self._buffer: torch.Tensor | None = None
         self._parts: list[torch.Tensor] = []
         self._weight = 1.0
@@ -52,18 +53,23 @@ class GradientMean:
         self.stale |= bool(self._copied)
 
     def send(self, weight: float) -> None:
-        """All that is left. Every member does so once in each attempt, whatever it has to offer."""
+        """All that is left. Every member does so in each attempt, whatever it has to offer. Raises PeerFailure.
+
+        The next collective queues behind the buckets, so only as many stay under way as its deadline can cover.
+        """
         if self._calls:
             self._usual[self._passes] = self._calls
         self._calls, self._due = [], None
         self._weight = self._weight if self._copied else weight
         self.stale |= self._weight != weight
         self._send_up_to(len(self._parameters))
+        while len(self._works) > _BUCKETS:
+            self._peers.finish(*self._works[:_BUCKETS])
+            del self._works[:_BUCKETS]
 
     def finish(self) -> None:
-        """Raises PeerFailure. The deadline is for each bucket, so that it need not grow with the model."""
-        for work in self._works:
-            self._peers.finish(work)
+        """Raises PeerFailure."""
+        self._peers.finish(*self._works)
         self._restart()
 
     def abandon(self) -> None:

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from datetime import timedelta
 from typing import Any
 
@@ -56,6 +56,8 @@ class Peers:
         self._rank = ranks.rank
         self._process_group: Any = None
         self._tethers: dict[socket.socket, int] = {}
+        self._broken: str | None = None
+        """Why an operation was not begun. The members are out of step from then on."""
         self._note_bytes = 0
         self._lock = threading.Lock()
         self._held: dict[socket.socket, str] = {}
@@ -132,14 +134,16 @@ class Peers:
         options = AllreduceOptions()
         options.timeout = timedelta(seconds=self.timeout + 1)
         try:
-            return self._process_group.allreduce([tensor], options).wait  # type: ignore[no-any-return]
-        except RuntimeError as error:
-            failed: Future[None] = Future()
-            failed.set_exception(error)
-            return failed.result
+            if gone := ", ".join(map(str, self._gone())):
+                self._broken = self._broken or f"replica {gone} died or gave up, during the reduction"
+            if not self._broken:
+                return self._process_group.allreduce([tensor], options).wait  # type: ignore[no-any-return]
+        except Exception as error:  # A group that torchft has aborted fails an assertion.
+            self._broken = f"the reduction failed: {brief(error)}"
+        return lambda: None
 
-    def finish(self, work: Callable[[], object]) -> None:
-        self._await(work, "the reduction", self.timeout, _COLLECTIVE)
+    def finish(self, *works: Callable[[], object]) -> None:
+        self._await(lambda: [work() for work in works], "the reduction", self.timeout, _COLLECTIVE)
 
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         tensors = [torch.empty_like(tensor) for _ in self.members]
@@ -165,6 +169,7 @@ class Peers:
             # Aborting a group waits for the operation that it is stuck in.
             in_background(self._process_group.abort, "peers-abort")
         self.group, self.members, self._process_group, self._tethers = None, (), None, {}
+        self._broken = None
 
     def _collective(self, name: str, options: Any, what: str, *arguments: Any) -> None:
         call = getattr(self._process_group, name)
@@ -180,6 +185,8 @@ class Peers:
             call()
             torch.accelerator.current_stream().synchronize()
 
+        if self._broken:
+            raise PeerFailure(self._broken)
         group, future, deadline = self._process_group, in_background(to_completion, "peers"), time.monotonic() + timeout
         with self._monitor.waiting(timeout):
             while not wait([future], _POLL_SECONDS).done:

@@ -86,7 +86,7 @@ class SemiSyncReplica(Replica):
         return reduced
 
     def _accept(self) -> None:
-        self.mean = self._offered
+        self.mean, self._offered = self._offered, Mean(torch.empty(0))
 
     def _verdict(self, given: list[Contribution]) -> guards.Verdict:
         settings, progress = self._process.settings, self._state.progress

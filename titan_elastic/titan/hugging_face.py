@@ -1,5 +1,6 @@
 """Weights in Hugging Face's format, by way of TorchTitan's adapters."""
 
+import contextlib
 import json
 import os
 import posixpath
@@ -30,6 +31,7 @@ class Export:
     @torch.no_grad()
     def __init__(self, state: TrainingState, ranks: Ranks, dtype: torch.dtype) -> None:
         self._assets = state.engine.config.hf_assets_path
+        self._model = state.engine.config.model
         self._files: list[dict[str, torch.Tensor]] = []
         with state.shared_model():
             converted = state.engine.state_dict_adapter.to_hf(state.live_weights())
@@ -72,7 +74,18 @@ class Export:
             index = {"metadata": {"total_size": sum(sum(file.values()) for file in self._layout)}, "weight_map": places}
             yield "model.safetensors.index.json", json.dumps(index, indent=1).encode()
             found = (path for pattern in ASSETS for path in Path(self._assets).glob(pattern)) if self._assets else ()
-            yield from ((path.name, path.read_bytes()) for path in found if path.is_file())
+            files = {path.name: path.read_bytes() for path in found if path.is_file()}
+            if not describes(files.get("config.json", b"{}"), self._model):  # It came with a borrowed tokenizer.
+                files.pop("config.json", None)
+            yield from files.items()
+
+
+def describes(config: bytes, model: Any) -> bool:
+    with contextlib.suppress(ValueError, AttributeError):
+        text = (whole := json.loads(config)).get("text_config", whole)
+        sizes = [text.get(key) for key in ("hidden_size", "num_hidden_layers", "vocab_size")]
+        return sizes == [model.dim, len(model.layers), model.vocab_size]
+    return False
 
 
 @torch.no_grad()

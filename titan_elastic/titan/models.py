@@ -44,7 +44,8 @@ def build_model(settings: Settings, parallelism: Any) -> Any:
     more = {"attn_backend": backend} if backend else {}
     model = family.build_model_config(flavor, parallelism=parallelism, seq_len=settings.training.seq_len, **more)
     if size := settings.model.vocab_size:
-        model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = size
+        embedding = getattr(model.tok_embeddings, "embedding", model.tok_embeddings)  # Some come with a norm.
+        model.vocab_size = embedding.num_embeddings = model.lm_head.out_features = size
     wanted = settings.compile.components if settings.compile.enable is not False else []
     model.local_compile_regions = [r for r in model.local_compile_regions if (r if r == "loss" else "model") in wanted]
     if settings.debug.moe_force_load_balance:

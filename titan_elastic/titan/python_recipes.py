@@ -75,9 +75,7 @@ def find_recipe(module: str, function: str) -> Any:
 
 def settings_of(config: Any, argv: Sequence[str]) -> Settings:
     _check_kind(config)
-    # Later entries beat earlier ones.
-    entries = {entry.name: entry for entry in _entries_of(config)}.values()
-    settings = load_settings(argv, _implied(config), entries)
+    settings = load_settings(argv, _implied(config), _entries_of(config))
     if fixed := [name for name in settings.sources.given if name.startswith(_IN_PYTHON)]:
         raise BadInput(f"{fixed[0]} cannot change a Python recipe's model, optimizer or layout. Change the recipe")
     size = f"{config.model.dim}x{len(config.model.layers)}"
@@ -93,6 +91,10 @@ def _check_kind(config: Any) -> None:
         raise BadInput(f"This recipe is for {kind.__qualname__.removesuffix('.Config')}. Only Trainer's can be elastic")
     if config.create_seed_checkpoint or config.comm.backend != "default":
         raise BadInput("This recipe makes a seed checkpoint, or has a fake backend. Run it without titan-elastic")
+    if getattr(config.checkpointer, "purge_exempt", None):
+        raise BadInput(
+            "The checkpointer's purge_exempt is not supported. Drop it, and set checkpoint.keep_latest_k = 0"
+        )
 
 
 def _entries_of(config: Any) -> list[Entry]:

@@ -134,11 +134,21 @@ def _is_set(settings: Settings, *prefixes: str) -> bool:
     return not settings.sources.recipe or any(name.startswith(prefixes) for name in settings.sources.given)
 
 
+def _names_data(settings: Settings, section: str, *details: str) -> bool:
+    """Whether the settings say where it comes from, and not a recipe."""
+    given = set(settings.sources.given)
+    if not settings.sources.recipe or given & {f"{section}.dataset", f"{section}.dataset_path"}:
+        return True
+    if idle := given & {f"{section}.dataset_subset", f"{section}.dataset_split", *details}:
+        raise BadInput(f"{min(idle)} cannot change a recipe's data. Also set {section}.dataset, or change the recipe")
+    return False
+
+
 def _validator(own: Any, settings: Settings) -> Any:
     validation = settings.validation
     if not validation.enable:
         return None
-    if own and not _is_set(settings, "validation.dataset"):
+    if own and not _names_data(settings, "validation"):
         loader = own.dataloader
     else:
         data = validation.model_dump(include={"dataset", "dataset_subset", "dataset_split", "dataset_path"})
@@ -156,7 +166,7 @@ def _validator(own: Any, settings: Settings) -> Any:
 
 
 def _dataloader(own: Any, settings: Settings) -> Any:
-    if _is_set(settings, "training.dataset"):
+    if _names_data(settings, "training", "dataloader.streaming"):
         source = find_source(settings)
         loader = GrainDataLoader.Config(
             dataset=source.dataset, read_options=_READ_OPTIONS, num_mtp_layers=own.num_mtp_layers

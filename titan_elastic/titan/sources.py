@@ -1,8 +1,10 @@
 """Where the text comes from."""
 
 import bisect
+import codecs
 import contextlib
 import functools
+import glob
 import itertools
 import os
 import zlib
@@ -23,6 +25,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
 
 _CHECKED_AT_START_BYTES = 64 << 20
+_LOADERS_CHUNK_BYTES = 11 << 20
 
 
 class LineFile:
@@ -175,12 +178,19 @@ def _mark(files: list[Path]) -> str:
 
 
 def _streamed(kind: str, files: str | list[str], where: str) -> Any:
-    source = HuggingFaceStreamingSource.Config(path=kind, split="train", load_dataset_kwargs={"data_files": files})
+    options: dict[str, Any] = {"data_files": files if isinstance(files, str) else [glob.escape(f) for f in files]}
+    options |= {} if kind == "parquet" else {"encoding": "utf-8-sig"}
+    if kind == "json" and not isinstance(files, str):
+        with open(files[0], "rb") as first:
+            # The loader looks through its first chunk for fields of mixed types, and fails at a blank line.
+            if not all(line.removeprefix(codecs.BOM_UTF8).strip() for line in first.readlines(_LOADERS_CHUNK_BYTES)):
+                options["on_mixed_types"] = None
+    source = HuggingFaceStreamingSource.Config(path=kind, split="train", load_dataset_kwargs=options)
     return _without_blanks(source, where)
 
 
 def _without_blanks(source: Any, where: str) -> Any:
-    return _packed(source, where, pre_filters=(lambda sample: sample.get("text") != "",))
+    return _packed(source, where, pre_filters=(lambda sample: str(sample.get("text")).strip() != "",))
 
 
 def _packed(source: Any, where: str, **more: Any) -> Any:

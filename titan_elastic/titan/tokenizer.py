@@ -12,6 +12,7 @@ from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.job.background import brief
+from titan_elastic.policy.exits import Exit, Stop
 
 ASSETS = [
     "config.json",
@@ -74,8 +75,14 @@ def find_assets(given: str, *, with_weights: bool) -> str:
         if (folder / "tokenizer.json").exists() and not with_weights:
             return str(folder)
     try:
+        # tokenizer.json comes last, so that a folder which has it is whole.
+        huggingface_hub.snapshot_download(given, allow_patterns=patterns, ignore_patterns="tokenizer.json")
         return str(huggingface_hub.snapshot_download(given, allow_patterns=patterns))
     except Exception as error:
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        if not any(getattr(response, "status_code", 0) in (400, 401, 403, 404) for response in responses):
+            message = f"model.hf_assets_path = {given!r} is no folder, and Hugging Face does not answer: {brief(error)}"
+            raise Stop(Exit(outcome="failed", reason="data_unavailable", message=message)) from None
         raise BadInput(
             f"model.hf_assets_path = {given!r} is no folder, and not on Hugging Face ({brief(error)})"
         ) from None

@@ -45,6 +45,7 @@ spec:
           env:
             - {name: TORCHFT_LIGHTHOUSE, value: "http://titan-elastic-lighthouse:29510"}
             - {name: TITAN_ELASTIC_GROUP_SIZE, value: "2"}
+            - {name: HF_HOME, value: /mnt/runs/huggingface}  # So that a new pod needs no download.
             - name: TITAN_ELASTIC_SECRET
               valueFrom:
                 secretKeyRef: {name: titan-elastic, key: secret}
