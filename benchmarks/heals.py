@@ -15,7 +15,7 @@ DEMO_BYTES, TENSOR_BYTES = 74_000_000, 740_000
 
 
 class BareSocket:
-    """The same bytes, into new memory, with no outline, checksum or greeting."""
+    """The same bytes, into new memory of the same kind as ours, with no outline, checksum or greeting."""
 
     def __init__(self, size):
         self._size, self._listener = size, socket.create_server(("127.0.0.1", 0))
@@ -31,7 +31,9 @@ class BareSocket:
     def recv_checkpoint(self, rank, metadata, step, timeout):
         import torch
 
-        view = (whole := torch.empty(self._size, dtype=torch.uint8)).numpy().data
+        from titan_elastic.replication.transport import new_tensors
+
+        view = (whole := new_tensors([(torch.uint8, [self._size])])[0]).numpy().data
         with socket.create_connection(metadata) as connection:
             while view.nbytes:
                 view = view[connection.recv_into(view) :]

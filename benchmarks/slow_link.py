@@ -43,9 +43,9 @@ class SlowLink(Network):
         hosts, ends = [self.add("near"), self.add("far")], []
         self.lighthouse_host = hosts[0].address
         for host in hosts:
-            # Stock torchft advertises its hostname.
+            # Stock torchft advertises its hostname, and looks for itself under the one that it had at its import.
             (host.folder / "hosts").write_text(
-                "127.0.0.1 localhost\n" + "".join(f"{h.address} {h.name}\n" for h in hosts)
+                f"127.0.0.1 localhost {socket.gethostname()}\n" + "".join(f"{h.address} {h.name}\n" for h in hosts)
             )
             with _inside(host):
                 ends.append(os.open("/dev/net/tun", os.O_RDWR))

@@ -100,6 +100,10 @@ def fail_reduction(step, rank, after):
             buffer.fill_(float("nan"))
         raise PeerFailure("a test cut the reduction")
 
+    @_around(Peers, "add_up")  # With keep_gradients off.
+    def _(original, self, tensor):
+        return fail(tensor) if due() else original(self, tensor)
+
     @_around(GradientMean, "send")
     def _(original, self, weight):
         return fail(self._buffer) if due() and not after else original(self, weight)

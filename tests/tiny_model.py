@@ -47,8 +47,9 @@ def recipe():
 
     if "tiny" not in FLAVORS["llama3"]:
         register()
-    flags = ["--model.flavor=tiny", "--optimizer.lr=0.01", "--fault_tolerance.replica_id=0"]
+    flags = ["--model.flavor=tiny", "--optimizer.lr=0.01", "--training.seq_len=64"]
     ours = assemble(resolve(load_settings(flags, recipe={}), 1, print))
     from torchtitan.trainer import Trainer
 
+    ours.training.num_tokens_per_train_step = -1
     return Trainer.Config(model=ours.model, optim=ours.optim, loss=ours.loss, training=ours.training)

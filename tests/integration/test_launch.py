@@ -13,6 +13,7 @@ from titan_elastic.history.verify import examine
 SMALL = {"training.seq_len": 64, "training.local_batch_size": 1, "training.steps": FOREVER}
 
 
+@pytest.mark.system
 def test_the_demo_kills_heals_and_verifies(tmp_path):
     done = subprocess.run([BIN / "titan-elastic", "demo"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -35,6 +36,7 @@ def test_torchrun_alone_embeds_a_lighthouse(tmp_path):
     assert subprocess.run([BIN / "titan-elastic", "verify", tmp_path / "outputs" / "train"]).returncode == 0
 
 
+@pytest.mark.system
 def test_the_launcher_restarts_replicas_and_the_lighthouse_and_ctrl_c_saves_and_leaves_nothing(tmp_path):
     faults = ["--fault", "raise:1@3", "--fault", "lighthouse@2"]
     with Launch(

@@ -23,6 +23,7 @@ def plan_chaos(seed: int, settings: Settings, every: int) -> list[Fault]:
         if settings.fault_tolerance.enable and rng.random() < _LIGHTHOUSE_SHARE:
             faults.append(Fault(LIGHTHOUSE, None, step))
         else:
-            faults.append(Fault(kind, rng.randrange(replicas), step, rng.choice([*moments, "warm"])))
+            replica, moment = rng.randrange(replicas), rng.choice([*moments, "warm"])
+            faults.append(Fault(kind, 0 if moment == "save" else replica, step, moment))  # The first member writes.
         step += 0 if rng.random() < _OVERLAP_SHARE else rng.randint(1, round(2 * every / (1 - _OVERLAP_SHARE)) - 1)
     return list(dict.fromkeys(faults))

@@ -49,6 +49,8 @@ class SynchronousReplica(Replica):
             if reduced and reduced.verdict.action == "apply" and any(each.stale for each in reduced.contributions):
                 mean.send(weight)
                 mean.finish()
+            if not self._peers.intact:  # A replica that wakes late may find all that it needs waiting in its sockets.
+                raise PeerFailure("a member died, or gave the step up")
         except PeerFailure:
             mean.abandon()
             raise

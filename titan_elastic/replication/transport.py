@@ -1,6 +1,9 @@
 """Streams a state dict from a donor: a JSON outline, each tensor's raw bytes, and a checksum. Nothing is unpickled."""
 
+import contextlib
+import itertools
 import math
+import mmap
 import socket
 import threading
 import time
@@ -17,6 +20,7 @@ from titan_elastic.replication.state import as_bytes
 
 _TENSOR = "__tensor__"
 _CHUNK = 1 << 20
+_ALIGNMENT = 64
 _POLL_SECONDS = 0.2
 
 
@@ -40,6 +44,18 @@ def _dtype(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"the donor named an unknown type {name!r}")
     return dtype
+
+
+def new_tensors(layout: list[tuple[torch.dtype, list[int]]]) -> list[torch.Tensor]:
+    """In one mapping, of huge pages where the kernel has them. Page faults would take longer than the transfer."""
+    sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in layout]
+    starts = list(itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+    memory = mmap.mmap(-1, starts[-1] + 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(memory, dtype=torch.uint8)
+    places = zip(starts, sizes, layout, strict=False)
+    return [whole[start : start + size].view(dtype).view(shape) for start, size, (dtype, shape) in places]
 
 
 class StreamTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
@@ -85,7 +101,7 @@ class StreamTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
             layout = [(_dtype(dtype), shape) for dtype, shape in header["layout"]]
             if (size := sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout)) > self.largest_bytes:
                 raise ValueError(f"the donor offers {size} bytes, which is more than this rank's state")
-            tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in layout]
+            tensors = new_tensors(layout)
             hasher = xxhash.xxh3_128()
             connection.settimeout(_POLL_SECONDS)
             for tensor in tensors:
