@@ -11,6 +11,7 @@ BENCHMARKS = {
     "heals": "heals.against_peers",
     "link": "steps.over_a_slow_link",
     "watching": "steps.cost_of_watching",
+    "collectors": "collectors.that_fail",
     "scale": "scale.with_size",
     "device": "scale.on_a_device",
     "methods": "methods.loss_against_bytes",

@@ -5,6 +5,7 @@ import socket
 import time
 from datetime import timedelta
 
+import numpy
 import psutil
 
 from benchmarks.figures import REPEATS, paired, spread
@@ -74,6 +75,8 @@ def once(kind, size):
     [process.start() for process in processes]
     there.close(), here.close()  # So that a crash shows as an error, and not as a hang.
     address, _ = donor.recv(), receiver.recv()
+    # A virtual machine may have to fetch its free memory from the host first, which would be all that is measured.
+    numpy.ones(size * 3 // 2, numpy.uint8)
     donor.send(None), receiver.send(address)
     seconds, copies = receiver.recv()
     donor.send(None)

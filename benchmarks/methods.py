@@ -13,14 +13,15 @@ from benchmarks.figures import new_figure, save_figure
 from tests.harness import NO_CHECKPOINTS, Job, semi_sync
 
 STEPS = 1920
+STREAMING = {"should_quantize": True, "num_fragments": 2, "fragment_sync_delay": 1, "fragment_update_alpha": 0.5}
+GENTLE = {"outer_lr": 1.0, "outer_momentum": 0.5}
 METHODS = {
     "synchronous": {},
     "LocalSGD, 120 steps": semi_sync("local_sgd", sync_steps=120),
     "DiLoCo, 120 steps": semi_sync(sync_steps=120),
-    "DiLoCo, 30 steps, 8 bits": semi_sync(sync_steps=30, should_quantize=True),
-    "Streaming DiLoCo, 40 steps, 8 bits": semi_sync(
-        sync_steps=40, should_quantize=True, num_fragments=2, fragment_sync_delay=1, fragment_update_alpha=0.5
-    ),
+    "DiLoCo, 30 steps, 8 bits, momentum 0.5": semi_sync(sync_steps=30, should_quantize=True, **GENTLE),
+    "Streaming DiLoCo, 30 steps, 8 bits": semi_sync(sync_steps=30, **STREAMING),
+    "Streaming DiLoCo, 30 steps, 8 bits, momentum 0.5": semi_sync(sync_steps=30, **STREAMING, **GENTLE),
 }
 
 

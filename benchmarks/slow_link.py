@@ -37,15 +37,23 @@ def _inside(host):
             assert ctypes.CDLL(None).setns(home.fileno(), 0) == 0
 
 
+def _tell_torchft(former):
+    """It took the hostname at its import, before this process was forked and moved."""
+    from torchft import Manager
+
+    defaults = Manager.__init__.__defaults__
+    Manager.__init__.__defaults__ = tuple(socket.gethostname() if each == former else each for each in defaults)
+
+
 class SlowLink(Network):
     def __init__(self, folder, delay):
         super().__init__(folder)
         hosts, ends = [self.add("near"), self.add("far")], []
         self.lighthouse_host = hosts[0].address
         for host in hosts:
-            # Stock torchft advertises its hostname, and looks for itself under the one that it had at its import.
+            # Stock torchft advertises its hostname.
             (host.folder / "hosts").write_text(
-                f"127.0.0.1 localhost {socket.gethostname()}\n" + "".join(f"{h.address} {h.name}\n" for h in hosts)
+                "127.0.0.1 localhost\n" + "".join(f"{h.address} {h.name}\n" for h in hosts)
             )
             with _inside(host):
                 ends.append(os.open("/dev/net/tun", os.O_RDWR))
@@ -61,7 +69,7 @@ class SlowLink(Network):
         self.callback(relay.kill)
 
     def hooks(self, replica):
-        return [self.hosts[replica].hook]
+        return [self.hosts[replica].hook, (_tell_torchft, socket.gethostname())]
 
     def environ(self, replica):
         return {"GLOO_SOCKET_IFNAME": "slow"}
