@@ -42,9 +42,11 @@ def trainer_config(kind, folder, replica):
         optimizer=optimizer.TorchFTOptimizersContainer.Config(optimizers=ours.optim.optimizer.optimizers),
         lr_scheduler=ours.optim.lr_scheduler,
     )
-    # Tuned, it does not write the loader's state at every step.
+    # Tuned, it does not write the loader's state at every step. It must then not load replica 0's either.
     values["checkpointer"] = checkpoint.TorchFTCheckpointManager.Config(
-        **saves, enable_ft_dataloader_checkpoints=kind != "tuned"
+        **saves,
+        enable_ft_dataloader_checkpoints=kind != "tuned",
+        exclude_from_loading=["dataloader"] * (kind == "tuned"),
     )
     settings = FaultTolerance(enable=True, replica_id=replica, group_size=2, use_async_quorum=kind != "tuned")
     return trainer.FaultTolerantTrainer.Config(**values, fault_tolerance=settings)

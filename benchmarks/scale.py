@@ -1,13 +1,13 @@
 """Many replicas of `replication/` alone, many clients of a lighthouse, and a model of goodput at sizes beyond reach."""
 
+import asyncio
 import contextlib
 import itertools
 import math
 import statistics
-import threading
 import time
-from datetime import timedelta
 
+import grpc
 import numpy
 
 from benchmarks.figures import REPEATS, new_figure, save_figure, spread
@@ -17,11 +17,10 @@ from tests.harness import FOREVER, NO_CHECKPOINTS, Job
 from titan_elastic.launch.lighthouse import LocalLighthouse
 from titan_elastic.policy.cards import Card
 from titan_elastic.policy.saves import optimal_period
-from titan_elastic.replication.extension import torchft_extension
 
 HEARTBEAT_MS, LIGHT_HEARTBEAT_MS = 1000, 3000
 SETTINGS = NO_CHECKPOINTS | {"training.steps": FOREVER, "fault_tolerance.digest_interval": 1000}
-PATIENCE = timedelta(seconds=300)
+PATIENCE = 60
 
 
 def real_replicas(folder, size, environ=None):
@@ -42,44 +41,48 @@ def real_replicas(folder, size, environ=None):
     return [event["phases"]["wait"] for event in commits], steps, recoveries
 
 
-def light_clients(folder, size):
-    """Threads that swap a card each. One fewer comes to each later round."""
-    lighthouse, began, ended = LocalLighthouse(LIGHT_HEARTBEAT_MS, folder / "lighthouse.log"), [], []
+def _field(number, data):
+    """Protobuf, for text or a message. torchft ships no Python stubs."""
+    return bytes([number << 3 | 2, len(data) & 127 | 128, len(data) >> 7]) + data
+
+
+async def light_clients(folder, size):
+    """A connection and a card each. They leave the answers undecoded: on a real cluster each has a host for that."""
     marks = {"job": "0" * 16, "secret": "0" * 8, "settings": "0" * 16, "lineage": "0" * 16, "group": "0" * 32}
     card = Card(replica=0, incarnation="0" * 12, door="10.0.0.1:40000", store="10.0.0.1:40001", **marks)
-    data, alive = {"card": card.model_dump_json(exclude_defaults=True)}, list(range(size))
-    clients = [torchft_extension().LighthouseClient(f"http://{lighthouse.address}", PATIENCE) for _ in range(size)]
-    beating = [torchft_extension().LighthouseClient(f"http://{lighthouse.address}", PATIENCE) for _ in range(4)]
+    text, alive = card.model_dump_json(exclude_defaults=True).encode(), list(range(size))
 
-    def beat(part):
-        while alive:
-            for number in alive[part::4]:
-                beating[part].heartbeat(str(number), PATIENCE)
-            time.sleep(0.5)
+    def call(number, method, request):
+        return channels[number].unary_unary(f"/torchft.LighthouseService/{method}")(
+            request, timeout=PATIENCE, wait_for_ready=True
+        )
 
-    def one_round():
-        threads = [threading.Thread(target=ask, args=(number,)) for number in alive]
-        began.append(time.monotonic())
-        [thread.start() for thread in threads]
-        [thread.join() for thread in threads]
-        assert set(ended) == {len(alive)}, set(ended)
-        ended.clear()
-        return time.monotonic() - began[-1]
+    async def beat():
+        await asyncio.gather(*(call(number, "Heartbeat", _field(1, b"%d" % number)) for number in alive))
 
-    def ask(number):
-        ended.append(len(clients[number].quorum(str(number), PATIENCE, data=data).participants))
+    async def keep_beating():
+        while True:
+            await asyncio.gather(beat(), asyncio.sleep(LIGHT_HEARTBEAT_MS / 3000))
 
-    with contextlib.closing(lighthouse):
-        for number in alive:
-            beating[0].heartbeat(str(number), PATIENCE)
-        beaters = [threading.Thread(target=beat, args=(part,)) for part in range(4)]
-        [thread.start() for thread in beaters]
-        try:
-            quorums = [one_round() for _ in range(REPEATS + 1)][1:]
-            return quorums, [one_round() for _ in range(REPEATS) if alive.pop()]
-        finally:
-            alive.clear()
-            [thread.join() for thread in beaters]
+    async def ask(number):
+        return (await call(number, "Quorum", _field(1, _field(1, b"%d" % number) + _field(2, text)))).count(text)
+
+    async def one_round():
+        began = time.monotonic()
+        assert set(await asyncio.gather(*map(ask, alive))) == {len(alive)}
+        return time.monotonic() - began
+
+    with contextlib.closing(LocalLighthouse(LIGHT_HEARTBEAT_MS, folder / "lighthouse.log")) as lighthouse:
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        channels = [grpc.aio.insecure_channel(lighthouse.address, options) for _ in alive]
+        await beat()
+        await beat()
+        beating = asyncio.create_task(keep_beating())
+        quorums = [await one_round() for _ in range(REPEATS + 1)][1:]
+        recoveries = [await one_round() for _ in range(REPEATS) if alive.pop()]
+        beating.cancel()
+        await asyncio.gather(*(channel.close() for channel in channels))
+    return quorums, recoveries
 
 
 def modelled(gpus, quorum, recovery):
@@ -102,7 +105,7 @@ def with_size(scratch):
             if name == "real replicas":
                 quorum, step, recovery = real_replicas(scratch / str(size), size)
             else:
-                (quorum, recovery), step = light_clients(scratch, size), None
+                (quorum, recovery), step = asyncio.run(light_clients(scratch, size)), None
             print(
                 f"{size} {name}: quorum {spread(quorum)}; recovery {spread(recovery)}; step {step and spread(step)}",
                 flush=True,

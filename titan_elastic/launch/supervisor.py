@@ -22,7 +22,6 @@ from titan_elastic.policy.deadlines import Stall
 from titan_elastic.policy.exits import Exit
 from titan_elastic.policy.restarts import Restarts
 
-_POLL_SECONDS = 0.05
 _LATE_IMPORT = "_TITAN_ELASTIC_LATE_IMPORT"
 _WORTH_A_RESTART = ("error", "killed", "crashed", "hung", "diverged")
 
@@ -34,6 +33,8 @@ class Supervisor:
         self._history = history
         self._signals = signals
         self._rank = int(os.environ["RANK"])
+        # The trainer's own end wakes it at once. A sibling's has to be polled for.
+        self._poll_seconds = 0.2 if os.environ["WORLD_SIZE"] == "1" else 0.05
         self._restarts = Restarts(settings.resilience.max_restarts, settings.resilience.max_identical_failures)
 
     def run(self, preload: Callable[[], object], trainer: Trainer) -> Report:
@@ -80,7 +81,7 @@ class Supervisor:
     def _watch(self, life: Life) -> Exit | None:
         """Until the trainer ends, a sibling fails, or the trainer is overdue."""
         stall, excuses, forwarded = Stall(time.monotonic()), 0, False
-        while not life.over(_POLL_SECONDS) and not self._siblings.count("failed"):
+        while not life.over(self._poll_seconds) and not self._siblings.count("failed"):
             pulse = life.pulse
             if self._signals.number and pulse.beats and not forwarded:  # It has its handlers once it has a pulse.
                 forwarded = True
