@@ -63,3 +63,14 @@ def network(tmp_path):
 
     with Network(tmp_path) as made:
         yield made
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """Makes mounts that fail at will, each of the folder `behind`, or else of a new one."""
+    from tests.mounts import Mount
+
+    with contextlib.ExitStack() as stack:
+        yield lambda name="mount", behind=None: stack.enter_context(
+            contextlib.closing(Mount(tmp_path / name, behind or tmp_path / f"{name}-behind"))
+        )

@@ -100,8 +100,8 @@ class Checkpointer:
         def emit(event, step=step, **fields):
             process.emit(event, step=step, path=directory.url(step), **fields)
 
-        def tell(target, reason):
-            emit(events.CHECKPOINT_SET_ASIDE, to=target, reason=reason)
+        def tell(moved, target, reason):
+            emit(events.CHECKPOINT_SET_ASIDE, moved, to=target, reason=reason)
 
         try:
             yield from self._reach(0.01)

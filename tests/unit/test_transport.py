@@ -9,8 +9,7 @@ import torch
 
 from titan_elastic.config.environment import split_address
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.schema import Settings
-from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.identity import job_secret
 from titan_elastic.job.peer_server import PeerServer, dial, receive, receive_json
 from titan_elastic.runtime.transport import StreamTransport
 
@@ -76,11 +75,10 @@ def test_nothing_is_served_without_the_secret_and_strangers_keep_no_peer_out(tra
 
 
 def test_the_secret_comes_from_the_environment_or_else_from_a_private_file(tmp_path, monkeypatch):
-    folder = RunFolder(Settings().replace("job", dump_folder=str(tmp_path)))
-    assert folder.secret() == folder.secret()
+    assert job_secret(tmp_path) == job_secret(tmp_path)
     assert stat.S_IMODE(os.stat(tmp_path / "job" / "secret").st_mode) == 0o600
     os.chmod(tmp_path / "job" / "secret", 0o644)
     with pytest.raises(BadInput, match="open to every user"):
-        folder.secret()
+        job_secret(tmp_path)
     monkeypatch.setenv("TITAN_ELASTIC_SECRET", SECRET.decode())
-    assert folder.secret() == SECRET
+    assert job_secret(tmp_path) == SECRET

@@ -3,36 +3,25 @@
 import contextlib
 import json
 import os
-import secrets
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from titan_elastic.config import environment
-from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import shared_settings
 from titan_elastic.config.schema import Settings
 
-_SHORTEST_SECRET = 16
 
-
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
     """Replaces a file atomically: a reader sees the old content or the new, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(text)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "w") as file:
+            file.write(text)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def secret_from_environment() -> bytes | None:
-    secret = os.environb.get(environment.SECRET.encode())
-    if secret and len(secret) < _SHORTEST_SECRET:
-        raise BadInput(f"{environment.SECRET} must have at least {_SHORTEST_SECRET} characters")
-    return secret or None
 
 
 class RunFolder:
@@ -52,21 +41,6 @@ class RunFolder:
     def has_run(self) -> bool:
         """Says whether a replica has ever been a member of this run."""
         return os.path.isdir(self._member.parent)
-
-    def job_id(self) -> str:
-        return self._first_written("id", lambda: uuid.uuid4().hex[:16], 0o644)
-
-    def secret(self) -> bytes:
-        if secret := secret_from_environment():
-            return secret
-        secret = self._first_written("secret", lambda: secrets.token_hex(32), 0o600).encode()
-        path = self.path / "job" / "secret"
-        if path.stat().st_mode & 0o007 or len(secret) < _SHORTEST_SECRET:
-            raise BadInput(
-                f"{path} is too short, or open to every user. Delete it while no replica runs, "
-                f"or set {environment.SECRET}"
-            )
-        return secret
 
     def last_member(self) -> str:
         """Gives the incarnation in which this replica last joined the job."""
@@ -115,23 +89,3 @@ class RunFolder:
         load_step = self._settings.checkpoint.load_step
         settings = shared_settings(self._settings) | {"training.dataset_path": self._settings.training.dataset_path}
         return {"settings": settings, "load_step": -1 if load_step is None else load_step}
-
-    def _first_written(self, name: str, make: Callable[[], str], mode: int) -> str:
-        """Gives a value that is stored once for the whole job.
-
-        Of several processes that start at once, one writes the value and all read it.
-        """
-        path = self.path / "job" / name
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{name}.{uuid.uuid4().hex}")
-            try:
-                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
-                    file.write(make())
-                    file.flush()
-                    os.fsync(file.fileno())
-                with contextlib.suppress(FileExistsError):
-                    os.link(draft, path)
-            finally:
-                draft.unlink(missing_ok=True)
-        return path.read_text().strip()

@@ -12,6 +12,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job import stacks
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.identity import job_id, job_secret
 from titan_elastic.job.injector import Injector
 from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.network import advertised_host
@@ -39,7 +40,7 @@ class Process:
         self.incarnation = uuid.uuid4().hex[:12]
         self.lighthouse = environment.lighthouse_address() if ft.enable else None
         self.folder = RunFolder(settings)
-        self.job = self.folder.job_id()
+        self.job = job_id(self.folder.path)
         self.injector = Injector(self.replica, history)
         self.shared_settings = shared_settings(settings) | shared_shape(settings) | shared
         self.shared_settings["the version of titan-elastic's protocol"] = VERSION
@@ -47,7 +48,7 @@ class Process:
         """A hash of the layout. Digests of the same state are equal only under the same layout."""
         with monitor.waiting(ft.quorum_timeout_seconds):
             host = advertised_host(ft, self.lighthouse)
-        secret = self.folder.secret()
+        secret = job_secret(self.folder.path)
         self.server = PeerServer(host, secret, ft.port and ft.port + 1 + int(os.environ["LOCAL_RANK"]))
         self.server.handlers["stacks"] = lambda connection, _: send_json(connection, stacks.of_this_process())
         if settings.resilience.run_workload_inspector_server:

@@ -11,7 +11,8 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.config.versions import check_versions
 from titan_elastic.job import pretrained
 from titan_elastic.job.autoresume import find_autoresume
-from titan_elastic.job.folder import RunFolder, secret_from_environment
+from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.identity import secret_from_environment
 from titan_elastic.launch.data_checks import check_data
 from titan_elastic.protocol.exits import Stop
 from titan_elastic.protocol.restoring import refusal_to_continue

@@ -21,6 +21,7 @@ from titan_elastic.history.events import Event
 from titan_elastic.job import stacks
 from titan_elastic.job.background import in_background
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.identity import job_secret
 from titan_elastic.job.peer_server import dial, hang_up, receive_json
 from titan_elastic.job.watchdog_state import WatchdogState
 from titan_elastic.observe.status import Status, is_running
@@ -91,7 +92,7 @@ class Inspector:
     ) -> None:
         self._status, self._watchdog_state = status, watchdog_state
         self._folder, self._replica = RunFolder(settings), settings.fault_tolerance.replica_id
-        self._secret = self._folder.secret()
+        self._secret = job_secret(self._folder.path)
         self._stall, self._silent = Stall(time.monotonic()), 0.0
         self._dumping = threading.Lock()
         self._routes: dict[str, Callable[[], Answer]] = {

@@ -13,7 +13,7 @@ from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Measure, Origin, Trip, Verdict
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.progress import Progress
-from titan_elastic.protocol.requests import Failure, Peer, Request, RosterEntry
+from titan_elastic.protocol.requests import Failure, Peer, Request, Rewind, RosterEntry
 from titan_elastic.protocol.saves import Saved
 
 T = TypeVar("T")
@@ -223,6 +223,9 @@ class Save(Effect, frozen=True):
     take_over: bool
     """What an unfinished save of this step has written is swept away."""
     step_seconds: float
+    job: str = ""
+    rewind: Rewind | None = None
+    """The job's last, if the directory may have missed it, and may hold checkpoints that the job did not follow."""
 
 
 class Drain(Effect, frozen=True):

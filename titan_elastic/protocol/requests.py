@@ -104,6 +104,8 @@ class Survey(NamedTuple):
     """By step."""
     rewind: Rewind
     generation: str
+    job: str = ""
+    """The job that claimed the directory last."""
 
 
 class Request:
@@ -162,6 +164,7 @@ class ClaimGeneration(Request):
     """Keeps older generations from publishing checkpoints."""
 
     generation: str
+    job: str = ""
 
 
 @dataclass(eq=False)

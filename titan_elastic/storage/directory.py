@@ -3,7 +3,8 @@
 A writer puts a marker in `step-N/`, then its data files, then the manifest and DCP's `.metadata`, and at last removes
 the marker. A checkpoint is whole when it has a manifest and that manifest's writer has no marker.
 
-An empty file in `.generation/` names the newest generation of the job. No older one may set aside, publish or delete.
+A file in `.generation/` is named after the newest generation, and holds the job's id. No older one may set aside,
+publish or delete.
 """
 
 import contextlib
@@ -31,6 +32,7 @@ _MARKER = ".writing-"
 _GENERATIONS = ".generation"
 _REWIND = "rewound.json"
 _FOLDER_NOTE = "job/checkpoint-folder"
+_NOT_FOLLOWED = "it is from a history that the job did not follow"
 
 
 class Checkpoint(NamedTuple):
@@ -76,7 +78,7 @@ def noted_folder(run_dir: Path) -> str | None:
 class CheckpointDirectory:
     def __init__(self, location: str | Store) -> None:
         self.store = Store(location) if isinstance(location, str) else location
-        self._generation = ""
+        self._generation = self._job = ""
         """Of the last claim or save."""
         self._resumable: dict[int, bool] = {}
         """By step, whether it is a milestone."""
@@ -119,7 +121,7 @@ class CheckpointDirectory:
         if isinstance(request, requests.SurveyCheckpoints):
             return self.look()
         if isinstance(request, requests.ClaimGeneration):
-            self._generation = request.generation
+            self._generation, self._job = request.generation, request.job
         try:
             if isinstance(request, requests.DeleteLeftover):  # With no write: it may be what fills the disk.
                 self._check_fence(self._generation)
@@ -144,23 +146,28 @@ class CheckpointDirectory:
             else Found(step, self.url(step), condition, problem=problem)
             for step, condition, manifest, problem in self.survey()
         ]
-        generation = max(self._claims(), default="")
-        return Survey(self.store.location, found, self.last_rewind(), generation)
+        claims, job = self._claims(), ""
+        for claim in reversed(claims):
+            with contextlib.suppress(FileNotFoundError, ValueError):  # A newer claim may just have replaced it.
+                job = job or self.store.read(f"{_GENERATIONS}/{claim}").decode()
+        return Survey(self.store.location, found, self.last_rewind(), max(claims, default=""), job)
 
     def claim(self, generation: str) -> None:
         """Makes sure that the directory is this generation's. Raises Fenced."""
         claims = self._check_fence(generation)
         if max(claims, default="") < generation:
-            self.store.write(f"{_GENERATIONS}/{generation}", b"")
+            self.store.write(f"{_GENERATIONS}/{generation}", self._job.encode())
             for older in claims:
                 self.store.remove(f"{_GENERATIONS}/{older}")
 
-    def open_save(self, manifest: Manifest, order: Save, tell: Callable[[str, str], None]) -> Manifest | None:
+    def open_save(self, manifest: Manifest, order: Save, tell: Callable[[int, str, str], None]) -> Manifest | None:
         """Makes room for a checkpoint, or gives the one that is there already and serves in its place. Raises Fenced.
 
-        `tell` gets the new path of a checkpoint that is set aside, and the reason.
+        `tell` gets the step and the new path of a checkpoint that is set aside, and the reason.
         """
-        self._generation = order.generation
+        self._generation, self._job = order.generation, order.job
+        if order.rewind is not None:
+            self._catch_up(manifest.step, order.rewind, tell)
         self.claim(order.generation)
         found = self.inspect(manifest.step)
         theirs = found.manifest
@@ -168,7 +175,7 @@ class CheckpointDirectory:
         if theirs and (order.alone or serves):
             return theirs
         if found.condition != "leftover":
-            tell(self.set_aside(manifest.step), found.problem or "it is from a history that the job did not follow")
+            tell(manifest.step, self.set_aside(manifest.step), found.problem or _NOT_FOLLOWED)
         self.begin(manifest.step, manifest.writer, take_over=order.take_over)
         return None
 
@@ -257,6 +264,15 @@ class CheckpointDirectory:
 
     def note_rewind(self, rewind: Rewind) -> None:
         self.store.replace(_REWIND, json.dumps(rewind._asdict()).encode())
+
+    def _catch_up(self, step: int, rewind: Rewind, tell: Callable[[int, str, str], None]) -> None:
+        """Brings the directory of a replica that was away into line with the job, which is at `step`."""
+        missed_a_founding = max(self._check_fence(self._generation), default="") < self._generation
+        if (own := self.last_rewind()) != rewind and own.era <= rewind.era:
+            self.note_rewind(rewind)
+        for found in self.survey() if missed_a_founding else ():
+            if found.condition != "leftover" and (found.step > step or found.is_undone_by(rewind)):
+                tell(found.step, self.set_aside(found.step), _NOT_FOLLOWED)
 
     def _claims(self) -> list[str]:
         """Leaves out what file servers and copying tools put into a folder."""

@@ -161,8 +161,8 @@ class Saver:
             self._succeeded(attempt, fields)
 
     def _open(self, attempt: _Attempt) -> Manifest | None:
-        def tell(target: str, reason: str) -> None:
-            self._emit(events.CHECKPOINT_SET_ASIDE, attempt.manifest.step, to=target, reason=reason)
+        def tell(step: int, target: str, reason: str) -> None:
+            self._emit(events.CHECKPOINT_SET_ASIDE, step, to=target, reason=reason)
 
         note_folder(self._process.settings)
         return self.directory.open_save(attempt.manifest, attempt.order, tell)
