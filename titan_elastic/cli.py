@@ -11,6 +11,8 @@ from titan_elastic.config.resolve import STOCK_HEARTBEAT_TIMEOUT_MS, resolve
 from titan_elastic.launch.settings import ARGUMENTS, read_settings
 from titan_elastic.protocol.faults import KINDS
 
+_CANNOT_TELL = 3
+
 
 def _at_least(least: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
@@ -125,13 +127,21 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         resolved = resolve(read_settings(settings), None, lambda text: print(f"warning: {text}", file=sys.stderr))
         print(json.dumps(resolved.as_written(), indent=2, default=str))
         return 0
-    if not options.run_dir.is_dir():
+    if _is_no_folder(options.run_dir):
         raise BadInput(f"{options.run_dir} is no folder. RUN_DIR is the run's job.dump_folder")
     if options.command == "export":
         from titan_elastic.launch.export import export
 
         return export(options.run_dir, options.out_dir, options.step, settings)
     return _read_run(options)
+
+
+def _is_no_folder(path: Path) -> bool:
+    """Says whether there is surely no folder at `path`. An error of storage is left for its reader to tell of."""
+    try:
+        return not path.is_dir()
+    except OSError:
+        return False
 
 
 def _read_run(options: argparse.Namespace) -> int:
@@ -141,18 +151,17 @@ def _read_run(options: argparse.Namespace) -> int:
         _, verdict = examine(options.run_dir)
         print("\n".join(verdict.lines()))
         return verdict.code
-    if not (options.run_dir / "history").is_dir() and not getattr(options, "watch", False):
+    if _is_no_folder(options.run_dir / "history") and not getattr(options, "watch", False):
         raise BadInput(f"{options.run_dir} has no history. RUN_DIR is the job.dump_folder of a run that has started")
     if options.command == "status":
         from titan_elastic.observe.status_screen import show_status
 
-        show_status(options.run_dir, watch=options.watch)
-        return 0
+        return 0 if show_status(options.run_dir, watch=options.watch) else _CANNOT_TELL
     from titan_elastic.observe.report import write_report
 
     path, figures = write_report(options.run_dir, must_write=not options.json)
     print(json.dumps(figures, indent=2) if options.json else path)
-    return 0
+    return _CANNOT_TELL if figures["unread"] else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,14 @@
+import errno
+import io
+import itertools
 import os
 
+import pytest
+
 from tests.harness import wait_until
+from tests.histories import write_history
+from titan_elastic.cli import main
+from titan_elastic.history import reader
 from titan_elastic.history.reader import UNREADABLE, HistoryTail, read_history
 from titan_elastic.history.writer import HistoryWriter
 
@@ -34,3 +42,61 @@ def test_a_history_that_cannot_be_written_raises_nothing_and_owns_up_later(tmp_p
     (tmp_path / "history").unlink()
     writer.emit("kept", loss=float("nan"))
     assert [(e["event"], e["lost_lines"], e["loss"]) for e in read_history(tmp_path)] == [("kept", 2, "nan")]
+
+
+def write_segments(folder, *counts):
+    """Writes one process's files, with so many lines in each. The lines are numbered by `step`."""
+    (folder / "history").mkdir(exist_ok=True)
+    steps = itertools.count()
+    paths = [folder / "history" / f"w.{number:04}.jsonl" for number in range(len(counts))]
+    for path, count in zip(paths, counts, strict=True):
+        path.write_text("".join(f'{{"time":1,"event":"tick","step":{next(steps)}}}\n' for _ in range(count)))
+    return paths
+
+
+@pytest.mark.parametrize("failing", range(1, 16))
+def test_a_tail_skips_and_repeats_no_line_whichever_call_fails(tmp_path, monkeypatch, failing):
+    write_segments(tmp_path, 3, 3, 3)
+    calls = itertools.count(1)
+
+    def flaky(call):
+        def attempt(*arguments):
+            if next(calls) == failing:
+                raise OSError(errno.EIO, "Input/output error")
+            return call(*arguments)
+
+        return attempt
+
+    class File(io.FileIO):
+        readlines, seek = flaky(io.FileIO.readlines), flaky(io.FileIO.seek)
+
+    monkeypatch.setattr(reader, "_CHUNK", 40)
+    monkeypatch.setattr(reader, "_open", flaky(File))
+    monkeypatch.setattr(os, "listdir", flaky(os.listdir))
+    tail = HistoryTail(tmp_path)
+    seen = tail.poll()
+    assert "Input/output error" in tail.problems[0]
+    assert [event["step"] for event in seen + tail.poll()] == list(range(9)) and not tail.problems
+
+
+def test_a_tail_goes_on_behind_a_damaged_file_and_says_so(tmp_path):
+    first, _ = write_segments(tmp_path, 2, 2)
+    first.rename(f"{first}.gz")
+    tail = HistoryTail(tmp_path)
+    assert [event["step"] for _ in range(3) for event in tail.poll()] == [2, 3]
+    assert first.name in tail.problems[0]
+
+
+@pytest.mark.system
+def test_on_a_mount_that_gives_errors_no_reader_takes_the_history_for_empty(mount, capsys):
+    disk = mount()
+    write_history(disk.behind, 100)
+    tail = HistoryTail(disk.path)
+    for trouble in ("EIO", "ESTALE"):
+        with disk.failing(trouble):
+            assert tail.poll() == [] and tail.problems
+            for command in (["verify"], ["status"], ["report", "--json"]):
+                assert main([*command, str(disk.path)]) == 3
+                said = "".join(capsys.readouterr()).lower()
+                assert f"cannot read {disk.path}".lower() in said and "no step" not in said
+    assert len(tail.poll()) == len(read_history(disk.behind))

@@ -71,6 +71,10 @@ class Follower:
 
     def _other(self, event: Event) -> None:
         name = event["event"]
+        if name == UNREADABLE and event.get("storage"):
+            self._verdict.could_not_read(event["where"])
+            self._state = None
+            return
         if name == UNREADABLE:
             self._gap(f"{event['where']}: history is missing")
             return

@@ -5,6 +5,7 @@ import gzip
 import itertools
 import json
 import math
+import os
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -20,16 +21,29 @@ _decode_commit = msgspec.json.Decoder(CommitLine).decode
 _CHUNK = 8 << 20
 _SWEEP_SECONDS = 2.0
 _QUIET_SECONDS = 600.0
+_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
 UNREADABLE = "history.unreadable"
 """Stands in for a line that is damaged. A torn last line is what a kill leaves, and is passed over."""
 
 
 def segments(run_dir: Path, prefix: str = "") -> dict[str, list[Path]]:
-    """Gives each process's history files in order, by their names before compression."""
+    """Gives each process's history files in order, by their names before compression.
+
+    Raises OSError where the folder cannot be listed. One that is not there has no files.
+    """
+    names: list[str] = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        names = os.listdir(run_dir / "history")
     found: dict[str, list[Path]] = {}
-    for name in sorted({path.name.removesuffix(".gz") for path in (run_dir / "history").glob(f"{prefix}*.jsonl*")}):
+    for name in sorted({name.removesuffix(".gz") for name in names if name.startswith(prefix) and ".jsonl" in name}):
         found.setdefault(name.split(".")[0], []).append(run_dir / "history" / name)
     return found
+
+
+def unreadable(path: Path, error: Exception) -> Event:
+    """Gives the event that stands in for a file or folder. `storage` tells an error, which may pass, from damage."""
+    where = f"{path} ({getattr(error, 'strerror', None) or error})"
+    return {"event": UNREADABLE, "time": 0, "where": where, "storage": not isinstance(error, _DAMAGE)}
 
 
 def read_process(files: list[Path]) -> Iterator[Event]:
@@ -49,8 +63,8 @@ def _read(files: list[Path], parse: Callable[[bytes], T | None]) -> Iterator[T |
                         yield event
                     elif line.strip() and line.endswith(b"\n"):
                         yield {"event": UNREADABLE, "time": 0, "where": f"{path.name}, line {number}"}
-        except (OSError, EOFError, zlib.error) as error:
-            yield {"event": UNREADABLE, "time": 0, "where": f"{path.name} ({error})"}
+        except (OSError, *_DAMAGE) as error:
+            yield unreadable(path, error)
 
 
 def read_history(run_dir: Path) -> list[Event]:
@@ -60,7 +74,10 @@ def read_history(run_dir: Path) -> list[Event]:
 
 
 class HistoryTail:
-    """Hands out each new event once. A poll costs a shared file system little, however many processes have ended."""
+    """Hands out each new event once. A poll costs a shared file system little, however many processes have ended.
+
+    It raises no error of storage: `problems` says what could not be read, and a later poll hands that out.
+    """
 
     def __init__(
         self, run_dir: Path, *, without: Iterable[str] = (), prefix: str = "", thin: Callable[[str], bool] | None = None
@@ -73,6 +90,7 @@ class HistoryTail:
         self._without = set(without)
         self._prefix = prefix
         self._thin = thin or (lambda name: False)
+        self._problems: dict[Path, str] = {}
         self._offsets: dict[Path, int] = {}
         self._finished: set[Path] = set()
         self._processes: dict[str, list[Path]] = {}
@@ -80,32 +98,55 @@ class HistoryTail:
         self._folder_changed = (0.0, -math.inf)
         self._swept = -math.inf
 
+    @property
+    def problems(self) -> list[str]:
+        """Names the files or the folder that the last poll could not read, each with its error."""
+        return list(self._problems.values())
+
     def poll(self) -> list[Event]:
-        now, changed = time.monotonic(), 0.0
+        now, folder, earlier = time.monotonic(), self._run_dir / "history", self._problems
+        changed = 0.0
         with contextlib.suppress(OSError):
-            changed = (self._run_dir / "history").stat().st_mtime
+            changed = folder.stat().st_mtime
         # For a while after each change: a second one may have got the same time.
         self._folder_changed = self._folder_changed if changed == self._folder_changed[0] else (changed, now)
-        if sweep := now < self._folder_changed[1] + 1 or now > self._swept + _SWEEP_SECONDS:
-            self._processes, self._swept = segments(self._run_dir, self._prefix), now
+        self._problems = {path: problem for path, problem in earlier.items() if path in self._finished}
+        retry = len(earlier) > len(self._problems)
+        if sweep := retry or now < self._folder_changed[1] + 1 or now > self._swept + _SWEEP_SECONDS:
+            try:
+                self._processes, self._swept = segments(self._run_dir, self._prefix), now
+            except OSError as error:
+                self._problems[folder] = unreadable(folder, error)["where"]
         events: list[Event] = []
         for name, files in self._processes.items():
             if name not in self._without and (sweep or now < self._heard.setdefault(name, now) + _QUIET_SECONDS):
                 before = len(events)
-                for path in files:
-                    events += self._read_on(path, self._thin(name)) if path not in self._finished else ()
-                self._finished.update(files[:-1])
+                events += self._read_process(files, self._thin(name), earlier)
                 if len(events) > before:
                     self._heard[name] = now
         return sorted(events, key=lambda event: event["time"])
 
+    def _read_process(self, files: list[Path], thin: bool, earlier: dict[Path, str]) -> Iterator[Event]:
+        """Gives a process's new events. It stops at a file that cannot be read, so that they stay in order."""
+        for path in (path for path in files if path not in self._finished):
+            try:
+                yield from self._read_on(path, thin)
+            except (OSError, *_DAMAGE) as error:
+                self._problems[path] = unreadable(path, error)["where"]
+                # A short read of a compressed file looks like damage. Damage shows again.
+                if not isinstance(error, _DAMAGE) or earlier.get(path) != self._problems[path]:
+                    return
+            if path != files[-1] or path in self._problems:
+                self._finished.add(path)
+
     def _read_on(self, path: Path, thin: bool) -> Iterator[Event]:
-        with contextlib.suppress(OSError, EOFError, zlib.error), _open(path) as stream:
+        with _open(path) as stream:
             stream.seek(self._offsets.get(path, 0))
-            while lines := [line for line in stream.readlines(_CHUNK) if line.endswith(b"\n")]:
+            # The rest of a torn line may arrive during the read, and would pass for a line of its own.
+            while lines := list(itertools.takewhile(lambda line: line.endswith(b"\n"), stream.readlines(_CHUNK))):
                 self._offsets[path] = self._offsets.get(path, 0) + sum(map(len, lines))
-                stream.seek(self._offsets[path])
                 yield from filter(None, map(_parse, _thinned(lines) if thin else lines))
+                stream.seek(self._offsets[path])
 
 
 def _thinned(lines: list[bytes]) -> Iterator[bytes]:

@@ -18,12 +18,18 @@ class Verdict:
     doubts: dict[int, list[str]] = field(default_factory=dict)
     """What the history leaves open, by guarantee. A doubt that concerns every guarantee is under 0."""
     evidence: dict[int, str] = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)
+    """The files and folders on which storage gave an error, each with that error."""
 
     def violated(self, guarantee: int, how: str) -> None:
         self.violations.setdefault(guarantee, []).append(how)
 
     def doubted(self, guarantee: int, why: str) -> None:
         self.doubts.setdefault(guarantee, []).append(why)
+
+    def could_not_read(self, where: str) -> None:
+        self.unread.append(where)
+        self.doubted(0, f"cannot read {where}")
 
     @property
     def has_gaps(self) -> bool:

@@ -14,7 +14,7 @@ from titan_elastic.history.check_steps import Follower, check_steps
 from titan_elastic.history.clocks import align_clocks
 from titan_elastic.history.commits import Tree
 from titan_elastic.history.events import CommitLine, Event
-from titan_elastic.history.reader import read_compactly, segments
+from titan_elastic.history.reader import read_compactly, segments, unreadable
 from titan_elastic.history.traces import Trace, read_traces
 from titan_elastic.history.verdict import Verdict
 
@@ -36,7 +36,8 @@ def check(
         Follower(tree, verdict).follow(lines)
     align_clocks(tree)
     if not tree.commits:
-        verdict.doubted(0, f"{name} records no committed step")
+        if not verdict.unread:
+            verdict.doubted(0, f"{name} records no committed step")
         return tree, verdict
     surviving = tree.surviving()
     check_gaps(tree, traces, growing, verdict)
@@ -71,14 +72,18 @@ def _examine(run_dir: Path, growing: set[int]) -> tuple[Tree, Verdict]:
 def _processes(run_dir: Path, growing: set[int]) -> Iterator[Iterator[Event | CommitLine]]:
     """Gives each process's lines, and then adds to `growing` the replicas whose files changed meanwhile."""
     before = _sizes(run_dir)
-    yield from map(read_compactly, segments(run_dir).values())
+    try:
+        yield from map(read_compactly, segments(run_dir).values())
+    except OSError as error:
+        yield iter([unreadable(run_dir / "history", error)])
     changed = (re.match(r"replica-(\d+)-", name) for name, _ in _sizes(run_dir) - before)
     growing.update(int(match[1]) for match in changed if match)
 
 
 def _sizes(run_dir: Path) -> set[tuple[str, int]]:
     sizes = set()
-    for path in (run_dir / "history").glob("*.jsonl*"):
-        with contextlib.suppress(OSError):
-            sizes.add((path.name, path.stat().st_size))
+    with contextlib.suppress(OSError):
+        for path in (run_dir / "history").glob("*.jsonl*"):
+            with contextlib.suppress(OSError):
+                sizes.add((path.name, path.stat().st_size))
     return sizes

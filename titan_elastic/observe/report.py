@@ -1,6 +1,7 @@
 """`titan-elastic report`: a run's figures, and one page that needs no other file and runs no script."""
 
 import math
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -26,7 +27,7 @@ def write_report(run_dir: Path, *, must_write: bool = True) -> tuple[Path, dict[
     run, goodput, incidents = tree.surviving(), account(tree), find_incidents(tree)
     figures = {
         "run": run_dir.absolute().name,
-        "state": _state(tree),
+        "state": "unknown" if verdict.unread else _state(tree),
         "start": goodput.start,
         "end": goodput.end,
         "wall_seconds": goodput.end - goodput.start,
@@ -40,7 +41,10 @@ def write_report(run_dir: Path, *, must_write: bool = True) -> tuple[Path, dict[
         "incidents": [asdict(incident) for incident in incidents],
         "verdict": verdict.word,
         "checks": verdict.lines()[:-1],
+        "unread": verdict.unread,
     }
+    for where in verdict.unread:
+        print(f"warning: cannot read {where}, so the figures are incomplete", file=sys.stderr)
     shown = incidents[-_MOST_INCIDENTS:]
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),

@@ -25,7 +25,8 @@ _COLOURS = {
 }
 
 
-def show_status(run_dir: Path, *, watch: bool) -> None:
+def show_status(run_dir: Path, *, watch: bool) -> bool:
+    """Shows the status once, or until Ctrl-C. Gives False if it was shown once, and some history could not be read."""
     status, tail, console = Status(), HistoryTail(run_dir, thin=lambda _: True), Console(highlight=False)
     if not console.is_terminal:
         console.width = 200
@@ -34,11 +35,11 @@ def show_status(run_dir: Path, *, watch: bool) -> None:
         for event in tail.poll():
             with contextlib.suppress(KeyError, TypeError, ValueError):
                 status.observe(event)
-        return status.snapshot()
+        return status.snapshot() | {"unread": tail.problems}
 
     if not watch:
         console.print(_screen(read()))
-        return
+        return not tail.problems
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         live, shown = stack.enter_context(Live(console=console, auto_refresh=False)), None
         while True:
@@ -48,6 +49,7 @@ def show_status(run_dir: Path, *, watch: bool) -> None:
             elif now != shown:
                 console.print(_screen(shown := now), "")
             time.sleep(_REFRESH_SECONDS)
+    return True
 
 
 def _plain(text: object, style: str = "") -> Text:
@@ -60,6 +62,9 @@ def _ago(moment: float) -> str:
 
 
 def _screen(now: dict[str, Any]) -> Group:
+    unread = [_plain(f"Cannot read {where}, so this may be out of date", "red") for where in now["unread"][:5]]
+    if unread and not now["replicas"]:
+        return Group(*(_plain(f"Cannot read {where}", "red") for where in now["unread"][:5]))
     head = "No step is committed yet"
     if now["committed_at"]:
         loss = "not finite" if now["loss"] is None else f"{now['loss']:.4f}"
@@ -77,7 +82,7 @@ def _screen(now: dict[str, Any]) -> Group:
     incidents.add_column(no_wrap=True, style="dim")
     for each in now["incidents"]:
         incidents.add_row(time.strftime("%b %d %H:%M:%S", time.localtime(each["time"])), _plain(each["text"]))
-    lines = [_plain(head, "bold"), _plain(f"Members: {members}"), _plain(f"Last checkpoint: {checkpoint}")]
+    lines = [*unread, _plain(head, "bold"), _plain(f"Members: {members}"), _plain(f"Last checkpoint: {checkpoint}")]
     return Group(
         *lines, "", table, "", _plain("Recent incidents" if now["incidents"] else "No incidents", "bold"), incidents
     )
