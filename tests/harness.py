@@ -18,6 +18,7 @@ from titan_elastic.history.reader import HistoryTail, read_history
 from titan_elastic.history.verify import examine
 from titan_elastic.job.peer_server import reserve_port
 from titan_elastic.launch.lighthouse import LocalLighthouse
+from titan_elastic.spool.channel import WRITER
 
 ROOT = Path(__file__).parent.parent
 DEMO = ROOT / "configs" / "demo.toml"
@@ -68,6 +69,24 @@ def wait_until(condition, what, patience=PATIENCE, every=0.01):
     return found
 
 
+def writers_of(*pids):
+    """The writer processes that these processes started, and that still run."""
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            words = Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="replace").split("\0")
+            if len(words) == 9 and WRITER in words[4] and int(words[7]) in pids:
+                found.append(psutil.Process(pid))
+    return found
+
+
+def wait_for_writers(*pids):
+    """Until what these processes left is written. Not for long, since a test may be keeping storage from working."""
+    deadline = time.monotonic() + 5
+    while writers_of(*pids) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 def assert_valid(folder):
     verdict = examine(folder)[1]
     assert verdict.word == "valid", "\n".join(verdict.lines())
@@ -104,6 +123,7 @@ class Replica:
         self.environ = environ
         self.processes = processes
         self.log = log
+        self._written = False
 
     @property
     def output(self):
@@ -133,6 +153,9 @@ class Replica:
     def wait(self, patience=PATIENCE):
         """The exit code of rank 0."""
         wait_until(self._ended, lambda: f"an exit:\n{self.output[-3000:]}", patience)
+        if not self._written:
+            self._written = True
+            wait_for_writers(*(process.pid for process in self.processes))
         return self.processes[0].exitcode
 
     def _ended(self):

@@ -5,8 +5,9 @@ import os
 
 import pytest
 
-from tests.harness import wait_until
+from tests.harness import PATIENCE, wait_until
 from tests.histories import write_history
+from titan_elastic import spool
 from titan_elastic.cli import main
 from titan_elastic.history import reader
 from titan_elastic.history.reader import UNREADABLE, HistoryTail, read_history
@@ -18,6 +19,7 @@ def test_rotated_files_are_compressed_and_read_as_one(tmp_path):
     for step in range(100):
         writer.emit("tick", step=step)
         seen += tail.poll() if step % 7 == 0 else []
+    assert spool.flush(PATIENCE)
     wait_until(lambda: len(list(tmp_path.glob("history/*.jsonl"))) <= 1, "compression")
     assert len(list(tmp_path.glob("history/*.gz"))) > 3
     assert [event["step"] for event in seen + tail.poll()] == list(range(100))
@@ -34,14 +36,15 @@ def test_a_torn_last_line_is_passed_over_and_a_damaged_one_is_reported(tmp_path)
     assert [event["event"] for event in read_history(tmp_path)] == [UNREADABLE, "a", "b"]
 
 
-def test_a_history_that_cannot_be_written_raises_nothing_and_owns_up_later(tmp_path):
+def test_a_history_that_cannot_be_written_raises_nothing_and_is_whole_later(tmp_path):
     (tmp_path / "history").write_text("in the way")
     writer = HistoryWriter(tmp_path, "w")
-    writer.emit("lost")
-    writer.emit("lost")
+    writer.emit("early", loss=1.0)
+    assert not spool.flush(0.1)
     (tmp_path / "history").unlink()
-    writer.emit("kept", loss=float("nan"))
-    assert [(e["event"], e["lost_lines"], e["loss"]) for e in read_history(tmp_path)] == [("kept", 2, "nan")]
+    writer.emit("late", loss=float("nan"))
+    assert spool.flush(PATIENCE)
+    assert [(e["event"], e["loss"]) for e in read_history(tmp_path)] == [("early", 1.0), ("late", "nan")]
 
 
 def write_segments(folder, *counts):

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import continues, group_size, resolve, with_lighthouse
@@ -184,6 +185,7 @@ class Worker:
         try:
             if not report.recorded:
                 self._record(report)
+            spool.flush(spool.EXIT_SECONDS)
             if self._supervisor:
                 self._supervisor(report.model_copy(update={"recorded": True}))
             else:

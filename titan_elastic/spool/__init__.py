@@ -1,0 +1,114 @@
+"""Hands writes to a writer process, so that the caller never waits for a file system or sees its errors.
+
+The writer starts with the first call, and serves this process and its forks. What it was handed survives their
+SIGKILL. It keeps what it cannot write, and tries again. Only `flush` blocks, and nothing raises.
+"""
+
+import atexit
+import contextlib
+import os
+import select
+import socket
+import stat
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from titan_elastic.spool.channel import Channel
+
+EXIT_SECONDS = 5.0
+"""How long a process's exit waits for its writes. The writer goes on trying after that."""
+
+_channel = Channel()
+
+
+def append(path: Path, data: bytes | str) -> None:
+    """Appends to a file, once and in order. In a long outage the oldest pieces are dropped, each as a whole."""
+    _channel.send(("append", os.path.abspath(path), _encoded(data)))
+
+
+def append_history(run_dir: Path, path: Path, line: bytes, number: int, first: int, *, last: bool) -> None:
+    """Appends a line of history. A later change to a file in `run_dir` is made only once this line is written.
+
+    `number` counts the lines of this history, and `first` is the number with which the file began. After its `last`
+    line, the file is compressed.
+    """
+    _channel.send(("history", os.path.abspath(path), line, os.path.abspath(run_dir), number, first, last))
+
+
+def replace(path: Path, text: bytes | str, mode: int = 0o666) -> None:
+    """Replaces a file atomically. It supersedes a change to the same file that still waits."""
+    _channel.send(("replace", os.path.abspath(path), _encoded(text), mode))
+
+
+def update(path: Path, text: str) -> None:
+    """Replaces a file whose first line has a fixed width. That line is overwritten in place, on a full disk too."""
+    _channel.send(("update", os.path.abspath(path), _encoded(text), 0o666))
+
+
+def remove(path: Path) -> None:
+    _channel.send(("remove", os.path.abspath(path), b"", 0))
+
+
+def flush(seconds: float) -> bool:
+    """Waits until all that was handed over or printed so far is written. Gives False if that takes over `seconds`."""
+    for stream in (sys.stdout, sys.stderr) if _channel.routes_output else ():
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            stream.flush()
+    if not _channel.is_open:
+        return True
+    with contextlib.suppress(OSError):
+        ours, theirs = socket.socketpair()
+        with ours:
+            _channel.send(("flush",), [theirs.detach()])
+            poll = select.poll()
+            poll.register(ours, select.POLLIN)
+            return bool(poll.poll(max(seconds, 0.0) * 1000) and ours.recv(1))
+    return False
+
+
+def route_output() -> None:
+    """Sends this process's stdout and stderr through the writer, and so those of its children and of native code.
+
+    A terminal stays as it is.
+    """
+    if _channel.routes_output:
+        return
+    _channel.routes_output = True
+    targets: dict[tuple[int, int], list[int]] = {}
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if not stat.S_ISCHR((found := os.fstat(descriptor)).st_mode):
+                targets.setdefault((found.st_dev, found.st_ino), []).append(descriptor)
+    for descriptors in targets.values():  # Two that lead to one file share a pipe, which keeps their lines in order.
+        with contextlib.suppress(OSError):
+            pipe = _channel.route(descriptors[0])
+            for descriptor in descriptors:
+                with contextlib.suppress(OSError):
+                    os.dup2(pipe, descriptor)
+            os.close(pipe)
+
+
+@contextlib.contextmanager
+def output_to(path: Path) -> Iterator[int]:
+    """Gives a descriptor for a child's `stdout`. The writer appends what comes through it to `path`.
+
+    Start the child inside the block. Its output is copied for as long as it runs.
+    """
+    try:
+        pipe = _channel.route(os.path.abspath(path))
+    except OSError:
+        yield subprocess.DEVNULL
+        return
+    try:
+        yield pipe
+    finally:
+        os.close(pipe)
+
+
+def _encoded(data: bytes | str) -> bytes:
+    return data.encode(errors="backslashreplace") if isinstance(data, str) else data
+
+
+atexit.register(flush, EXIT_SECONDS)
