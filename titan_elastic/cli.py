@@ -1,6 +1,7 @@
 """The `titan-elastic` command: parses its arguments, and runs the subcommand."""
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -79,13 +80,16 @@ def _parser() -> argparse.ArgumentParser:
     verify = command("verify", "check a run's history against the guarantees: exit 0 valid, 1 invalid, 3 cannot tell")
     status = command("status", "who is in, at which step, the last checkpoint, and recent incidents")
     status.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
-    report = command("report", "write RUN_DIR/report.html: lanes, loss, incidents, goodput and the verdict")
+    report = command("report", "write report.html in the first RUN_DIR: lanes, loss, incidents, goodput, the verdict")
     report.add_argument("--json", action="store_true", help="print its figures")
     export = command("export", "write a checkpoint's model and tokenizer in Hugging Face's format")
     export.epilog = f"Only for a checkpoint that does not describe its model, add the run's settings: {ARGUMENTS}"
     export.add_argument("--step", type=_at_least(0), metavar="N", help="(the newest)")
-    for reader in (verify, status, report, export):
-        reader.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    for reader in (verify, status, report):
+        reader.add_argument(
+            "run_dirs", type=Path, nargs="+", metavar="RUN_DIR", help="several, where the replicas share no folder"
+        )
+    export.add_argument("run_dir", type=Path, metavar="RUN_DIR")
     export.add_argument("out_dir", metavar="OUT_DIR", help="a new or an empty folder")
     return parser
 
@@ -127,8 +131,9 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         resolved = resolve(read_settings(settings), None, lambda text: print(f"warning: {text}", file=sys.stderr))
         print(json.dumps(resolved.as_written(), indent=2, default=str))
         return 0
-    if _is_no_folder(options.run_dir):
-        raise BadInput(f"{options.run_dir} is no folder. RUN_DIR is the run's job.dump_folder")
+    for run_dir in [options.run_dir] if options.command == "export" else options.run_dirs:
+        if _is_no_folder(run_dir):
+            raise BadInput(f"{run_dir} is no folder. RUN_DIR is the run's job.dump_folder")
     if options.command == "export":
         from titan_elastic.launch.export import export
 
@@ -144,22 +149,36 @@ def _is_no_folder(path: Path) -> bool:
         return False
 
 
+def _refuse_different_jobs(run_dirs: Sequence[Path]) -> None:
+    """Raises BadInput unless the folders are of one job. A folder that never joined a job has no id."""
+    jobs: dict[str, Path] = {}
+    for run_dir in run_dirs:
+        with contextlib.suppress(OSError):  # The readers tell of an error of storage.
+            if job := (run_dir / "job" / "id").read_text(errors="replace").strip():
+                jobs.setdefault(job, run_dir)
+    if len(jobs) > 1:
+        named = " and ".join(f"{run_dir} is of job {job[:40]!r}" for job, run_dir in jobs.items())
+        raise BadInput(f"These are folders of different jobs: {named}. Name only the folders of one job's replicas")
+
+
 def _read_run(options: argparse.Namespace) -> int:
+    run_dirs = list(dict.fromkeys(options.run_dirs))
+    _refuse_different_jobs(run_dirs)
     if options.command == "verify":
         from titan_elastic.history.verify import examine
 
-        _, verdict = examine(options.run_dir)
+        _, verdict = examine(*run_dirs)
         print("\n".join(verdict.lines()))
         return verdict.code
-    if _is_no_folder(options.run_dir / "history") and not getattr(options, "watch", False):
-        raise BadInput(f"{options.run_dir} has no history. RUN_DIR is the job.dump_folder of a run that has started")
+    if all(_is_no_folder(run_dir / "history") for run_dir in run_dirs) and not getattr(options, "watch", False):
+        raise BadInput(f"{run_dirs[0]} has no history. RUN_DIR is the job.dump_folder of a run that has started")
     if options.command == "status":
         from titan_elastic.observe.status_screen import show_status
 
-        return 0 if show_status(options.run_dir, watch=options.watch) else _CANNOT_TELL
+        return 0 if show_status(*run_dirs, watch=options.watch) else _CANNOT_TELL
     from titan_elastic.observe.report import write_report
 
-    path, figures = write_report(options.run_dir, must_write=not options.json)
+    path, figures = write_report(*run_dirs, must_write=not options.json)
     print(json.dumps(figures, indent=2) if options.json else path)
     return _CANNOT_TELL if figures["unread"] else 0
 

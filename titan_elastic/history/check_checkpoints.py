@@ -4,6 +4,7 @@ A finding needs an order that no clock gave.
 """
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from titan_elastic.history import events
 from titan_elastic.history.check_progress import origins
@@ -46,10 +47,31 @@ def check_checkpoints(tree: Tree, verdict: Verdict) -> None:
             verdict.doubted(3, f"the run went back to step {rollback.event['step']}, though step {step} had been saved")
     verdict.evidence[5] = f"{resumes} resumes compared with what was saved"
     verdict.evidence[6] = f"{len(saves)} checkpoints"
+    if len(directories := {event.get("directory") for event in saves} - {None}) > 1:
+        states = {str(event.get("lineage")) for event in saves}
+        verdict.evidence[6] = f"{len(states)} checkpoints, as {len(saves)} copies in {len(directories)} directories"
 
 
 def _path(moment: Moment) -> str:
     return str(moment.event.get("path"))
+
+
+class _Place(NamedTuple):
+    """Where a checkpoint lies. One path may stand for a different directory on each host."""
+
+    directory: str | None
+    path: str
+
+
+def _directories(tree: Tree) -> dict[Log, str | None]:
+    """Gives each process's checkpoint directory, or None where nothing shows which it is.
+
+    A process that names none has that of the others, if they all have one and the same, and one run folder.
+    """
+    named = {log: str(event["directory"]) for log in tree.logs for event in log.events if event.get("directory")}
+    distinct = set(named.values())
+    common = distinct.pop() if len(distinct) == 1 and not tree.has_several_folders else None
+    return {log: named.get(log, common) for log in tree.logs}
 
 
 class _Checkpoints:
@@ -57,12 +79,13 @@ class _Checkpoints:
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._saves: dict[str, list[Moment]] = defaultdict(list)
-        self._removals: dict[str, list[Moment]] = defaultdict(list)
+        self._directories = _directories(tree)
+        self._saves: dict[_Place, list[Moment]] = defaultdict(list)
+        self._removals: dict[_Place, list[Moment]] = defaultdict(list)
         for save in tree.moments(events.CHECKPOINT_SAVED):
-            self._saves[_path(save)].append(save)
+            self._saves[self._place(save)].append(save)
         for removal in tree.moments(*_REMOVALS):
-            self._removals[_path(removal)].append(removal)
+            self._removals[self._place(removal)].append(removal)
         self._resumable = [s for saves in self._saves.values() for s in saves if not s.event.get("model_only")]
 
     def digests_for(self, load: Moment) -> list[object]:
@@ -72,7 +95,7 @@ class _Checkpoints:
         """
         saves = [
             save
-            for save in self._saves[_path(load)]
+            for save in self._saves[self._place(load)]
             if all(save.event.get(key) == load.event.get(key) for key in ("lineage", "layout"))
             and not save.event.get("model_only")
             and not self._precedes(load, save)
@@ -94,7 +117,7 @@ class _Checkpoints:
         return found
 
     def was_the_last(self, deletion: Moment) -> bool:
-        saves = self._saves[_path(deletion)]
+        saves = self._saves[self._place(deletion)]
         if deletion.event.get("reason") == "leftover":  # It may be what remained of a later save of that step.
             saves = [save for save in saves if self._precedes(save, deletion) and self._stays(save, deletion)]
         if all(self._precedes(deletion, save) for save in saves):
@@ -105,10 +128,12 @@ class _Checkpoints:
         held = [event["step"] for event in deletion.log.events[: deletion.line] if event["event"] in states]
         reached = max([*held, deletion.last_commit.step if deletion.last_commit else 0])
         return not any(
-            _path(spare) != _path(deletion)
+            self._place(spare) != self._place(deletion)
+            # A history from before directories had names may hold the spare.
+            and self._directories[spare.log] in (self._directories[deletion.log], None)
             and spare.event["step"] <= reached
             and not self._precedes(deletion, spare)
-            and not any(self._precedes(spare, r) and self._precedes(r, deletion) for r in self._removals[_path(spare)])
+            and not self._went_between(spare, deletion)
             for spare in [*loads, *reversed(self._resumable)]
         )
 
@@ -116,12 +141,21 @@ class _Checkpoints:
         """Gives the newest step that was surely there, and that the rollback gave up."""
         lowest, highest = rollback.event["step"] + stride, rollback.event["from_step"]
         saves = (save for save in self._resumable if lowest < save.event["step"] <= highest)
+        saves = (save for save in saves if self._directories[save.log] == self._directories[rollback.log])
         there = (save for save in saves if self._precedes(save, rollback) and self._stays(save, rollback))
         return max((int(save.event["step"]) for save in there), default=None)
 
+    def _place(self, moment: Moment) -> _Place:
+        return _Place(self._directories[moment.log], _path(moment))
+
+    def _went_between(self, first: Moment, second: Moment) -> bool:
+        """Says whether the checkpoint of `first` was surely removed between the two."""
+        removals = self._removals[self._place(first)]
+        return any(self._precedes(first, removal) and self._precedes(removal, second) for removal in removals)
+
     def _stays(self, save: Moment, until: Moment) -> bool:
         """Says whether no removal can have come between the two."""
-        removals = (removal for removal in self._removals[_path(save)] if removal.event is not until.event)
+        removals = (removal for removal in self._removals[self._place(save)] if removal.event is not until.event)
         return all(self._precedes(removal, save) or self._precedes(until, removal) for removal in removals)
 
     def _precedes(self, first: Moment, second: Moment) -> bool:

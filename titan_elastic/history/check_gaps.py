@@ -23,11 +23,23 @@ def check_gaps(tree: Tree, traces: Iterable[Trace], growing: Container[object], 
     `growing` are the replicas that wrote while their files were read, so that others may know more of them.
     """
     traces = list(traces)
+    for replica in absent_replicas(tree):
+        if replica not in growing and any(log.folder for log in tree.logs):
+            verdict.doubted(0, f"replica {replica} was a member, and has no history here: name its run folder too")
     for gap in [*_absent_processes(tree, traces), *_absent_commits(tree)]:
         if gap.replica not in growing:
             verdict.doubted(0, f"{gap.proof}: history is missing")
     for proof in _beyond_the_history(tree, traces):
         verdict.doubted(0, f"{proof}: history is missing")
+
+
+def absent_replicas(tree: Tree) -> list[int]:
+    """Gives the replicas that others name as members, and of which there is no process at all."""
+    subjects = (event.get("subject") for event in tree.others if "subject_incarnation" in event)
+    named = {subject for subject in subjects if isinstance(subject, int)}
+    named.update(*{id(commit.members): commit.members for commit in tree.commits.values()}.values())
+    present = {log.started["replica"] for log in tree.logs if log.started}
+    return sorted(named - present)
 
 
 def _absent_processes(tree: Tree, traces: list[Trace]) -> Iterator[_Gap]:

@@ -84,6 +84,11 @@ class Log:
     def incarnation(self) -> str | None:
         return self.started["incarnation"] if self.started else None
 
+    @property
+    def folder(self) -> str | None:
+        """Names the process's run folder. Older histories do not, and have only one."""
+        return str(self.started["folder"]) if self.started and self.started.get("folder") else None
+
 
 class Moment(NamedTuple):
     """An event, with its place in the file of its process."""
@@ -110,6 +115,10 @@ class Tree:
         self.skipped: set[tuple[int, int, int, int]] = set()
         """Batches that a guard passed over, as (restarts, order, stream, index)."""
         self.logs: list[Log] = []
+        self.unrecorded: list[list[Commit]] = []
+        """Of each lost branch, the commits that no `run.rolled_back` could count, for lack of a shared folder."""
+        self.stored: set[str] = set()
+        """The lineages of the checkpoints that lay in the run folders."""
         self._bits: dict[int, int] = {}
 
     def bit(self, replica: int) -> int:
@@ -136,6 +145,10 @@ class Tree:
     def leaders(self) -> dict[str, Log]:
         """Gives the log of each incarnation's rank 0."""
         return {log.started["incarnation"]: log for log in self.logs if log.started and not log.started["rank"]}
+
+    @functools.cached_property
+    def has_several_folders(self) -> bool:
+        return len({log.folder for log in self.logs} - {None}) > 1
 
     def predecessors(self, log: Log) -> Iterator[Log]:
         """Gives the leaders of the replica's earlier incarnations, the latest first."""
@@ -180,10 +193,12 @@ class Tree:
     def _head(self) -> Commit | None:
         """Chooses among the tips by the surest evidence first. A clock only breaks a tie that nothing depends on."""
         # A generation may commit nothing, and only save the state that it took over.
-        saved = {str(e.get("lineage")): e.get("generation") for e in self.named(events.CHECKPOINT_SAVED)}
-        for tip in self.tips:
-            if isinstance(generation := saved.get(tip.lineage), int):
-                tip.generation = max(tip.generation, generation)
+        for save in self.named(events.CHECKPOINT_SAVED):
+            tip = self.commits.get(str(save.get("lineage")))
+            if tip and isinstance(save.get("generation"), int) and any(tip is each for each in self.tips):
+                tip.generation = max(tip.generation, save["generation"])
+        if self.has_several_folders:
+            return self._head_of_several_folders()
         newest = max((tip.generation for tip in self.tips), default=0)
         tips = [tip for tip in self.tips if tip.generation == newest]
         for given_up in (self._healed_away, self._left_behind, self._rolled_back):
@@ -192,6 +207,33 @@ class Tree:
                 tips = [tip for tip in tips if tip.lineage not in gone] or tips
         ended = {str(event.get("lineage")) for event in self.named(events.RUN_EXITED) if event.get("job_over")}
         return max(tips, key=lambda tip: (tip.lineage in ended, tip.step, tip.time), default=None)
+
+    def _head_of_several_folders(self) -> Commit | None:
+        """Chooses among the tips where a job may have gone on with no knowledge of a higher generation.
+
+        Of two branches that no folder and no heal connects, only the clocks say which came later.
+        """
+        tips = self.tips
+        finished = {str(e.get("lineage")) for e in self.named(events.RUN_EXITED) if e["outcome"] == "finished"}
+        for tip in (tip for tip in tips if tip.lineage in finished):
+            if all(other is tip or (other.generation < tip.generation) for other in tips):
+                return tip
+        for given_up in (self._healed_away, self._left_behind, self._fenced, self._rolled_back):
+            if len(tips) > 1:
+                gone = given_up(tips)
+                tips = [tip for tip in tips if tip.lineage not in gone] or tips
+        furthest = max((tip.step for tip in tips), default=0)
+        return max(tips, key=lambda tip: (tip.lineage in finished and tip.step == furthest, tip.time), default=None)
+
+    def _fenced(self, tips: list[Commit]) -> set[str]:
+        """Finds the tips that lie in a folder with another of a higher generation."""
+        folders = {tip.lineage: {log.folder for log in self.logs if log.last is tip} for tip in tips}
+        return {
+            tip.lineage
+            for tip in tips
+            for other in tips
+            if other.generation > tip.generation and folders[tip.lineage] & folders[other.lineage]
+        }
 
     def _healed_away(self, tips: list[Commit]) -> set[str]:
         """Finds the tips that a heal replaced with the state of another branch."""
@@ -217,5 +259,6 @@ class Tree:
             for tip in tips
             if rollback.event["step"] < tip.step == rollback.event["from_step"]
             and rollback.next_commit
+            and (rollback.next_commit.generation > tip.generation or not self.has_several_folders)
             and not self.leads_to(rollback.next_commit, tip)
         }

@@ -39,7 +39,7 @@ class Incident:
 
 def find_incidents(tree: Tree) -> list[Incident]:
     run, faults = tree.surviving(), tree.named(events.FAULT_INJECTED)
-    found = [*_absences(tree, run), *_of_the_job(tree)]
+    found = [*_absences(tree, run), *_of_the_job(tree), *map(_unrecorded_loss, tree.unrecorded)]
     for incident in found:
         if fault := next((fault for fault in faults if _explains(fault, incident)), None):
             faults.remove(fault)
@@ -72,10 +72,16 @@ def _of_the_job(tree: Tree) -> Iterator[Incident]:
         except KeyError:
             continue
         same = {"lighthouse": "", "rollback": event["time"]}.get(kind or "", cause)  # One process records a rollback.
-        if kind and (key := (kind, event.get("step"), same)) not in seen:
+        if kind and (key := (kind, event.get("step"), same, str(event.get("directory")))) not in seen:
             seen.add(key)
             lost = event.get("steps", 0) if kind == "rollback" else 0
             yield Incident(event["time"], event.get("step", 0), kind, event.get("subject"), cause, lost_steps=lost)
+
+
+def _unrecorded_loss(commits: list[Commit]) -> Incident:
+    last, step = commits[-1], commits[0].step - commits[0].steps
+    cause = f"steps {step + 1} to {last.step} were in no folder of those who went on"
+    return Incident(last.time, step, "rollback", None, cause, lost_steps=sum(commit.steps for commit in commits))
 
 
 def _absences(tree: Tree, run: list[Commit]) -> Iterator[Incident]:

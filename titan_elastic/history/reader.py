@@ -40,6 +40,35 @@ def segments(run_dir: Path, prefix: str = "") -> dict[str, list[Path]]:
     return found
 
 
+def segments_of_all(run_dirs: Iterable[Path], prefix: str = "") -> tuple[dict[str, list[Path]], dict[Path, OSError]]:
+    """Gives each process's files in several run folders, and the error of each history that cannot be listed.
+
+    A file that is in several, because one folder is a copy of another, is taken where it is longest.
+    """
+    copies: dict[str, dict[str, list[Path]]] = {}
+    errors: dict[Path, OSError] = {}
+    for run_dir in run_dirs:
+        try:
+            for process, files in segments(run_dir, prefix).items():
+                for path in files:
+                    copies.setdefault(process, {}).setdefault(path.name, []).append(path)
+        except OSError as error:
+            errors[run_dir / "history"] = error
+    found = {process: [_longest(files[name]) for name in sorted(files)] for process, files in sorted(copies.items())}
+    return found, errors
+
+
+def _longest(copies: list[Path]) -> Path:
+    def length(path: Path) -> float:
+        try:
+            return path.stat().st_size
+        except OSError:
+            # Only a whole file is compressed. A copy that gives an error is taken too, for its reader to tell of.
+            return math.inf
+
+    return max(copies, key=length) if len(copies) > 1 else copies[0]
+
+
 def unreadable(path: Path, error: Exception) -> Event:
     """Gives the event that stands in for a file or folder. `storage` tells an error, which may pass, from damage."""
     where = f"{path} ({getattr(error, 'strerror', None) or error})"
@@ -67,9 +96,11 @@ def _read(files: list[Path], parse: Callable[[bytes], T | None]) -> Iterator[T |
             yield unreadable(path, error)
 
 
-def read_history(run_dir: Path) -> list[Event]:
+def read_history(*run_dirs: Path) -> list[Event]:
     """Gives every event of a run, sorted by time."""
-    events = [event for files in segments(run_dir).values() for event in read_process(files)]
+    processes, errors = segments_of_all(run_dirs)
+    events = [event for files in processes.values() for event in read_process(files)]
+    events += itertools.starmap(unreadable, errors.items())
     return sorted(events, key=lambda event: event["time"])
 
 
@@ -80,22 +111,23 @@ class HistoryTail:
     """
 
     def __init__(
-        self, run_dir: Path, *, without: Iterable[str] = (), prefix: str = "", thin: Callable[[str], bool] | None = None
+        self, *run_dirs: Path, without: Iterable[str] = (), prefix: str = "", thin: Callable[[str], bool] | None = None
     ) -> None:
         """`without` and `thin` take process names as `segments` gives them.
 
         Of a process for which `thin` is true, only the last of consecutive commits is handed out.
         """
-        self._run_dir = run_dir
+        self._run_dirs = run_dirs
         self._without = set(without)
         self._prefix = prefix
         self._thin = thin or (lambda name: False)
         self._problems: dict[Path, str] = {}
-        self._offsets: dict[Path, int] = {}
-        self._finished: set[Path] = set()
+        self._offsets: dict[str, int] = {}
+        """By the name of a file, since a copy of it in another folder has the same beginning."""
+        self._finished: set[str] = set()
         self._processes: dict[str, list[Path]] = {}
         self._heard: dict[str, float] = {}
-        self._folder_changed = (0.0, -math.inf)
+        self._folder_changed: tuple[list[float], float] = ([], -math.inf)
         self._swept = -math.inf
 
     @property
@@ -104,19 +136,19 @@ class HistoryTail:
         return list(self._problems.values())
 
     def poll(self) -> list[Event]:
-        now, folder, earlier = time.monotonic(), self._run_dir / "history", self._problems
-        changed = 0.0
-        with contextlib.suppress(OSError):
-            changed = folder.stat().st_mtime
+        now, earlier = time.monotonic(), self._problems
+        changed = []
+        for run_dir in self._run_dirs:
+            with contextlib.suppress(OSError):
+                changed.append((run_dir / "history").stat().st_mtime)
         # For a while after each change: a second one may have got the same time.
         self._folder_changed = self._folder_changed if changed == self._folder_changed[0] else (changed, now)
-        self._problems = {path: problem for path, problem in earlier.items() if path in self._finished}
+        self._problems = {path: problem for path, problem in earlier.items() if path.name in self._finished}
         retry = len(earlier) > len(self._problems)
         if sweep := retry or now < self._folder_changed[1] + 1 or now > self._swept + _SWEEP_SECONDS:
-            try:
-                self._processes, self._swept = segments(self._run_dir, self._prefix), now
-            except OSError as error:
-                self._problems[folder] = unreadable(folder, error)["where"]
+            found, errors = segments_of_all(self._run_dirs, self._prefix)
+            self._processes, self._swept = self._processes | found if errors else found, now
+            self._problems |= {path: unreadable(path, error)["where"] for path, error in errors.items()}
         events: list[Event] = []
         for name, files in self._processes.items():
             if name not in self._without and (sweep or now < self._heard.setdefault(name, now) + _QUIET_SECONDS):
@@ -128,7 +160,7 @@ class HistoryTail:
 
     def _read_process(self, files: list[Path], thin: bool, earlier: dict[Path, str]) -> Iterator[Event]:
         """Gives a process's new events. It stops at a file that cannot be read, so that they stay in order."""
-        for path in (path for path in files if path not in self._finished):
+        for path in (path for path in files if path.name not in self._finished):
             try:
                 yield from self._read_on(path, thin)
             except (OSError, *_DAMAGE) as error:
@@ -137,16 +169,16 @@ class HistoryTail:
                 if not isinstance(error, _DAMAGE) or earlier.get(path) != self._problems[path]:
                     return
             if path != files[-1] or path in self._problems:
-                self._finished.add(path)
+                self._finished.add(path.name)
 
     def _read_on(self, path: Path, thin: bool) -> Iterator[Event]:
         with _open(path) as stream:
-            stream.seek(self._offsets.get(path, 0))
+            stream.seek(self._offsets.get(path.name, 0))
             # The rest of a torn line may arrive during the read, and would pass for a line of its own.
             while lines := list(itertools.takewhile(lambda line: line.endswith(b"\n"), stream.readlines(_CHUNK))):
-                self._offsets[path] = self._offsets.get(path, 0) + sum(map(len, lines))
+                self._offsets[path.name] = self._offsets.get(path.name, 0) + sum(map(len, lines))
                 yield from filter(None, map(_parse, _thinned(lines) if thin else lines))
-                stream.seek(self._offsets[path])
+                stream.seek(self._offsets[path.name])
 
 
 def _thinned(lines: list[bytes]) -> Iterator[bytes]:

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+_NO_TRACE = (FileNotFoundError, PermissionError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
+"""What reading a file raises if it has just been removed, is another user's, or is damaged."""
+
 
 class Trace(NamedTuple):
     """Something that a process left only after its history had the line for it."""
@@ -18,10 +21,12 @@ class Trace(NamedTuple):
     incarnation: str | None = None
     """The process that left a roster entry. `step` is then the roster's, and may be one commit ahead of its history."""
     outcome: str | None = None
+    unread: bool = False
+    """Storage gave an error, which `where` includes, so nobody knows what is there."""
 
 
 def read_traces(run_dir: Path) -> list[Trace]:
-    """Gives the traces in those files that can be read. A checkpoint folder in an object store is left out."""
+    """Gives the traces in those files that are not damaged. A checkpoint folder in an object store is left out."""
     checkpoints = "checkpoint"
     with contextlib.suppress(OSError, ValueError):
         checkpoints = (run_dir / "job" / "checkpoint-folder").read_text()
@@ -37,11 +42,15 @@ def read_traces(run_dir: Path) -> list[Trace]:
 
 
 def _read(folder: Path, pattern: str, parse: Callable[[Path, str], Trace | None]) -> Iterator[Trace]:
-    with contextlib.suppress(OSError, ValueError):
+    try:
         for path in sorted(folder.glob(pattern)):
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            with contextlib.suppress(*_NO_TRACE):
                 if path.is_file() and (trace := parse(path, path.read_text())):
                     yield trace
+    except _NO_TRACE:
+        pass
+    except OSError as error:
+        yield Trace(f"{folder} ({error.strerror})", unread=True)
 
 
 def _finished(path: Path, text: str) -> Trace:

@@ -22,8 +22,9 @@ from titan_elastic.observe.narration import duration
 _MOST_INCIDENTS = 500
 
 
-def write_report(run_dir: Path, *, must_write: bool = True) -> tuple[Path, dict[str, Any]]:
-    tree, verdict = examine(run_dir)
+def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple[Path, dict[str, Any]]:
+    """Writes the page into `run_dir`. `others` are further folders of the same job."""
+    tree, verdict = examine(run_dir, *others)
     run, goodput, incidents = tree.surviving(), account(tree), find_incidents(tree)
     figures = {
         "run": run_dir.absolute().name,

@@ -25,9 +25,9 @@ _COLOURS = {
 }
 
 
-def show_status(run_dir: Path, *, watch: bool) -> bool:
+def show_status(*run_dirs: Path, watch: bool) -> bool:
     """Shows the status once, or until Ctrl-C. Gives False if it was shown once, and some history could not be read."""
-    status, tail, console = Status(), HistoryTail(run_dir, thin=lambda _: True), Console(highlight=False)
+    status, tail, console = Status(), HistoryTail(*run_dirs, thin=lambda _: True), Console(highlight=False)
     if not console.is_terminal:
         console.width = 200
 
