@@ -264,6 +264,7 @@ class Ledger:
             awaits=len(self.group_members) if self.linked and now < waits.late_member_until else 0,
             avoids_lighthouse=now < waits.avoid_lighthouse_until,
             rejections=self.rejections,
+            returning=self.membership.returning,
             cut_from=self.links.cut_from,
             suspicion=self.heals.suspicion,
             heal_backoff=now < self.heals.backoff_until,

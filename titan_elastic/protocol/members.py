@@ -79,6 +79,8 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     """A replica has just left, so it would rather not ask the lighthouse yet."""
     rejections: int = 0
     """Of the present step."""
+    returning: tuple[tuple[int, str], ...] = ()
+    """The replicas that are on their way back, each with the incarnation that this one saw go. No plan rests on it."""
     cut_from: tuple[str, ...] = ()
     """The incarnations that it cannot reach."""
     suspicion: int = 0

@@ -121,7 +121,8 @@ class Node:
         yield from self._wait_for_the_busy(plan)
         if role == "serve":
             healer = next(state for state in plan.busy if plan.donors[state.incarnation] == me)
-            fields = {"subject": healer.replica, "subject_incarnation": healer.incarnation, "follows": healer.follows}
+            follows = ledger.membership.last_incarnation(healer)
+            fields = {"subject": healer.replica, "subject_incarnation": healer.incarnation, "follows": follows}
             ledger.record(events.HEAL_SERVED, 0, **fields, seconds=round(ledger.now - began, 4))
         if plan.cause == "too_few" and me in plan.holders:
             yield from audit.make_way_for_another_launch(ledger, present)
