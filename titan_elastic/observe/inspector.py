@@ -1,6 +1,7 @@
 """A read-only HTTP server on one replica: probes, metrics, status and stacks."""
 
 import contextlib
+import functools
 import hmac
 import ipaddress
 import json
@@ -10,12 +11,14 @@ import socketserver
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
 import psutil
 
 from titan_elastic.config.environment import join_address
+from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
 from titan_elastic.history.events import Event
 from titan_elastic.job import stacks
@@ -30,6 +33,7 @@ from titan_elastic.protocol.deadlines import Stall
 _OPEN_TO_ALL = ("/healthz", "/readyz", "/metrics")
 _MOST_CLIENTS = 64
 _ANSWER_SECONDS = 2.0
+_STACKS_SECONDS = 4 * _ANSWER_SECONDS
 
 
 class Answer(NamedTuple):
@@ -88,22 +92,31 @@ class _Handler(BaseHTTPRequestHandler):
 
 class Inspector:
     def __init__(
-        self, settings: Settings, status: Status, watchdog_state: WatchdogState, scrape: Callable[[], bytes]
+        self,
+        settings: Settings,
+        port: int,
+        status: Status,
+        watchdog_state: WatchdogState,
+        scrape: Callable[[], bytes | None],
     ) -> None:
+        """`scrape` gives the metrics, or None while they are not known."""
+        self._scrape = scrape
         self._status, self._watchdog_state = status, watchdog_state
         self._folder, self._replica = RunFolder(settings), settings.fault_tolerance.replica_id
-        self._secret = job_secret(self._folder.path)
+        self._secret = in_background(self._read_secret, "secret")
+        self._asked: dict[int, Future[str]] = {}
         self._stall, self._silent = Stall(time.monotonic()), 0.0
         self._dumping = threading.Lock()
         self._routes: dict[str, Callable[[], Answer]] = {
             "/healthz": self._health,
             "/readyz": self._readiness,
-            "/metrics": lambda: Answer(200, scrape(), "text/plain; version=0.0.4; charset=utf-8"),
+            "/metrics": self._metrics,
             "/status": self._describe,
             "/stacks": self._stacks,
         }
-        self._server = _Server(settings.inspector.host, settings.inspector.port, self._answer)
+        self._server = _Server(settings.inspector.host, port, self._answer)
         host, port = self._server.socket.getsockname()[:2]
+        self.port: int = port
         self._loopback = ipaddress.ip_address(host).is_loopback
         self.url = (
             f"http://{join_address(socket.gethostname() if ipaddress.ip_address(host).is_unspecified else host, port)}"
@@ -118,13 +131,26 @@ class Inspector:
         hang_up(self._server.socket)
         self._server.socket.close()
 
+    def _read_secret(self) -> bytes:
+        while True:
+            with contextlib.suppress(OSError, BadInput):
+                return job_secret(self._folder.path)
+            time.sleep(0.5)
+
     def _answer(self, path: str, authorization: str) -> Answer:
         if path not in self._routes:
             return Answer(404, f"The pages are {', '.join(self._routes)}\n")
-        given = authorization.removeprefix("Bearer ").encode("latin-1")
-        if path not in _OPEN_TO_ALL and not self._loopback and not hmac.compare_digest(given, self._secret):
-            return Answer(401, "This needs the job's secret, as `Authorization: Bearer SECRET`\n")
+        if path not in _OPEN_TO_ALL and not self._loopback:
+            if not wait([self._secret], _ANSWER_SECONDS).done:
+                return Answer(503, "The job's secret cannot be read from the run folder\n")
+            if not hmac.compare_digest(authorization.removeprefix("Bearer ").encode("latin-1"), self._secret.result()):
+                return Answer(401, "This needs the job's secret, as `Authorization: Bearer SECRET`\n")
         return self._routes[path]()
+
+    def _metrics(self) -> Answer:
+        if (text := self._scrape()) is None:
+            return Answer(503, "The history has not been read yet\n")
+        return Answer(200, text, "text/plain; version=0.0.4; charset=utf-8")
 
     def _health(self) -> Answer:
         """Answers the health probe. Waiting for others is healthy: a restart would not help."""
@@ -137,27 +163,38 @@ class Inspector:
 
     def _readiness(self) -> Answer:
         state = replica.state if (replica := self._status.replicas.get(self._replica)) else "starting"
-        return self._health() if state == "training" else Answer(503, f"{state}\n")
+        return self._health() if state == "training" or self._is_ahead_of_history() else Answer(503, f"{state}\n")
+
+    def _is_ahead_of_history(self) -> bool:
+        """Says whether the trainer has committed steps that the history does not show yet."""
+        replica = self._status.replicas.get(self._replica)
+        return self._watchdog_state.read().committed > (replica.step if replica else 0)
 
     def _describe(self) -> Answer:
-        activity = self._watchdog_state.read()
+        activity, snapshot = self._watchdog_state.read(), self._status.snapshot()
+        if self._is_ahead_of_history() and (own := snapshot["replicas"].get(self._replica)):
+            own.update(state="training", step=activity.committed, detail="")
         trainer = {"section": activity.section, "step": activity.step, "silent_seconds": round(self._silent, 1)}
         status = {"replica": self._replica, "healthy": self._health().code == 200, "trainer": trainer}
-        return Answer(200, json.dumps(status | self._status.snapshot(), indent=2), "application/json")
+        return Answer(200, json.dumps(status | snapshot, indent=2), "application/json")
 
     def _stacks(self) -> Answer:
-        ranks = [event for _, event in sorted(self._status.started.items())]
+        ranks, parts = [event for _, event in sorted(self._status.started.items())], []
         with self._dumping:
-            asked = [in_background(lambda event=event: self._stacks_of(event), "stacks") for event in ranks]  # type: ignore[misc]
-            parts = [
-                f"== Rank {e['rank']}, pid {e['pid']} on {e['host']}\n{a.result()}\n"
-                for e, a in zip(ranks, asked, strict=True)
-            ]
-        return Answer(200, "".join(parts)) if parts else Answer(503, "No trainer has started yet\n")
+            for event in ranks:
+                if (asked := self._asked.get(event["rank"])) is None or asked.done():
+                    self._asked[event["rank"]] = in_background(functools.partial(self._stacks_of, event), "stacks")
+            done = wait(self._asked.values(), _STACKS_SECONDS).done
+            for event in ranks:
+                asked = self._asked[event["rank"]]
+                text = asked.result() if asked in done else "It does not answer, and neither does the run folder."
+                parts.append(f"== Rank {event['rank']}, pid {event['pid']} on {event['host']}\n{text}\n")
+        return Answer(200, "".join(parts)) if parts else Answer(503, "The history shows no trainer yet\n")
 
     def _stacks_of(self, started: Event) -> str:
         try:
-            with dial(started["door"], self._secret, {"op": "stacks"}, _ANSWER_SECONDS) as connection:
+            secret = self._secret.result(_ANSWER_SECONDS)
+            with dial(started["door"], secret, {"op": "stacks"}, _ANSWER_SECONDS) as connection:
                 return str(receive_json(connection))
         except OSError as error:
             problem = f"It does not answer ({error})."
