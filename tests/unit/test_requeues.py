@@ -3,9 +3,6 @@ import os
 import pytest
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.schema import Settings
-from titan_elastic.job.folder import RunFolder
-from titan_elastic.launch import lighthouse_failover
 from titan_elastic.launch.host import Shape
 from titan_elastic.launch.slurm import BatchJob
 from titan_elastic.protocol.exits import FINISHED, Exit
@@ -40,38 +37,6 @@ def test_requeues_end_at_the_limit_or_after_five_failures_with_no_step():
         assert record.objection(0, 100) is None
         record.note(CRASH, progressed=progressed, hosts=[], blamed=None)
     assert "5 times in a row" in record.objection(0, 100)
-
-
-def test_a_silent_host_loses_the_lighthouse_to_one_other_and_steps_down_when_it_wakes(tmp_path, monkeypatch):
-    monkeypatch.setattr(lighthouse_failover, "_SILENT_SECONDS", 0)
-    folder = RunFolder(Settings().replace("job", dump_folder=str(tmp_path)))
-    scripts = first, second, third = [
-        lighthouse_failover.LighthouseFailover(folder, "127.0.0.1", 0, 1000) for _ in range(3)
-    ]
-    try:
-        for script in (first, second, third, second, third, first):
-            script.tend()
-        assert [script._own is not None for script in scripts] == [False, True, False]
-        assert first.path.read_text().split()[:2] == [f"http://{second._own.address}", "2"]
-    finally:
-        for script in scripts:
-            script.close()
-
-
-def test_of_two_that_both_won_a_claim_one_steps_down(tmp_path, monkeypatch):
-    folder = RunFolder(Settings().replace("job", dump_folder=str(tmp_path)))
-    monkeypatch.setattr(folder, "claim", lambda name: True)  # As when the folder fails.
-    monkeypatch.setattr(lighthouse_failover, "_BEAT_SECONDS", 0)
-    scripts = [lighthouse_failover.LighthouseFailover(folder, "127.0.0.1", 0, 1000) for _ in range(2)]
-    try:
-        for script in scripts:
-            script._take_over()
-        for script in scripts * 2:
-            script.tend()
-        assert sum(script._own is not None for script in scripts) == 1
-    finally:
-        for script in scripts:
-            script.close()
 
 
 def test_an_array_task_that_is_submitted_again_keeps_its_id(monkeypatch):

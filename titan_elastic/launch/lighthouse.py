@@ -53,7 +53,10 @@ class LocalLighthouse:
         if self._child.code is None or time.monotonic() < self._not_before:
             return False
         self._not_before = time.monotonic() + 1
-        self._child = Child(self._command, dict(os.environ), self._log)
+        try:
+            self._child = Child(self._command, dict(os.environ), self._log)
+        except OSError:  # Python itself may be on the storage that is away.
+            return False
         return True
 
     def kill(self, stay_down: float = 0.0) -> None:
