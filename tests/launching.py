@@ -41,12 +41,13 @@ class Run:
 
 
 class Launch(Run):
-    def __init__(self, folder, *arguments, settings=None, config=DEMO):
+    def __init__(self, folder, *arguments, settings=None, config=DEMO, log=None):
         super().__init__(folder)
+        self.log = log or self.log
         command = [BIN / "titan-elastic", "launch", "--job.config_file", config, "--job.dump_folder", folder]
-        with self.log.open("w") as log:
+        with self.log.open("w") as output:
             self.process = subprocess.Popen(
-                [*command, *arguments, *flags(settings or {})], stdout=log, stderr=log, cwd=ROOT
+                [*command, *arguments, *flags(settings or {})], stdout=output, stderr=output, cwd=ROOT
             )
 
     def __enter__(self):

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="KIND:REPLICA@STEP[+MOMENT]",
-        help=f"{', '.join(KINDS)}; or lighthouse@STEP",
+        help=f"{', '.join(KINDS)}; or lighthouse@STEP, stall@STEP, ioerror@STEP",
     )
     launch.add_argument(
         "--max-restarts", type=_at_least(0), default=5, metavar="N", help="of a replica that makes no progress (5)"

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import threading
 import time
@@ -9,9 +10,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from titan_elastic.config import environment
+from titan_elastic.config.locations import is_url
+from titan_elastic.config.schema import Settings
 from titan_elastic.history import events
 from titan_elastic.history.writer import HistoryWriter
-from titan_elastic.protocol.faults import PLACES, Fault, parse_fault
+from titan_elastic.job.folder import RunFolder
+from titan_elastic.protocol.faults import OF_STORAGE, PLACES, STORAGE_SECONDS, Fault, parse_fault
+from titan_elastic.spool import outages
 
 _SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP}
 _SLOWDOWN = 4
@@ -22,8 +27,19 @@ class InjectedFault(RuntimeError):
     pass
 
 
+def begin_outage(folder: Path, fault: Fault, settings: Settings) -> None:
+    """Takes the run folder, the checkpoints and the data away from the replica that has this folder of outages."""
+    run_dir, checkpoints = RunFolder(settings).path, settings.checkpoint.folder
+    data = filter(None, [settings.validation.dataset_path, *(each.path for each in settings.training.file_sources)])
+    # Of a pattern, the folder that holds every match.
+    paths = [str(run_dir), *(re.sub(r"[^/]*[*?[].*", "", path) for path in data if not is_url(path))]
+    paths += [] if is_url(checkpoints) else [str(run_dir / os.path.expanduser(checkpoints))]
+    outages.begin(folder, fault.kind, STORAGE_SECONDS, [os.path.abspath(os.path.expanduser(path)) for path in paths])
+
+
 class Injector:
-    def __init__(self, replica: int, history: HistoryWriter) -> None:
+    def __init__(self, settings: Settings, history: HistoryWriter) -> None:
+        self._settings, replica = settings, settings.fault_tolerance.replica_id
         planned = [parse_fault(spec) for spec in os.environ.get(environment.FAULTS, "").split()]
         self._pending = sorted({fault for fault in planned if fault.replica == replica}, key=lambda f: (f.step, str(f)))
         self._history = history
@@ -84,6 +100,8 @@ class Injector:
             raise InjectedFault(f"--fault {fault}")
         elif fault.kind == "hang":
             threading.Event().wait()
+        elif fault.kind in OF_STORAGE:
+            begin_outage(Path(os.environ[outages.FOLDER]), fault, self._settings)
         elif fault.kind == "slow":
             self._slow = True
         elif fault.kind in ("poison", "spike"):

@@ -41,7 +41,7 @@ class Process:
         self.lighthouse = environment.lighthouse_address() if ft.enable else None
         self.folder = RunFolder(settings)
         self.job = job_id(self.folder.path)
-        self.injector = Injector(self.replica, history)
+        self.injector = Injector(settings, history)
         self.shared_settings = shared_settings(settings) | shared_shape(settings) | shared
         self.shared_settings["the version of titan-elastic's protocol"] = VERSION
         self.layout = fingerprint(*layout(settings))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from titan_elastic import spool
 from titan_elastic.job.signals import die_with_parent
 
 
@@ -26,8 +27,7 @@ def torchrun(ranks: int, grace: int, rendezvous: Sequence[str] = ()) -> list[str
 
 class Child:
     def __init__(self, command: Sequence[str], environ: dict[str, str], log: Path) -> None:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("ab") as output:
+        with spool.output_to(log) as output:
             # In a session of its own, so that Ctrl-C reaches the launcher alone, which stops the job in order.
             self._process = subprocess.Popen(
                 command,
@@ -43,17 +43,26 @@ class Child:
     def code(self) -> int | None:
         return self._process.poll()
 
+    @property
+    def frozen(self) -> bool:
+        """Says whether a signal has stopped any of the processes."""
+        with contextlib.suppress(psutil.Error):
+            return any(process.status() == psutil.STATUS_STOPPED for process in self._tree())
+        return False
+
     def terminate(self) -> None:
         self._process.terminate()
 
     def kill(self) -> None:
-        below = []
-        if self.code is None:
-            with contextlib.suppress(psutil.Error):
-                below = psutil.Process(self._process.pid).children(recursive=True)
-        self._process.kill()
-        for process in below:
+        for process in self._tree():
             with contextlib.suppress(psutil.Error):
                 process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # One that is stuck in a driver may never end.
             self._process.wait(30)
+
+    def _tree(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            if self.code is None:
+                top = psutil.Process(self._process.pid)
+                return [top, *top.children(recursive=True)]
+        return []

@@ -37,6 +37,6 @@ def run_demo() -> int:
     print("Two replicas train Llama 3 debugmodel on the CPU. Replica 1 will be killed in step 20.", flush=True)
     launcher = Launcher(plan_job(arguments, replicas=2, ranks=1, faults=["kill:1@20"], max_restarts=3))
     code = launcher.run()
-    if (_RUN_DIR / "history").is_dir():
+    if os.path.isdir(_RUN_DIR / "history"):
         print(f"Report:   {write_report(_RUN_DIR)[0].absolute()}")
     return code or launcher.verdict.code

@@ -7,24 +7,28 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve, with_lighthouse
 from titan_elastic.config.schema import Settings
+from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.folder import write_whole
 from titan_elastic.job.outcome import take_report
 from titan_elastic.job.signals import exit_signals
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import hardware
+from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import torchrun
 from titan_elastic.launch.preflight import preflight
 from titan_elastic.launch.settings import read_settings
-from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit
+from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
 from titan_elastic.protocol.requeues import Code, code_of
 
 _INDEXES = ("SLURM_PROCID", "JOB_COMPLETION_INDEX")
@@ -56,6 +60,7 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
 
     `hosts` names the host of each index: a list, or a pattern with `{}`.
     """
+    spool.route_output()  # torchrun logs a signal before it passes it on.
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     index = int(next((number for name in _INDEXES if (number := environment.number(name))), 0))
@@ -67,7 +72,7 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
         settings = with_lighthouse(read_settings(arguments), environment.lighthouse_address())
         settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
         replica = settings.fault_tolerance.replica_id
-        preflight(settings)
+        _check(settings, signals)
         where = []
         if shape.hosts_per_replica > 1:
             where = [f"--nnodes={shape.hosts_per_replica}", f"--node-rank={place}"]
@@ -76,10 +81,28 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
         why = Exit(outcome="fatal", reason="bad_input", message=str(error))
+    except Stop as stop:
+        print(f"error: {stop}", file=sys.stderr)
+        why = stop.why
     if folder := os.environ.get(environment.RESULTS):
         result = Result(why=why, replica=replica, hostname=socket.gethostname(), node=os.environ["SLURMD_NODENAME"])
-        write_whole(Path(folder) / f"task-{index}", result.model_dump_json())
+        try:
+            attempt(lambda: write_whole(Path(folder) / f"task-{index}", result.model_dump_json()))
+        except OSError as error:
+            print(f"warning: only the exit code tells the batch script how this task ended: {error}", file=sys.stderr)
     return code_of(why)
+
+
+def _check(settings: Settings, signals: list[int]) -> None:
+    """Runs the checks, which wait for storage that hangs. Raises Stop on a signal, or an error of storage."""
+    checks = in_background(lambda: preflight(settings), "preflight")
+    while not wait([checks], 0.1).done:
+        if signals:
+            raise Stop(Exit(outcome="interrupted", reason="signal", message="It was stopped before it started"))
+    try:
+        checks.result()
+    except OSError as error:
+        raise Stop(Exit(outcome="failed", reason="storage_unavailable", message=brief(error))) from error
 
 
 def _host(hosts: str | None, index: int) -> str:
@@ -93,7 +116,7 @@ def _run(settings: Settings, where: list[str], ranks: int, arguments: Sequence[s
     grace = settings.resilience.shutdown_timeout_seconds or TORCHRUN_GRACE_SECONDS
     for number in {signal.SIGINT, *exit_signals(settings.resilience)}:
         signal.signal(number, lambda number, _: signals.append(number))
-    with tempfile.TemporaryDirectory(prefix="titan-elastic-") as folder:
+    with tempfile.TemporaryDirectory(prefix="titan-elastic-", ignore_cleanup_errors=True) as folder:
         environ = os.environ | {environment.LAUNCH_FOLDER: folder, environment.START_TIME: str(allocation_start())}
         process, forwarded = subprocess.Popen([*torchrun(ranks, grace, where), *arguments], env=environ), False
         while process.poll() is None:

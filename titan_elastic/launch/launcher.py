@@ -1,4 +1,7 @@
-"""Runs a lighthouse and a job's replicas on this machine, and starts again those that fail."""
+"""Runs a lighthouse and a job's replicas on this machine, and starts again those that fail.
+
+Its loop touches neither the run folder nor a stream that can block, so it tends the job through any outage of those.
+"""
 
 import contextlib
 import os
@@ -6,33 +9,39 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rich.console import Console
-
+from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.history.failures import lifetime
-from titan_elastic.history.reader import HistoryTail, segments
-from titan_elastic.history.verify import examine
+from titan_elastic.history.reader import segments
 from titan_elastic.history.writer import HistoryWriter
+from titan_elastic.job.background import brief
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.injector import begin_outage
 from titan_elastic.job.outcome import Report, take_report
 from titan_elastic.job.signals import exit_signals
+from titan_elastic.job.standing import Standing
 from titan_elastic.job.stops import allocation_start
+from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import Child, torchrun
 from titan_elastic.launch.job import LocalJob
 from titan_elastic.launch.lighthouse import LocalLighthouse
-from titan_elastic.observe.progress import Progress
-from titan_elastic.observe.summary import summarize
+from titan_elastic.launch.output import queued_output
+from titan_elastic.launch.reporting import Reporter
 from titan_elastic.protocol import exits
 from titan_elastic.protocol.exits import Exit
+from titan_elastic.protocol.faults import LIGHTHOUSE, OF_STORAGE
 from titan_elastic.protocol.restarts import Restarts
+from titan_elastic.spool import outages
 
 _POLL_SECONDS = 0.05
 _WIND_DOWN_SECONDS = 15.0
+_EXIT_SECONDS = 5.0
 _OUTAGE_SECONDS = 3.0
 
 
@@ -40,11 +49,10 @@ _OUTAGE_SECONDS = 3.0
 class _Replica:
     id: int
     restarts: Restarts
+    standing: Standing
     child: Child | None = None
     start_at: float | None = 0.0
     planned_leave: bool = False
-    in_job: bool = False
-    step: int = 0
     last: Exit | None = None
 
 
@@ -52,50 +60,80 @@ class Launcher:
     def __init__(self, job: LocalJob) -> None:
         self._job = job
         self._run_dir = RunFolder(job.settings).path
-        self._replicas = [_Replica(number, Restarts(job.max_restarts)) for number in range(len(job.hardware))]
+        self._replicas: list[_Replica] = []
         self._history = HistoryWriter(self._run_dir, "launcher")
         self._environ = os.environ | {environment.START_TIME: str(allocation_start())}
-        longest_save = lifetime(self._run_dir).longest_save
+        self._earlier: list[str] = []
+        longest_save = None
+        with contextlib.suppress(OSError):
+            self._earlier, longest_save = attempt(self._read_past)
         self._grace = job.settings.resilience.shutdown_timeout_seconds or exits.shutdown_timeout(longest_save)
-        self._outages = sorted({fault for fault in job.faults if fault.replica is None})
+        self._faults = sorted({fault for fault in job.faults if fault.replica is None}, key=lambda f: f.step)
         self._signals: list[int] = []
         self._job_exit: Exit | None = None
         self._terminate_at: float | None = None
         self._kill_at: float | None = None
+        self._over_at: float | None = None
+        """When to kill those that cannot save, in a job that a replica has reported as over."""
+        self._saved_step = 0
 
     def run(self) -> int:
-        began, console = time.time(), Console(highlight=False, markup=False)
         for number in {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *exit_signals(self._job.settings.resilience)}:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda number, _: self._signals.append(number))
-        tail = HistoryTail(self._run_dir, without=segments(self._run_dir))
-        console.print(f"Run folder: {self._run_dir} (the replicas' own output is in logs/)", soft_wrap=True)
-        if chaos := self._job.chaos:
-            replay = f"--chaos {chaos.seed} --chaos-every {chaos.every}"
-            console.print(f"Chaos: {' '.join(map(str, self._job.faults))}", soft_wrap=True)
-            console.print(f"To replay it, use the same settings with {replay}", soft_wrap=True)
-        with contextlib.ExitStack() as stack:
-            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="titan-elastic-")))
-            lighthouse = self._start_lighthouse(stack)
-            stack.callback(self._kill_all)
-            progress = stack.enter_context(Progress(console, self._job.settings.training.steps))
-            running = True
-            while running:
-                self._follow(tail, progress)
-                running = self._tend()
-                if lighthouse:
-                    self._tend_lighthouse(lighthouse)
-                time.sleep(_POLL_SECONDS)
-            self._follow(tail, progress)
-        tree, verdict = examine(self._run_dir)
-        why = self._outcome()
-        with contextlib.suppress(OSError):
-            if tree.commits:
-                console.print("\n" + "\n".join(summarize(tree, verdict, began)), soft_wrap=True)
+        with queued_output():
+            print(f"Run folder: {self._run_dir} (the replicas' own output is in logs/)")
+            if chaos := self._job.chaos:
+                print(f"Chaos: {' '.join(map(str, self._job.faults))}")
+                print(f"To replay it, use the same settings with --chaos {chaos.seed} --chaos-every {chaos.every}")
+            with Reporter(self._run_dir, self._job.settings.training.steps, self._earlier) as reporter:
+                self._history.listeners.append(reporter.show)
+                why = self._run_job(reporter)
+            self._signals.clear()
+            spool.flush(spool.EXIT_SECONDS)
+            trained = any(replica.standing.step for replica in self._replicas)
+            self.verdict = reporter.summarize(lambda: signal.SIGINT in self._signals, trained=trained)
             if why.code:
                 print(f"error: {why.message or why.reason}", file=sys.stderr)
-        self.verdict = verdict
         return why.code
+
+    def _read_past(self) -> tuple[list[str], float]:
+        return list(segments(self._run_dir)), lifetime(self._run_dir).longest_save
+
+    def _run_job(self, reporter: Reporter) -> Exit:
+        with contextlib.ExitStack() as stack:
+            scratch = tempfile.TemporaryDirectory(prefix="titan-elastic-", ignore_cleanup_errors=True)
+            self._folder = Path(stack.enter_context(scratch))
+            for number in range(len(self._job.hardware)):
+                self._replicas.append(
+                    _Replica(number, Restarts(self._job.max_restarts), Standing(self._folder, number))
+                )
+            lighthouse = self._start_lighthouse(stack)
+            try:
+                while self._tend():
+                    self._fire_faults(lighthouse)
+                    if lighthouse and lighthouse.revive():
+                        self._history.emit(events.RUN_WARNING, message="The lighthouse died, and was started again")
+                    reporter.catch_up()
+                    time.sleep(_POLL_SECONDS)
+                return self._outcome()
+            except Exception as error:
+                traceback.print_exc()
+                self._stop_in_order()
+                message = f"The launcher failed, and stopped the job: {brief(error)}"
+                return Exit(outcome="failed", reason="error", message=message)
+
+    def _stop_in_order(self) -> None:
+        """Lets the replicas save and exit. It uses little of the launcher, which has just failed."""
+        if self._kill_at is None:
+            self._terminate_all(time.monotonic())
+        assert self._kill_at
+        children = [replica.child for replica in self._replicas if replica.child]
+        while time.monotonic() < self._kill_at and signal.SIGINT not in self._signals:
+            if all(child.code is not None for child in children):
+                return
+            time.sleep(_POLL_SECONDS)
+        self._kill_all()
 
     def _start_lighthouse(self, stack: contextlib.ExitStack) -> LocalLighthouse | None:
         ft = self._job.settings.fault_tolerance
@@ -107,24 +145,17 @@ class Launcher:
         self._environ[environment.LIGHTHOUSE] = f"http://{lighthouse.address}"
         return lighthouse
 
-    def _tend_lighthouse(self, lighthouse: LocalLighthouse) -> None:
-        step = max(replica.step for replica in self._replicas) + stride(self._job.settings)
-        if self._outages and self._outages[0].step <= step and any(replica.in_job for replica in self._replicas):
-            fault = self._outages.pop(0)
+    def _fire_faults(self, lighthouse: LocalLighthouse | None) -> None:
+        """Fires the next fault of the whole job, if it is due."""
+        step = max(replica.standing.step for replica in self._replicas) + stride(self._job.settings)
+        if self._faults and self._faults[0].step <= step and any(r.standing.in_job for r in self._replicas):
+            fault = self._faults.pop(0)
             self._history.emit(events.FAULT_INJECTED, step=step, kind=fault.kind, fault=str(fault))
-            lighthouse.kill(stay_down=_OUTAGE_SECONDS)
-        if lighthouse.revive():
-            self._history.emit(events.RUN_WARNING, message="The lighthouse died, and was started again")
-
-    def _follow(self, tail: HistoryTail, progress: Progress) -> None:
-        for event in tail.poll():
-            with contextlib.suppress(OSError):  # A terminal that has gone must not take the job with it.
-                progress.show(event)
-            if event.get("rank") == 0 and event.get("replica") in range(len(self._replicas)):
-                replica = self._replicas[event["replica"]]
-                replica.in_job |= event["event"] == events.REPLICA_STARTED
-                if event["event"] == events.STEP_COMMITTED:
-                    replica.step = max(replica.step, event["step"])
+            if fault.kind != LIGHTHOUSE:
+                for replica in self._replicas:
+                    begin_outage(self._outages_of(replica), fault, self._job.settings)
+            elif lighthouse:
+                lighthouse.kill(stay_down=_OUTAGE_SECONDS)
 
     def _tend(self) -> bool:
         """Handles signals and exits, and starts the replicas that are due.
@@ -144,10 +175,9 @@ class Launcher:
                 if not replica.planned_leave or any(other.child for other in self._replicas):
                     self._start(replica)
         if self._terminate_at is not None and now >= self._terminate_at:
-            self._terminate_at, self._kill_at = None, now + self._grace + 5
-            for replica in self._replicas:
-                if replica.child:
-                    replica.child.terminate()
+            self._terminate_all(now)
+        if self._over_at is not None and now >= self._over_at:
+            self._kill_stragglers()
         if self._kill_at is not None and now >= self._kill_at:
             self._kill_all()
         return any(r.child or (r.start_at is not None and not self._job_exit) for r in self._replicas)
@@ -176,22 +206,25 @@ class Launcher:
         if self._job.chaos and why.reason == "signal" and not self._job_exit:  # As a scheduler would resume it.
             replica.child, replica.last, replica.start_at = None, why, now
             return
-        replica.child, replica.last = None, why if replica.in_job or not self._job_exit else None
+        replica.child, replica.last = None, why if replica.standing.in_job or not self._job_exit else None
         replica.planned_leave = why.outcome == "interrupted"
         if why.reason == "refused":
             self._give_up(replica, why, "turned away", now)
             return
-        if (report.job_over and why.reason != "diverged") or why.outcome in ("finished", "fatal"):
+        # The same arguments were good before, so what it cannot find now is on storage that is away.
+        doubtful = why.reason == "bad_input" and replica.restarts.total and not replica.standing.in_job
+        if (report.job_over and why.reason != "diverged") or (why.outcome in ("finished", "fatal") and not doubtful):
             self._end(why, now + _WIND_DOWN_SECONDS if report.job_over else now)
             if report.job_over:
-                self._grace = 0  # All is saved. Whatever still runs by then is frozen.
+                self._over_at = self._over_at or now + _WIND_DOWN_SECONDS + _EXIT_SECONDS
+                self._saved_step = max(self._saved_step, 0 if why.code else replica.standing.step)
             for other in self._replicas:
-                if other.child and not other.in_job:  # It would take the job up again.
+                if other.child and not other.standing.in_job:  # It would take the job up again.
                     other.child.kill()
         if self._job_exit or (replica.planned_leave and why.reason != "signal"):
             return
         # An evicted replica would come back on the same hardware.
-        if why.reason != "evicted" and (delay := replica.restarts.after_failure(replica.step)) is not None:
+        if why.reason != "evicted" and (delay := replica.restarts.after_failure(replica.standing.step)) is not None:
             replica.start_at = now + max(delay, replica.planned_leave)
             return
         self._give_up(
@@ -225,10 +258,28 @@ class Launcher:
             environment.FAULTS: " ".join(map(str, job.faults)),
             environment.LAUNCH_FOLDER: str(self._folder),
         }
-        replica.child, replica.in_job = Child(command, environ, self._log(replica)), False
+        if any(fault.kind in OF_STORAGE and fault.replica in (replica.id, None) for fault in job.faults):
+            environ[outages.FOLDER] = str(self._outages_of(replica))
+        replica.standing.expect_start()
+        replica.child = Child(command, environ, self._log(replica))
+
+    def _outages_of(self, replica: _Replica) -> Path:
+        return self._folder / f"outages-{replica.id}"
 
     def _log(self, replica: _Replica) -> Path:
         return self._run_dir / "logs" / f"replica-{replica.id}.log"
+
+    def _terminate_all(self, now: float) -> None:
+        self._terminate_at, self._kill_at = None, now + self._grace + _EXIT_SECONDS
+        for replica in self._replicas:
+            if replica.child:
+                replica.child.terminate()
+
+    def _kill_stragglers(self) -> None:
+        """Kills the replicas that are frozen, or behind the last save. Any other may still be saving."""
+        for replica in self._replicas:
+            if replica.child and (replica.standing.step < self._saved_step or replica.child.frozen):
+                replica.child.kill()
 
     def _kill_all(self) -> None:
         for replica in self._replicas:

@@ -1,6 +1,10 @@
-"""`titan-elastic slurm`: the body of a batch script. It runs the replicas, and requeues the job if that helps."""
+"""`titan-elastic slurm`: the body of a batch script. It runs the replicas, and requeues the job if that helps.
+
+Other processes read and write the run folder for it, so it passes signals on and requeues while that is away.
+"""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -8,8 +12,11 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve
@@ -18,14 +25,16 @@ from titan_elastic.history.reader import HistoryTail, segments
 from titan_elastic.job.folder import RunFolder, write_whole
 from titan_elastic.job.network import advertised_host
 from titan_elastic.job.stops import allocation_start
+from titan_elastic.launch.apart import Apart, attempt
 from titan_elastic.launch.host import Result, Shape
 from titan_elastic.launch.lighthouse_failover import LighthouseFailover
 from titan_elastic.launch.preflight import preflight
 from titan_elastic.launch.settings import read_settings
-from titan_elastic.protocol.exits import Exit, shutdown_timeout
-from titan_elastic.protocol.requeues import Code, Record, code_of, gravest
+from titan_elastic.protocol.exits import Exit, Stop, shutdown_timeout
+from titan_elastic.protocol.requeues import Code, Record, code_of, exit_of, gravest
 
 _POLL_SECONDS = 0.2
+_LAST_WORDS_SECONDS = 2.0
 _CULPRITS = (events.RANK_FAILED, events.RANK_HUNG, events.RANK_SUSPECT)
 
 
@@ -56,6 +65,24 @@ def _task_hosts() -> list[str]:
     return [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
 
 
+def _read_results(folder: Path) -> list[Result]:
+    """Gives the results of the tasks that have ended, in the order in which they did."""
+    paths = sorted(folder.glob("task-*"), key=lambda path: path.stat().st_mtime)
+    return [Result.model_validate_json(path.read_text()) for path in paths]
+
+
+def _follow_results(folder: Path) -> Iterator[list[Result]]:
+    with contextlib.suppress(OSError):
+        for earlier in set(folder.parent.iterdir()) - {folder}:
+            shutil.rmtree(earlier, ignore_errors=True)
+    known: list[Result] = []
+    while True:
+        with contextlib.suppress(OSError, ValueError):
+            if len(results := _read_results(folder)) > len(known):
+                yield (known := results)
+        time.sleep(_POLL_SECONDS)
+
+
 class BatchJob:
     def __init__(self, arguments: Sequence[str], shape: Shape, max_requeues: int, lighthouse_port: int) -> None:
         if "SLURM_JOB_ID" not in os.environ or not shutil.which("srun"):
@@ -72,7 +99,8 @@ class BatchJob:
         self._hosts = _task_hosts()
         self._place_replicas(read_settings(arguments).fault_tolerance.group_size)
         settings = resolve(read_settings(arguments), None, warn=lambda _: None)
-        preflight(settings)
+        with contextlib.suppress(OSError, Stop):  # The tasks meet an outage again, and the job is requeued for it.
+            preflight(settings)
         ft, self._folder = settings.fault_tolerance, RunFolder(settings)
         if not ft.enable and ft.group_size > 1:
             raise BadInput(f"This job has {ft.group_size} replicas, so it needs fault_tolerance.enable = true")
@@ -89,24 +117,33 @@ class BatchJob:
             os.environ[environment.LIGHTHOUSE] = f"{environment.FILE}{self._lighthouse.path}"
 
     def run(self) -> Code:
-        tail = HistoryTail(self._folder.path, without=segments(self._folder.path), thin=lambda _: True)
+        spool.route_output()
+        began, earlier = time.time(), []
+        with contextlib.suppress(OSError):
+            earlier = attempt(lambda: list(segments(self._folder.path)))
         try:
-            results = self._run_tasks()
+            results, status = self._run_tasks()
         finally:
             if self._lighthouse:
                 self._lighthouse.close()
         lost = Exit(outcome="interrupted" if self._signals else "failed", reason="killed", message="No task reported")
-        why = gravest([result.why for result in results] or [lost])
+        # srun exits with the highest of its tasks' codes, which does not need the run folder.
+        why = gravest([*(result.why for result in results), *filter(None, [exit_of(status)])] or [lost])
         _say(f"Outcome: {why.outcome} ({why.message or why.reason})")
         if (code := code_of(why)) in (Code.FINISHED, Code.FATAL):
             return code
-        record = self._update_record(why, results, tail.poll())
+        try:
+            record = attempt(lambda: self._update_record(why, results, earlier, began))
+        except OSError as error:
+            record = Record()
+            _say(f"This attempt is not recorded in {self._home}: {error}")
         if self._is_ending():
             _say("Slurm is already ending this job, and requeues it itself if it was preempted")
         elif objection := record.objection(self._requeues, self._max_requeues):
             _say(f"The job is not requeued: {objection}")
         else:
             _say("Requeueing")
+            spool.flush(_LAST_WORDS_SECONDS)  # Slurm then ends the writer too.
             _ask("scontrol", "requeue", self._name)
             self._exclude(record.bad_hosts)
         return code
@@ -134,13 +171,12 @@ class BatchJob:
         os.environ[environment.GROUP_SIZE] = str(tasks * replicas)
         os.environ[environment.START_TIME] = str(allocation_start())
 
-    def _run_tasks(self) -> list[Result]:
-        """Runs the tasks, and gives their results in the order in which they ended.
+    def _run_tasks(self) -> tuple[list[Result], int]:
+        """Runs the tasks. Gives their results in the order in which they ended, and srun's exit code.
 
         When one does, the others save and stop: a requeue takes them all.
         """
-        folder, shape = self._home / "results", self._shape
-        shutil.rmtree(folder, ignore_errors=True)
+        folder, shape = self._home / "results" / uuid.uuid4().hex[:12], self._shape
         command = ["srun", "--distribution=block", "--kill-on-bad-exit=0", "--wait=0", "--label", "--export=ALL"]
         command += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
         command += [sys.executable, "-m", "titan_elastic.cli", "replica", f"--hosts={','.join(self._hosts)}"]
@@ -148,34 +184,38 @@ class BatchJob:
         command += [f"--nproc-per-host={shape.ranks_per_host}"] if shape.ranks_per_host else []
         command += [*self._arguments, f"--resilience.shutdown_timeout_seconds={self._grace}"]
         command += ["--resilience.auto_continue_train"] * bool(self._requeues)
-        step = subprocess.Popen(command, env=os.environ | {environment.RESULTS: str(folder)})
-        results: dict[str, Result] = {}
-        stop_at, over = None, False
-        while not over:
-            time.sleep(_POLL_SECONDS)
-            over = step.poll() is not None
-            if self._lighthouse:
-                self._lighthouse.tend()
-            for path in sorted(folder.glob("task-*"), key=lambda path: path.stat().st_mtime):
-                results[path.name] = results.get(path.name) or Result.model_validate_json(path.read_text())
-            ended = any(result.why.outcome != "finished" for result in results.values())
-            if stop_at is None and not over and (self._signals or ended):
-                stop_at = time.monotonic()
-                # On SIGTERM, Slurm has signalled the tasks too.
-                if signal.SIGTERM not in self._signals or not self._is_ending():
-                    _ask("scancel", "--signal=TERM", self._name)
-            if stop_at and time.monotonic() > stop_at + self._grace + 10:
-                step.terminate()
-        return list(results.values())
+        results: list[Result] = []
+        with contextlib.closing(Apart(functools.partial(_follow_results, folder))) as reader:
+            step = subprocess.Popen(command, env=os.environ | {environment.RESULTS: str(folder)})
+            stop_at = None
+            while step.poll() is None:
+                if self._lighthouse:
+                    self._lighthouse.tend()
+                (results,) = reader.take() or [results]
+                if stop_at is None and (self._signals or any(result.why.outcome != "finished" for result in results)):
+                    stop_at = time.monotonic()
+                    # On SIGTERM, Slurm has signalled the tasks too.
+                    if signal.SIGTERM not in self._signals or not self._is_ending():
+                        _ask("scancel", "--signal=TERM", self._name)
+                if stop_at and time.monotonic() > stop_at + self._grace + 10:
+                    step.terminate()
+                time.sleep(_POLL_SECONDS)
+        with contextlib.suppress(OSError):
+            results = max(results, attempt(functools.partial(_read_results, folder)), key=len)
+        return results, step.returncode
 
     def _is_ending(self) -> bool:
         return _ask("squeue", "--noheader", f"--jobs={self._name}", "--format=%T") not in ("RUNNING", "")
 
-    def _update_record(self, why: Exit, results: list[Result], history: list[events.Event]) -> Record:
+    def _update_record(self, why: Exit, results: list[Result], earlier: list[str], began: float) -> Record:
+        """Notes this attempt. Raises OSError where the history cannot say whether it made progress."""
         path, record = self._home / "record.json", Record()
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(FileNotFoundError, ValueError):
             record = Record.model_validate_json(path.read_text())
-        own = [event for event in history if event.get("replica") in self._replicas]
+        tail = HistoryTail(self._folder.path, without=earlier, thin=lambda _: True)
+        own = [e for e in tail.poll() if e.get("replica") in self._replicas and (earlier or e["time"] >= began)]
+        if tail.problems:
+            raise OSError(tail.problems[0])
         # All hosts of a replica fail together. Its supervisors have said on which it began.
         failed = [result for result in results if result.why == why]
         culprits = [

@@ -28,6 +28,7 @@ from titan_elastic.job.outcome import OutcomeFile, Report, tell_launcher
 from titan_elastic.job.peer_server import reserve_port
 from titan_elastic.job.process import Enter, Process
 from titan_elastic.job.signals import Signals, die_with_parent, exit_signals
+from titan_elastic.job.standing import report_standing
 from titan_elastic.job.stops import Stops, allocation_start
 from titan_elastic.job.watchdog_state import WatchdogState
 from titan_elastic.launch.data_checks import index_data
@@ -36,6 +37,7 @@ from titan_elastic.launch.settings import ARGUMENTS, read_settings
 from titan_elastic.launch.watcher import Watcher, start_watcher
 from titan_elastic.observe.narration import announce
 from titan_elastic.protocol.exits import Exit, Stop, already_finished
+from titan_elastic.spool import outages
 
 USAGE = "usage: torchrun [torchrun flags] -m titan_elastic.train " + ARGUMENTS
 
@@ -49,6 +51,7 @@ def main(argv: Sequence[str]) -> NoReturn:
 
 def work(read: Callable[[], Settings]) -> NoReturn:
     _complete_environment()
+    outages.expose()
     warnings: list[str] = []
     try:
         settings = with_lighthouse(read(), environment.lighthouse_address())
@@ -110,6 +113,7 @@ class Worker:
         name, size = f"replica-{replica}-rank-{rank}", settings.history.rotate_mb
         self._history = HistoryWriter(self._folder.path, name, size, replica=replica, rank=rank, step=0)
         self._history.listeners.append(self._tell)
+        report_standing(self._history, replica)
         self._lineage: str | None = None
         self._exiting = threading.Lock()
         self._stops: Stops | None = None

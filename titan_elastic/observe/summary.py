@@ -5,6 +5,7 @@ from titan_elastic.history.commits import Tree
 from titan_elastic.history.incidents import Incident, find_incidents
 from titan_elastic.history.verdict import Verdict
 from titan_elastic.observe.narration import describe_data
+from titan_elastic.protocol.faults import OF_STORAGE
 
 _MOST_INCIDENTS = 10
 
@@ -38,6 +39,8 @@ def summarize(tree: Tree, verdict: Verdict, since: float) -> list[str]:
 def _describe(incident: Incident) -> list[str]:
     victim = incident.replica
     who = "the lighthouse" if victim is None else f"replica {victim}"
+    if incident.injected in OF_STORAGE and incident.kind == "fault":
+        who = f"the storage of {'every replica' if victim is None else who}"
     what = f"{incident.injected or 'dropped'} in step {incident.step}"
     if incident.stall_seconds is None:
         return [f"Failed:   {who}, {what}; no step followed"]

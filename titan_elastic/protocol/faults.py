@@ -6,7 +6,9 @@ from typing import NamedTuple
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
 
-KINDS = ("kill", "term", "freeze", "hang", "raise", "slow", "spike", "nan", "poison")
+OF_STORAGE = ("stall", "ioerror")
+STORAGE_SECONDS = 5.0
+KINDS = ("kill", "term", "freeze", "hang", "raise", "slow", "spike", "nan", "poison", *OF_STORAGE)
 LIGHTHOUSE = "lighthouse"
 SUDDEN = ("kill", "term", "freeze")
 """The kinds of fault that can strike at any moment."""
@@ -16,7 +18,7 @@ PLACES = ("heal", "save", "start")
 class Fault(NamedTuple):
     kind: str
     replica: int | None
-    """The replica that the fault strikes, or None for the lighthouse."""
+    """The replica that the fault strikes, or None for the lighthouse, or for the storage of all."""
     step: int
     moment: str = ""
     """When in the step the fault strikes: one of PLACES, `warm`, or a number of seconds."""
@@ -27,11 +29,14 @@ class Fault(NamedTuple):
 
 
 def parse_fault(spec: str) -> Fault:
-    if match := re.fullmatch(rf"{LIGHTHOUSE}@(\d+)", spec):
-        return Fault(LIGHTHOUSE, None, int(match[1]))
+    if match := re.fullmatch(rf"({'|'.join([LIGHTHOUSE, *OF_STORAGE])})@(\d+)", spec):
+        return Fault(match[1], None, int(match[2]))
     match = re.fullmatch(r"(\w+):(\d+)@(\d+)(?:\+(warm|heal|save|start|\d{1,5}(?:\.\d+)?))?", spec)
     if not match or match[1] == LIGHTHOUSE:
-        raise BadInput(f"--fault {spec} should be KIND:REPLICA@STEP[+MOMENT], such as kill:1@20, or {LIGHTHOUSE}@STEP")
+        raise BadInput(
+            f"--fault {spec} should be KIND:REPLICA@STEP[+MOMENT], such as kill:1@20, or {LIGHTHOUSE}@STEP. "
+            f"{' and '.join(OF_STORAGE)} need no REPLICA, and then strike all"
+        )
     if match[1] not in KINDS:
         raise BadInput(f"--fault {spec} has an unknown kind. The kinds are {', '.join(KINDS)}")
     if match[4] not in (None, "warm") and match[1] not in SUDDEN:

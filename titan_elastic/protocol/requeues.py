@@ -29,6 +29,17 @@ def code_of(why: Exit) -> Code:
     ]
 
 
+def exit_of(code: int) -> Exit | None:
+    """Gives what an exit code alone tells. Anything that crashes may exit 1, so that tells nothing."""
+    message = f"Not every task reported, and the highest exit code is {code}"
+    exits: dict[int, Exit] = {
+        Code.FINISHED: Exit(outcome="finished", reason="finished", message=message),
+        Code.RESUME: Exit(outcome="interrupted", reason="unknown", message=message),
+        Code.FATAL: Exit(outcome="fatal", reason="unknown", message=message),
+    }
+    return exits.get(code)
+
+
 def gravest(exits: Sequence[Exit]) -> Exit:
     """Gives the gravest of the exits of a job's replicas, which come in the order in which they ended."""
     return min(exits, key=lambda why: [Code.FINISHED, Code.FATAL, Code.RETRY, Code.RESUME].index(code_of(why)))

@@ -11,6 +11,7 @@ import threading
 import time
 from typing import NoReturn
 
+from titan_elastic.spool import outages
 from titan_elastic.spool.channel import IN_SHARED_MEMORY, LONGEST_PACKET, Message
 from titan_elastic.spool.destinations import Change, Destination, Folder, History, Log, Output, Piece, Shared
 
@@ -153,6 +154,7 @@ def main() -> NoReturn:
     """Runs the writer. Its arguments are two sockets, and the caller's process id, for whoever lists processes."""
     if os.fork():  # It leaves the caller's process tree, which launchers and schedulers kill as a whole.
         os._exit(0)
+    outages.expose()
     threading.excepthook = lambda _: os._exit(1)  # A writer with a dead queue is replaced.
     messages, reports = (socket.socket(fileno=int(number)) for number in sys.argv[1:3])
     with contextlib.suppress(OSError):
