@@ -19,6 +19,7 @@ BENCHMARKS = {
     "recovery": "recovery.after_faults",
     "export": "exports.memory_against_size",
     "saves": "saves.blocking_against_async",
+    "s3": "object_storage.against_plain_transfers",
     "rejoin": "data.rejoin_against_steps",
     "corpus": "data.rejoin_against_size",
     "fixed": "data.fixed_batch_against_clean",

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint
 
+from titan_elastic.storage.manifest import Part
 from titan_elastic.storage.store import Store
 from titan_elastic.titan.checkpoints import dcp
 
@@ -20,10 +21,17 @@ def test_our_writer_names_and_measures_its_files_and_stock_dcp_reads_them(tmp_pa
     store.write(".metadata", metadata)
     assert parts == {name: store.measure(name) for name in store.list()}
     assert dcp.shapes(store, "") == {"w": (4, 3)}
-    stock, ours = {"w": torch.zeros(4, 3)}, {"w": torch.zeros(4, 3)}
+    stock, ours = {"w": torch.zeros(4, 3)}, dcp.Stored(store, "").read(["w"])
     torch.distributed.checkpoint.load(stock, checkpoint_id=tmp_path, no_dist=True)
-    dcp.read(ours, store, "", ALONE)
     assert torch.equal(stock["w"], weights) and torch.equal(ours["w"], weights)
+
+
+def test_the_weights_come_first_in_a_file_and_have_a_checksum_of_their_own(tmp_path):
+    tensors = {"optimizer.m": torch.randn(50), "w": torch.randn(4, 3)}
+    parts, metadata = dcp.write(tensors, Store(str(tmp_path)), "", "abc", ALONE, weights=["w"])
+    ((piece, _),) = dcp.Index(metadata).plan({"w": tensors["w"]})
+    assert piece.span[0] == 0
+    assert parts[piece.file].weights == Part.of((tmp_path / piece.file).read_bytes()[: piece.span[1]])
 
 
 def test_a_failure_is_a_plain_error(tmp_path):

@@ -292,3 +292,19 @@ def test_a_run_of_each_format_still_verifies_and_resumes(new_job, tmp_path, fixt
 def test_no_checkpoints_means_no_folder(new_job):
     job = new_job(settings=NO_CHECKPOINTS | {"training.steps": 2}).run()
     assert not (job.folder / "checkpoint").exists()
+
+
+def test_a_run_goes_on_from_a_link_to_another_runs_checkpoint_and_leaves_that_untouched(new_job):
+    def files():
+        return {path: path.read_bytes() for path in linked.iterdir()}
+
+    linked = new_job("a", settings={"training.steps": 4}).run().folder / "checkpoint" / "step-4"
+    job, before = new_job("b", settings={"training.steps": 10, "checkpoint.interval": 2}), files()
+    (job.folder / "checkpoint").mkdir(parents=True)
+    (job.folder / "checkpoint" / "step-4").symlink_to(linked)
+    job.run()
+    assert job.events("checkpoint.loaded", step=4) and job.checkpoints() == [4, 8, 10]
+    job.run(settings={"checkpoint.load_step": 0, "resilience.exit_interval": 4})
+    job.run(settings={"checkpoint.load_step": 0, "training.steps": 5})
+    assert job.events("checkpoint.loaded")[-1]["path"].endswith("step-4.1")
+    assert files() == before

@@ -11,6 +11,7 @@ from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.storage.directory import CheckpointDirectory, Fenced, damage, folder_of
 from titan_elastic.storage.manifest import Manifest, Part
+from titan_elastic.storage.step_folder import writer_name
 
 SAVE_SECONDS = 1.5
 
@@ -88,7 +89,7 @@ class Checkpointer:
     def _save(self, order, progress, state):
         world, process, directory, began = self._world, self._process, self.directory, self._world.scheduler.now
         self._saves += 1
-        writer, step = f"{process.incarnation}.{self._saves}", progress.step
+        writer, step = writer_name(f"{process.incarnation}.{self._saves}", order.job), progress.step
         manifest = Manifest(
             writer=writer, era=progress.era, step=step, lineage=progress.lineage, milestone=order.milestone, ranks=1
         )

@@ -79,11 +79,17 @@ class MemoryStore:
         if self._folders.get(folder) == {}:
             del self._folders[folder]
 
-    def move_or_copy(self, folder, target):
+    def irregular(self, folder):
+        return set()
+
+    def rename(self, name, target):
+        """What is set aside is never read again, so it is dropped."""
         self._check()
-        if self._folders.pop(folder, None) is None:
-            raise FileNotFoundError(folder)
+        folder, file = posixpath.split(name)
+        if (self._folders.get(folder, {}).pop(file, None) if folder else self._folders.pop(name, None)) is None:
+            raise FileNotFoundError(name)
         self._changed()
+        return True
 
     def _check(self):
         if self._outages.has("error", self._host):

@@ -17,7 +17,7 @@ from titan_elastic.config.versions import check_versions
 from titan_elastic.config.weights import resolve_weights
 from titan_elastic.job.background import brief
 from titan_elastic.launch.settings import read_settings
-from titan_elastic.storage.directory import CheckpointDirectory, checkpoint_location, damage, folder_of, noted_folder
+from titan_elastic.storage.directory import CheckpointDirectory, checkpoint_location, damage, noted_folder
 from titan_elastic.storage.manifest import Manifest
 from titan_elastic.storage.store import Store, check_location
 
@@ -61,20 +61,21 @@ def _export_from(
     """
     for _ in range(_TRIES):
         chosen = _choose(directory, step)
+        folder = directory.folder(chosen)
         try:
             manifest = _manifest(directory, chosen, named=named)
             with (
-                directory.store.holding(f"{folder_of(chosen)}/{name}" for name in manifest.files),
+                directory.store.holding(f"{folder}/{name}" for name in manifest.files),
                 _drafted(out) as draft,
             ):
-                _check(directory.store, manifest)
+                _check(directory.store, folder, manifest)
                 check_versions()
                 from titan_elastic.titan.checkpoints.hf_offline import convert_checkpoint
 
-                convert_checkpoint(directory.store, manifest, settings, draft, _warn, named=named)
+                convert_checkpoint(directory.store, folder, manifest, settings, draft, _warn, named=named)
             return manifest
         except (OSError, BadInput):
-            if directory.inspect(chosen).condition != "leftover":
+            if directory.inspect(chosen).condition in ("whole", "damaged"):
                 raise
             _warn(f"The run deleted step {chosen} while it was read")
     raise OSError("the run deletes its checkpoints faster than they are read. Export a milestone, with --step")
@@ -113,8 +114,7 @@ def _manifest(directory: CheckpointDirectory, step: int, *, named: bool) -> Mani
     return found.manifest
 
 
-def _check(store: Store, manifest: Manifest) -> None:
-    folder = folder_of(manifest.step)
+def _check(store: Store, folder: str, manifest: Manifest) -> None:
     for name, part in manifest.files.items():
         if problem := damage(store, f"{folder}/{name}", part):
             raise _damaged(store.url(folder), problem)

@@ -238,6 +238,7 @@ class SaveOwn(Effect, frozen=True):
     final: bool
     last: bool
     milestone: bool
+    job: str = ""
 
 
 class RestoreOwn(Effect, frozen=True):

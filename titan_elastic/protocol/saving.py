@@ -48,7 +48,7 @@ def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False) -> Pro
 
 
 def save_own(ledger: Ledger, *, final: bool, last: bool) -> Procedure[None]:
-    yield SaveOwn(final, last, _is_milestone(ledger))
+    yield SaveOwn(final, last, _is_milestone(ledger), ledger.me.job)
 
 
 def save_alone(ledger: Ledger, why: Exit) -> Procedure[None]:

@@ -5,31 +5,52 @@ the marker. A checkpoint is whole when it has a manifest and that manifest's wri
 
 A file in `.generation/` is named after the newest generation, and holds the job's id. No older one may set aside,
 publish or delete.
+
+Only files that this run wrote are ever changed. Where `step-N/` is another's, the run uses `step-N.1/` in its place.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from titan_elastic import spool
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
-from titan_elastic.job.folder import RunFolder, write_whole
+from titan_elastic.history import events
+from titan_elastic.history.reader import read_compactly, segments
+from titan_elastic.job.folder import RunFolder
 from titan_elastic.protocol import requests
 from titan_elastic.protocol.effects import Save
 from titan_elastic.protocol.requests import Failure, Found, Rewind, Survey
 from titan_elastic.storage import manifest as manifests
 from titan_elastic.storage.manifest import Manifest, Part
+from titan_elastic.storage.step_folder import (
+    ASIDE,
+    DCP_METADATA,
+    EXPORT_LIST,
+    MARKER,
+    Condition,
+    StepFolder,
+    job_mark,
+    mark_in,
+    read_folder,
+    writer_of,
+)
 from titan_elastic.storage.store import Store
 
-DCP_METADATA = ".metadata"
-_MARKER = ".writing-"
+DATA_NOTE = ".data-in"
+"""In the folder of a checkpoint that is set aside, the name of the step's folder in which its data stayed."""
+_STAND_IN = ".stands-in"
+_DELETER = "delete"
 _GENERATIONS = ".generation"
+_INHERITED = f"{_GENERATIONS}/inherited.json"
 _REWIND = "rewound.json"
 _FOLDER_NOTE = "job/checkpoint-folder"
 _NOT_FOLLOWED = "it is from a history that the job did not follow"
@@ -37,9 +58,11 @@ _NOT_FOLLOWED = "it is from a history that the job did not follow"
 
 class Checkpoint(NamedTuple):
     step: int
-    condition: Literal["whole", "leftover", "damaged"]
+    condition: Condition
     manifest: Manifest | None = None
     problem: str = ""
+    foreign: bool = False
+    """This run did not write it. It may be loaded, and is never changed."""
 
     def is_undone_by(self, rewind: Rewind) -> bool:
         return self.manifest is not None and rewind.undid(self.manifest.era, self.step)
@@ -63,10 +86,7 @@ def checkpoint_location(settings: Settings) -> str:
 
 def note_folder(settings: Settings) -> None:
     """Tells readers of the run folder where its checkpoints are."""
-    run_dir, folder = RunFolder(settings).path, settings.checkpoint.folder
-    if noted_folder(run_dir) != folder:
-        with contextlib.suppress(OSError):
-            write_whole(run_dir / _FOLDER_NOTE, folder)
+    spool.replace(RunFolder(settings).path / _FOLDER_NOTE, settings.checkpoint.folder)
 
 
 def noted_folder(run_dir: Path) -> str | None:
@@ -75,46 +95,68 @@ def noted_folder(run_dir: Path) -> str | None:
     return None
 
 
+def directory_of_run(settings: Settings, below: str = "") -> "CheckpointDirectory":
+    """Gives the run's checkpoint directory, or one below it.
+
+    In the run's own folder, a checkpoint that names no job is the run's only if its history says so. A directory
+    elsewhere is taken over as a whole.
+    """
+    run_dir, location = RunFolder(settings).path, checkpoint_location(settings)
+    saved_here = functools.partial(_saved_lineages, run_dir) if Path(location).is_relative_to(run_dir) else None
+    return CheckpointDirectory(f"{location.rstrip('/')}/{below}", saved_here)
+
+
+def _saved_lineages(run_dir: Path) -> set[str]:
+    lineages = set()
+    for event in (event for files in segments(run_dir).values() for event in read_compactly(files)):
+        if isinstance(event, dict) and event.get("storage"):
+            raise OSError(f"cannot read {event['where']}")
+        if isinstance(event, dict) and event["event"] == events.CHECKPOINT_SAVED:
+            lineages.add(str(event.get("lineage")))
+    return lineages
+
+
 class CheckpointDirectory:
-    def __init__(self, location: str | Store) -> None:
+    def __init__(self, location: str | Store, saved_here: Callable[[], Collection[str]] | None = None) -> None:
+        """`saved_here` gives the lineages that the run's history knows, for checkpoints that name no job."""
         self.store = Store(location) if isinstance(location, str) else location
+        self._saved_here = saved_here
         self._generation = self._job = ""
         """Of the last claim or save."""
+        self._inherited: set[str] | None = None
+        """The writers that are this run's, though they name no job."""
+        self._suffixes: dict[int, int] = {}
+        """By step, the number after the dot in its folder's name, as last seen."""
         self._resumable: dict[int, bool] = {}
         """By step, whether it is a milestone."""
+        self._left_alone: set[int] = set()
+        """The steps whose folders hold nothing to prune."""
+        self._left_alone_in = "", Rewind()
+        """The generation and the rewind for which that holds. After another, a step may be saved anew."""
+
+    def folder(self, step: int) -> str:
+        """Gives the step's folder as of the last call of `steps`. It does not ask the storage."""
+        return folder_of(step) + (f".{suffix}" if (suffix := self._suffixes.get(step)) else "")
 
     def url(self, step: int) -> str:
-        return self.store.url(folder_of(step))
+        return self.store.url(self.folder(step))
 
     def steps(self) -> list[int]:
-        return sorted(
-            int(match[1]) for name in self.store.list() if (match := re.fullmatch(r"step-(0|[1-9]\d*)", name))
-        )
+        matches = (re.fullmatch(r"step-(0|[1-9]\d*)(?:\.([1-9]\d?))?", name) for name in self.store.list())
+        found = dict(sorted((int(match[1]), int(match[2] or 0)) for match in matches if match))
+        for step, suffix in found.items():
+            if suffix > self._suffixes.get(step, 0):  # Never back: this listing may be older than a save's.
+                self._suffixes[step] = suffix
+        return list(found)
 
     def inspect(self, step: int) -> Checkpoint:
-        """By its manifest alone. `damage` reads the data."""
-        names = self.store.list(folder_of(step))
-        unfinished = not names or any(name.startswith(_MARKER) for name in names)
-        try:
-            manifest = Manifest.decode(self.store.read(f"{folder_of(step)}/{manifests.NAME}"), self.url(step))
-        except (FileNotFoundError, NotADirectoryError):
-            problem = (
-                f"it has no {manifests.NAME} (for a checkpoint of plain TorchTitan, use checkpoint.initial_load_path)"
-            )
-        except ValueError as error:
-            problem = f"{manifests.NAME} is damaged: {str(error).splitlines()[0]}"
-        else:
-            if _MARKER + manifest.writer in names:
-                return Checkpoint(step, "leftover")
-            if manifest.step != step:
-                return Checkpoint(step, "damaged", problem=f"its manifest is that of step {manifest.step}")
-            if missing := sorted(set(manifest.files) - set(names)):
-                return Checkpoint(step, "damaged", problem=f"{missing[0]} is missing")
-            return Checkpoint(step, "whole", manifest)
-        return Checkpoint(step, "leftover" if unfinished else "damaged", problem=problem)
+        """Judges a checkpoint by its manifest alone. `damage` reads the data."""
+        found = self._read(step)
+        manifest = found.manifest if found.condition == "whole" else None
+        return Checkpoint(step, found.condition, manifest, found.problem, found.foreign)
 
     def survey(self) -> list[Checkpoint]:
-        return [self.inspect(step) for step in self.steps()]
+        return [found for step in self.steps() if (found := self.inspect(step)).condition != "absent"]
 
     def serve(self, request: requests.Request) -> Survey | Failure | str | None:
         """Does what the protocol asks of the directory."""
@@ -144,7 +186,8 @@ class CheckpointDirectory:
             Found(step, self.url(step), condition, manifest.era, manifest.model_only)
             if manifest
             else Found(step, self.url(step), condition, problem=problem)
-            for step, condition, manifest, problem in self.survey()
+            for step, condition, manifest, problem, _ in self.survey()
+            if condition != "absent"
         ]
         claims, job = self._claims(), ""
         for claim in reversed(claims):
@@ -155,29 +198,47 @@ class CheckpointDirectory:
     def claim(self, generation: str) -> None:
         """Makes sure that the directory is this generation's. Raises Fenced."""
         claims = self._check_fence(generation)
+        if self._job and self._inherited is None:
+            self._inherited = self._inherit()
         if max(claims, default="") < generation:
             self.store.write(f"{_GENERATIONS}/{generation}", self._job.encode())
             for older in claims:
                 self.store.remove(f"{_GENERATIONS}/{older}")
 
-    def open_save(self, manifest: Manifest, order: Save, tell: Callable[[int, str, str], None]) -> Manifest | None:
+    def open_save(
+        self, manifest: Manifest, order: Save, tell: Callable[[int, str, str], None], exports: Collection[str] = ()
+    ) -> Manifest | None:
         """Makes room for a checkpoint, or gives the one that is there already and serves in its place. Raises Fenced.
 
-        `tell` gets the step and the new path of a checkpoint that is set aside, and the reason.
+        `tell` gets the step and the new path of a checkpoint that is set aside, and the reason. `exports` names the
+        files of the export that goes with the checkpoint.
         """
         self._generation, self._job = order.generation, order.job
         if order.rewind is not None:
             self._catch_up(manifest.step, order.rewind, tell)
         self.claim(order.generation)
-        found = self.inspect(manifest.step)
-        theirs = found.manifest
+        self.steps()
+        found = self._read(manifest.step)
+        others = set(found.names) - found.exported if exports else set()
+        if found.foreign or any(name in exports or name.endswith(".safetensors") for name in others):
+            self._step_aside(manifest.step)
+            found = self._read(manifest.step)
+        theirs = found.manifest if found.condition == "whole" else None
         serves = theirs and theirs.lineage == manifest.lineage and (manifest.model_only or not theirs.model_only)
         if theirs and (order.alone or serves):
             return theirs
-        if found.condition != "leftover":
-            tell(manifest.step, self.set_aside(manifest.step), found.problem or _NOT_FOLLOWED)
+        if found.condition in ("whole", "damaged") and (target := self.set_aside(manifest.step)):
+            tell(manifest.step, target, found.problem or _NOT_FOLLOWED)
         self.begin(manifest.step, manifest.writer, take_over=order.take_over)
         return None
+
+    def begin_export(self, step: int, writer: str, names: Collection[str]) -> None:
+        """Lists an export's files as this run's, before they are written."""
+        folder = self.folder(step)
+        self.store.write(f"{folder}/{writer}{EXPORT_LIST}", json.dumps(sorted(names)).encode())
+        for name in sorted(self._read(step).exported - set(names)):
+            if name.endswith(".safetensors"):  # Of an export that was cut short, under another layout.
+                self.store.remove(f"{folder}/{name}")
 
     def prune(self, newest: int, keep: int) -> Iterator[tuple[int, str]]:
         """Deletes what the whole checkpoint `newest` has made useless, and says what and why."""
@@ -185,29 +246,35 @@ class CheckpointDirectory:
         rewind, own = self.last_rewind(), self.inspect(newest)
         if not own.manifest or own.is_undone_by(rewind):
             return
+        if self._left_alone_in != (self._generation, rewind):
+            self._left_alone, self._left_alone_in = set(), (self._generation, rewind)
         steps = [step for step in self.steps() if step <= newest]
         self._resumable = {step: self._resumable[step] for step in self._resumable.keys() & set(steps) - {newest}}
-        for step in set(steps) - self._resumable.keys():
+        for step in sorted(set(steps) - self._resumable.keys() - self._left_alone):
             found = self.inspect(step)
-            if found.manifest and not found.manifest.model_only and not found.is_undone_by(rewind):
+            if found.foreign or found.condition == "absent":
+                self._left_alone.add(step)
+            elif found.manifest and not found.manifest.model_only and not found.is_undone_by(rewind):
                 self._resumable[step] = found.manifest.milestone
             elif found.condition == "leftover" and step < newest:
                 self.delete(step)
                 yield step, "leftover"
         for step in sorted(self._resumable)[:-keep] if keep else ():
             # Another replica may have written this step anew since it was read, after a rewind.
-            if not self._resumable[step] and not ((old := self.inspect(step).manifest) and old.milestone):
+            old = None if self._resumable[step] else self.inspect(step)
+            if old and not old.foreign and not (old.manifest and old.manifest.milestone):
                 self.delete(step)
+                del self._resumable[step]
                 yield step, "checkpoint.keep_latest_k"
 
     def begin(self, step: int, writer: str, *, take_over: bool) -> None:
         """Taking over removes an earlier writer's marker, so that one cannot finish if it was only frozen."""
-        self.store.write(f"{folder_of(step)}/{_MARKER}{writer}", b"")
+        self.store.write(f"{self.folder(step)}/{MARKER}{writer}", b"")
         if take_over:
-            self._empty(step, keep=_MARKER + writer)
+            self._remove(step, self._read(step).own - {MARKER + writer})
 
     def publish(self, manifest: Manifest, metadata: bytes) -> None:
-        folder, marker = folder_of(manifest.step), _MARKER + manifest.writer
+        folder, marker = self.folder(manifest.step), MARKER + manifest.writer
         self.claim(self._generation)
         if marker not in self.store.list(folder):
             raise FileExistsError(f"another replica took over the save of step {manifest.step}")
@@ -222,36 +289,38 @@ class CheckpointDirectory:
 
     def discard(self, step: int, writer: str) -> None:
         """Removes what a failed save wrote, and nothing of another writer's."""
-        folder = folder_of(step)
-        names = self.store.list(folder)
-        found = self.inspect(step)
+        found = self._read(step)
+        # The export's files may be another writer's too, so they stay, and their list with them.
+        names = {name for name in found.names if writer_of(name) == writer} - {writer + EXPORT_LIST}
         if found.manifest and found.manifest.writer == writer:
-            return  # It failed after it was whole.
-        if self._writer_of(step) == writer:
-            self.store.remove(f"{folder}/{DCP_METADATA}")
-            self.store.remove(f"{folder}/{manifests.NAME}")
-        elif found.condition == "leftover" and [n for n in names if n.startswith(_MARKER)] == [_MARKER + writer]:
-            self._empty(step, keep=_MARKER + writer)
-        for name in [*(name for name in names if name.startswith(writer)), _MARKER + writer]:
-            self.store.remove(f"{folder}/{name}")
-        self.store.remove_if_empty(folder)
+            if found.condition == "whole":
+                return  # It failed after it was whole.
+            self.store.remove(f"{self.folder(step)}/{DCP_METADATA}")
+            names.add(manifests.NAME)
+        elif found.condition == "leftover" and [n for n in found.names if n.startswith(MARKER)] == [MARKER + writer]:
+            names |= found.own
+        self._remove(step, names)
+        self.store.remove_if_empty(self.folder(step))
 
     def delete(self, step: int) -> None:
-        """Under a marker, so that a delete that is cut short leaves a leftover, not what looks like damage."""
-        folder = folder_of(step)
-        marker = next((name for name in self.store.list(folder) if name.startswith(_MARKER)), None)
-        if marker is None:
-            marker = _MARKER + "delete"
-            self.store.write(f"{folder}/{marker}", b"")
-        self._empty(step, keep=marker)
-        self.store.remove(f"{folder}/{marker}")
-        self.store.remove_if_empty(folder)
+        """Deletes this run's files under a marker, so that a delete that is cut short leaves a leftover, not damage."""
+        names = self._read(step).own
+        if names and not any(name.startswith(MARKER) for name in names):
+            self.store.write(f"{self.folder(step)}/{MARKER}{_DELETER}", b"")
+            names.add(MARKER + _DELETER)
+        self._remove(step, names)
+        self.store.remove_if_empty(self.folder(step))
 
-    def set_aside(self, step: int) -> str:
+    def set_aside(self, step: int) -> str | None:
+        """Takes a checkpoint out of use, and gives its new path. Another's stays where it is, and is passed over."""
+        found, folder = self._read(step), self.folder(step)
+        if found.foreign:
+            self._step_aside(step)
+        if not found.own:
+            return None
         target = f"set-aside/{folder_of(step)}-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}"
-        self.store.move_or_copy(folder_of(step), target)
-        if self.store.list(folder_of(step)):
-            self.delete(step)
+        if found.own != set(found.names) or not self.store.rename(folder, target):
+            self._set_files_aside(step, found, target)
         return self.store.url(target)
 
     def last_rewind(self) -> Rewind:
@@ -271,8 +340,9 @@ class CheckpointDirectory:
         if (own := self.last_rewind()) != rewind and own.era <= rewind.era:
             self.note_rewind(rewind)
         for found in self.survey() if missed_a_founding else ():
-            if found.condition != "leftover" and (found.step > step or found.is_undone_by(rewind)):
-                tell(found.step, self.set_aside(found.step), _NOT_FOLLOWED)
+            astray = found.condition != "leftover" and (found.step > step or found.is_undone_by(rewind))
+            if astray and (target := self.set_aside(found.step)):
+                tell(found.step, target, _NOT_FOLLOWED)
 
     def _claims(self) -> list[str]:
         """Leaves out what file servers and copying tools put into a folder."""
@@ -285,20 +355,64 @@ class CheckpointDirectory:
             raise Fenced(newest)
         return claims
 
-    def _writer_of(self, step: int) -> str | None:
-        try:
-            return Manifest.decode(self.store.read(f"{folder_of(step)}/{manifests.NAME}"), self.url(step)).writer
-        except (FileNotFoundError, ValueError):
-            return None
+    def _read(self, step: int) -> StepFolder:
+        return read_folder(self.store, self.folder(step), step, self._owns)
 
-    def _empty(self, step: int, keep: str) -> None:
-        folder = folder_of(step)
+    def _owns(self, writer: str) -> bool:
+        if not self._job or writer == _DELETER:
+            return True
+        if mark := mark_in(writer):
+            return mark == job_mark(self._job)
+        return self._inherited is None or writer in self._inherited
+
+    def _inherit(self) -> set[str]:
+        """Gives the writers of earlier releases that are this run's. They are listed once, so a later copy is not."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return set(json.loads(self.store.read(_INHERITED)))
+        folders = [self._read(step) for step in self.steps()]
+        unmarked = any(each.manifest and not mark_in(each.manifest.writer) for each in folders)
+        known = self._saved_here() if unmarked and self._saved_here else None
+        folders = [each for each in folders if known is None or not each.manifest or each.manifest.lineage in known]
+        writers = {writer for each in folders for name in each.own if (writer := writer_of(name))}
+        self.store.replace(_INHERITED, json.dumps(sorted(writers)).encode())
+        return writers
+
+    def _step_aside(self, step: int) -> None:
+        """Turns to the step's next folder, since this one is another's."""
+        suffix = self._suffixes.get(step, 0) + 1
+        note = f"The run uses this folder in place of {self.folder(step)}, which has files that it did not write.\n"
+        self.store.write(f"{folder_of(step)}.{suffix}/{_STAND_IN}", note.encode())
+        self._suffixes[step] = suffix
+
+    def _set_files_aside(self, step: int, found: StepFolder, target: str) -> None:
+        """Moves the small files. The data moves only where that takes no copy, and else stays under a marker."""
+        store, folder = self.store, self.folder(step)
+        unfinished = {writer_of(name) for name in found.own if name.startswith(MARKER)}
+        data = {name for name in found.own if (writer := writer_of(name)) and writer not in unfinished}
+        writers = {str(writer_of(name)) for name in data} | ({found.manifest.writer} if found.manifest else set())
+        shards = {name for name in found.own & found.exported if name.endswith(".safetensors")}
+        small = {name for name in found.own - shards if writer_of(name) is None}
+        for name in sorted(small):
+            store.write(f"{target}/{name}", store.read(f"{folder}/{name}"))
+        store.write(f"{target}/{DATA_NOTE}", folder.encode())
+        for writer in sorted(writers):
+            store.write(f"{folder}/{ASIDE}{writer}", target.encode())
+        self._remove(step, small)
+        if all(store.rename(f"{folder}/{name}", f"{target}/{name}") for name in sorted(data | shards)):
+            store.remove(f"{target}/{DATA_NOTE}")
+            self._remove(step, {ASIDE + writer for writer in writers})
+        elif shards:  # A later export of this step may replace them.
+            store.write(f"{folder}/{min(writers)}{EXPORT_LIST}", json.dumps(sorted(shards)).encode())
+        self.delete(step)
+
+    def _remove(self, step: int, names: Collection[str]) -> None:
         # The manifest goes first and the markers last, so that no state in between passes for whole.
-        for name in sorted(
-            self.store.list(folder), key=lambda name: (name != manifests.NAME, name.startswith(_MARKER))
-        ):
-            if name != keep:
-                self.store.remove(f"{folder}/{name}")
+        # An export's list outlasts its files.
+        def rank(name: str) -> tuple[bool, bool, bool, str]:
+            return name != manifests.NAME, name.startswith(MARKER), name.endswith(EXPORT_LIST), name
+
+        for name in sorted(names, key=rank):
+            self.store.remove(f"{self.folder(step)}/{name}")
 
 
 def damage(store: Store, name: str, expected: Part) -> str | None:
@@ -308,4 +422,4 @@ def damage(store: Store, name: str, expected: Part) -> str | None:
         return f"{os.path.basename(name)} is missing"
     if found.size != expected.size:
         return f"{os.path.basename(name)} has {found.size} bytes, not {expected.size}"
-    return None if found == expected else f"{os.path.basename(name)} was altered"
+    return None if found.xxh3 == expected.xxh3 else f"{os.path.basename(name)} was altered"

@@ -16,6 +16,8 @@ NAME = "manifest.json"
 class Part(BaseModel):
     size: int
     xxh3: str
+    weights: "Part | None" = None
+    """The start of the file, up to the end of the model's weights, so that those can be checked alone."""
 
     @classmethod
     def of(cls, data: bytes) -> Self:
@@ -38,7 +40,7 @@ class Blueprint(BaseModel):
 class Manifest(BaseModel):
     format: int = FORMAT_VERSION
     writer: str
-    """The prefix of this checkpoint's data files, so that two writers of one step never share a file."""
+    """The prefix of this checkpoint's data files, so that two writers never share a file. It tells the job too."""
     era: int
     step: int
     lineage: str
@@ -58,6 +60,7 @@ class Manifest(BaseModel):
 
     def encode(self) -> bytes:
         body = self.model_dump(mode="json")
+        body["files"] = {name: part.model_dump(exclude_none=True) for name, part in self.files.items()}
         return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode()
 
     @classmethod

@@ -1,46 +1,39 @@
 """Loads the checkpoint that the protocol has chosen, or the initial weights."""
 
-import os
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
+
+import torch
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.weights import hf_weights, initial_weights
 from titan_elastic.history import events
-from titan_elastic.job.background import brief
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.effects import Load, Loaded, SaveOwn, StartAfresh
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import Failure
-from titan_elastic.runtime.ranks import Ranks, SiblingLost
+from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.storage import manifest as manifests
-from titan_elastic.storage.directory import (
-    CheckpointDirectory,
-    checkpoint_location,
-    damage,
-    folder_of,
-)
+from titan_elastic.storage.directory import DATA_NOTE, Checkpoint, directory_of_run
 from titan_elastic.storage.manifest import Manifest
+from titan_elastic.storage.step_folder import DCP_METADATA
 from titan_elastic.storage.store import Store
 from titan_elastic.titan.checkpoints import dcp, hf_load, weight_fit
+from titan_elastic.titan.checkpoints.reader import Reader
 from titan_elastic.titan.checkpoints.saver import Saver, stored_name
+from titan_elastic.titan.checkpoints.waiting import Damage, Outage, StorageWait
 from titan_elastic.titan.models.hf_match import check_resume, check_untied
-from titan_elastic.titan.state import EMA, OUTER, RANDOM, TrainingState
-
-T = TypeVar("T")
-
-
-class _Outage(Exception):
-    """Storage failed in a way that may pass. The protocol decides for how long the load is tried again."""
+from titan_elastic.titan.state import EMA, OUTER, RANDOM, TrainingState, local
 
 
 class Checkpoints(Saver):
-    _overwriting = False
-    _impatient_for = "checkpoint.initial_load_path"
+    _overwrote = False
+    """Whether the load under way has begun to change the state."""
+    _spoiled = False
+    """Whether one that failed had."""
 
-    def __init__(self, process: Process, state: TrainingState, ranks: Ranks, location: str = "") -> None:
-        super().__init__(process, state, ranks, CheckpointDirectory(location or checkpoint_location(process.settings)))
+    def __init__(self, process: Process, state: TrainingState, ranks: Ranks, below: str = "") -> None:
+        super().__init__(process, state, ranks, directory_of_run(process.settings, below))
 
     def save_own(self, order: SaveOwn) -> None:
         """Does nothing: in synchronous training no replica has state of its own."""
@@ -49,73 +42,69 @@ class Checkpoints(Saver):
         pass
 
     def load(self, order: Load | StartAfresh) -> Loaded:
-        self._overwriting = False
+        self._overwrote, waits = False, StorageWait(self._process, self._ranks)
+        self.stop_pruning()
         try:
-            if isinstance(order, StartAfresh):
-                self._start_afresh(order.era)
-            elif problem := self._load_step(order):
-                return Loaded(None, failure=Failure("damaged", problem))
-        except _Outage as outage:
-            return Loaded(None, failure=Failure("storage", str(outage)), spoiled=self._overwriting)
+            self._start_afresh(order.era, waits) if isinstance(order, StartAfresh) else self._load_step(order, waits)
+        except (Damage, Outage) as error:
+            self._spoiled |= self._overwrote
+            failure = Failure("damaged" if isinstance(error, Damage) else "storage", str(error))
+            return Loaded(None, failure=failure, spoiled=self._overwrote)
+        self._spoiled = False
         return Loaded(self._state.progress, time.time())
 
-    def _load_step(self, order: Load) -> str | None:
-        """Loads the checkpoint of one step. Gives what is wrong with it, if it is damaged."""
-        directory, folder, began = self.directory, folder_of(order.step), time.monotonic()
-        found = self._on_leader(lambda: directory.inspect(order.step))
-        if not (manifest := found.manifest):
-            return found.problem or "it has gone"
-        if problem := self._damage(directory.store, folder, manifest):
-            return problem
-        check_resume(self._state.engine.config.model, manifest.model, self._process.settings, directory.url(order.step))
-        data = self._state.streams.state_dict() if order.keep_data else None
-        self._load(directory.store, folder, manifest, order.era, data)
-        self._loaded(directory.url(order.step), began, fallback=order.fallback)
-        return None
+    def _find(self, step: int, waits: StorageWait) -> tuple[Checkpoint, str]:
+        """Gives the checkpoint of a step, and the name of its folder."""
 
-    def _start_afresh(self, era: int) -> None:
+        def find() -> tuple[Checkpoint, str]:
+            self.directory.steps()
+            return self.directory.inspect(step), self.directory.folder(step)
+
+        return waits.on_leader(find)
+
+    def _load_step(self, order: Load, waits: StorageWait) -> None:
+        began, (found, folder) = time.monotonic(), self._find(order.step, waits)
+        if not (manifest := found.manifest):
+            raise Damage(found.problem or "it has gone")
+        url, reader = self.directory.store.url(folder), Reader(waits, self.directory.store, folder, manifest)
+        check_resume(self._state.engine.config.model, manifest.model, self._process.settings, url)
+        data = self._state.streams.state_dict() if order.keep_data else None
+        self._load(reader, reader.read_index(), url, manifest, order.era, data)
+        self._loaded(url, began, fallback=order.fallback)
+
+    def _start_afresh(self, era: int, waits: StorageWait) -> None:
         state, began = self._state, time.monotonic()
         state.progress = state.progress.model_copy(update={"era": era})
         if not (path := initial_weights(self._process.settings)):
             return
         if origin := hf_weights(self._process.settings):
-            hf_load.load(state, origin, self._process.settings, self._writers)
-            self._loaded(path, began, initial=True)
-            return
-        store = weight_fit.store_at(path)
-        names = self._on_leader(store.list)
-        try:
-            has_manifest = manifests.NAME in names
-            manifest = (
-                Manifest.decode(self._on_leader(lambda: store.read(manifests.NAME)), path) if has_manifest else None
-            )
-        except ValueError as error:
-            raise BadInput(f"checkpoint.initial_load_path {path}: its manifest is damaged ({error})") from None
-        problem = self._damage(store, "", manifest) if manifest else None
-        if problem or ".metadata" not in names:
-            raise BadInput(f"checkpoint.initial_load_path {path} is no whole checkpoint: {problem or 'no .metadata'}")
+            hf_load.load(state, origin, self._process.settings, waits)
+        else:
+            try:
+                self._start_from(path, era, waits)
+            except Damage as damage:
+                raise BadInput(f"checkpoint.initial_load_path {path} is no whole checkpoint: {damage}") from None
+        self._loaded(path, began, initial=True)
+
+    def _start_from(self, path: str, era: int, waits: StorageWait) -> None:
+        state, store = self._state, weight_fit.store_at(path)
+        manifest, data_in = waits.on_leader(lambda: _initial_checkpoint(store))
         check_untied(state.engine.config.model, manifest.model if manifest else None, path)
+        reader = Reader(waits, Store(data_in), "", manifest)
         if self._settings.initial_load_model_only:
-            self._read(store, "", state.weights(), patient="://" in path)
+            self._read(reader, reader.read_index(store), path, state.weights())
             state.restart_averages()
             state.start_lineage()
         elif manifest and not manifest.model_only:
-            self._load(store, "", manifest, era)
+            self._load(reader, reader.read_index(store), path, manifest, era)
         else:
             raise BadInput(f"Only the model can be taken from {path}. Set checkpoint.initial_load_model_only = true")
-        self._loaded(path, began, initial=True)
 
-    def _damage(self, store: Store, folder: str, manifest: Manifest, *, patient: bool = True) -> str:
-        """Checks a checkpoint's files, and says what is damaged, if anything. The ranks share the reading."""
-        mine = sorted(manifest.files.items())[self._ranks.rank :: self._ranks.size]
-        problems = self._on_all(
-            lambda: [damage(store, os.path.join(folder, name), part) for name, part in mine], patient=patient
-        )
-        return self._ranks.first(next(filter(None, problems), None)) or ""
-
-    def _load(self, store: Store, folder: str, manifest: Manifest, era: int, data: Any = None) -> None:
+    def _load(self, reader: Reader, index: dcp.Index, url: str, manifest: Manifest, era: int, data: Any = None) -> None:
         """Replaces the training state with a checkpoint's. `data` are positions that stand in for the checkpoint's."""
         state = self._state
+        tensors = {stored_name(name, self._ranks.rank % manifest.ranks): t for name, t in state.distributed().items()}
+        absent = self._read(reader, index, url, tensors)
         stored = manifest.record["data"]
         fitted = data or state.fitted_data(stored, self._process, step=manifest.step, lineage=manifest.lineage)
         progress = Progress.model_validate(manifest.record["progress"]).resumed(era).model_dump()
@@ -123,25 +112,31 @@ class Checkpoints(Saver):
             # Two replicas that adopted different new data must not pass for the same state.
             progress["detour"] = fingerprint(progress["detour"], fitted.get("change"))
         record = manifest.record | {"data": fitted, "progress": progress}
-        tensors = {stored_name(name, self._ranks.rank % manifest.ranks): t for name, t in state.distributed().items()}
-        if any(name.startswith(EMA) for name in self._read(store, folder, tensors)):
+        if any(name.startswith(EMA) for name in absent):
             state.restart_averages()
         state.load_record(record)
 
-    def _read(self, store: Store, folder: str, tensors: dict[str, Any], *, patient: bool = True) -> list[str]:
+    def _read(self, reader: Reader, index: dcp.Index, url: str, tensors: dict[str, torch.Tensor]) -> list[str]:
         """Reads the tensors, and gives the names that the checkpoint lacks.
 
         An average, a method or a device may be new, and a weight may not.
         """
-        shapes = self._on_all(lambda: dcp.shapes(store, folder), patient=patient)
-        absent = [name for name in tensors if name not in shapes and name.startswith((EMA, OUTER, RANDOM))]
+        shapes = index.shapes
+        absent = {
+            name: t for name, t in tensors.items() if name not in shapes and name.startswith((EMA, OUTER, RANDOM))
+        }
         tensors = {name: tensor for name, tensor in tensors.items() if name not in absent}
         weights = {name for names in self._ranks.gather(list(self._state.live_weights())) for name in names}
         if problem := self._ranks.first(weight_fit.misfit(tensors, shapes) or weight_fit.surplus(weights, shapes)):
-            raise BadInput(f"The checkpoint {store.url(folder)} is of another model or optimizer: {problem}")
-        self._overwriting = True
-        self._on_all(lambda: dcp.read(dict(tensors), store, folder, self._writers), patient=patient)
-        return absent
+            raise BadInput(f"The checkpoint {url} is of another model or optimizer: {problem}")
+        try:  # A replica with no state has nothing to lose, and saves the memory.
+            reader.read(index, tensors, staged=self._process.stops.signals.holds_state)
+        finally:
+            self._overwrote = reader.overwriting
+        for name, tensor in local(absent).items():
+            if self._spoiled and name.startswith(OUTER):  # It may hold values of a checkpoint that was passed over.
+                tensor.zero_()
+        return list(absent)
 
     def _loaded(self, path: str, began: float, **fields: Any) -> None:
         progress = self._state.progress
@@ -156,21 +151,15 @@ class Checkpoints(Saver):
             **fields,
         )
 
-    def _on_leader(self, call: Callable[[], T]) -> T:
-        result: T = self._ranks.broadcast(self._on_all(lambda: call() if self._ranks.leads else None))  # type: ignore[assignment]
-        return result
 
-    def _on_all(self, call: Callable[[], T], *, patient: bool = True) -> T:
-        """Makes the call on every rank. If it fails on one, all raise BadInput, or with `patient` an outage."""
-        problem: BadInput | str | None = None
-        try:
-            result = call()
-        except SiblingLost:
-            raise
-        except Exception as error:
-            problem = error if isinstance(error, BadInput) else brief(error)
-        if not (problem := self._ranks.first(problem, self._settings.timeout_seconds)):
-            return result
-        if isinstance(problem, BadInput):
-            raise problem
-        raise _Outage(problem) if patient else BadInput(f"{self._impatient_for} is no whole checkpoint: {problem}")
+def _initial_checkpoint(store: Store) -> tuple[Manifest | None, str]:
+    """Gives the manifest, if there is one, and the folder of the data, which is elsewhere for one set aside on S3."""
+    names, data_in = store.list(), store.location
+    if DCP_METADATA not in names:
+        raise Damage(f"no {DCP_METADATA}")
+    if DATA_NOTE in names:
+        data_in = f"{store.location.rsplit('/', 2)[0]}/{store.read(DATA_NOTE).decode()}"
+    try:
+        return Manifest.decode(store.read(manifests.NAME), store.location) if manifests.NAME in names else None, data_in
+    except ValueError as error:
+        raise BadInput(f"checkpoint.initial_load_path {store.location}: its manifest is damaged ({error})") from None

@@ -5,10 +5,11 @@ Every private name of torch's that checkpoints use is here, under tests/contract
 
 import contextlib
 import io
+import pickle
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -18,17 +19,20 @@ from torch.distributed.tensor import DTensor
 
 from titan_elastic.job.background import brief
 from titan_elastic.runtime.ranks import Ranks
-from titan_elastic.storage.directory import DCP_METADATA
 from titan_elastic.storage.manifest import Part
+from titan_elastic.storage.step_folder import DCP_METADATA
 from titan_elastic.storage.store import Store
+from titan_elastic.storage.transfer import Span
 
 
 class _Measuring(io.RawIOBase):
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: Any) -> None:
         self._stream = stream
         self._hasher = xxhash.xxh3_128()
         self._size = 0
-        self.error: OSError | None = None
+        self.error: Exception | None = None
+        self.digests: dict[int, str] = {}
+        """Of the file up to each offset that was asked for. DCP asks at the end of each tensor."""
 
     def writable(self) -> bool:
         return True
@@ -38,12 +42,13 @@ class _Measuring(io.RawIOBase):
         self._size += (size := memoryview(data).nbytes)
         try:
             self._stream.write(data)
-        except OSError as error:
+        except Exception as error:
             self.error = self.error or error
             raise
         return size
 
     def tell(self) -> int:
+        self.digests[self._size] = self._hasher.hexdigest()
         return self._size
 
     def part(self) -> Part:
@@ -51,10 +56,11 @@ class _Measuring(io.RawIOBase):
 
 
 class _Files:
-    """The file system that DCP sees. It takes each file's checksum on the way, and holds `.metadata` back."""
+    """The file system that DCP writes to. It takes each file's checksum on the way, and holds `.metadata` back."""
 
     def __init__(self, store: Store, folder: str) -> None:
         self.parts: dict[str, Part] = {}
+        self.digests: dict[str, dict[int, str]] = {}
         self.metadata = b""
         self._store = store
         self._folder = folder
@@ -63,10 +69,7 @@ class _Files:
     def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
         name = posixpath.basename(str(path))
         target = posixpath.join(self._folder, name)
-        if mode == "rb":
-            with self._store.open(target) as stream:
-                yield stream
-        elif name.startswith(DCP_METADATA):
+        if name.startswith(DCP_METADATA):
             yield (memory := io.BytesIO())
             self.metadata = memory.getvalue()
             self.parts[DCP_METADATA] = Part.of(self.metadata)
@@ -77,7 +80,7 @@ class _Files:
                     yield measuring
                 except RuntimeError as error:
                     raise measuring.error or error from None  # torch.save hides a full disk behind an assertion.
-            self.parts[name] = measuring.part()
+            self.parts[name], self.digests[name] = measuring.part(), measuring.digests
 
     def concat_path(self, path: Any, suffix: str) -> str:
         return suffix
@@ -96,10 +99,21 @@ class _Files:
 
 
 class _Writer(dcp.FileSystemWriter):
-    def __init__(self, files: Any, prefix: str) -> None:
+    def __init__(self, files: Any, prefix: str, weights: Collection[str]) -> None:
         super().__init__(".", sync_files=False, per_thread_copy_ahead=0)
         self.fs = files
+        self._own_files = files
         self._prefix = prefix
+        self._weights = weights
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        """Writes the weights first, and notes the checksum of the file up to their end."""
+        items = sorted(plan.items, key=lambda item: item.index.fqn not in self._weights)
+        done = super().write_data(replace(plan, items=items), planner)
+        if places := [result.storage_data for result in done.value() if result.index.fqn in self._weights]:
+            name, end = places[-1].relative_path, places[-1].offset + places[-1].length
+            self._own_files.parts[name].weights = Part(size=end, xxh3=self._own_files.digests[name][end])
+        return done
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         return [
@@ -115,63 +129,125 @@ def _plain_errors() -> Iterator[None]:
         yield
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
-        raise OSError(f"rank {rank}: {brief(cause)}") from None
+        raise OSError(f"rank {rank}: {brief(cause)}") from cause
 
 
 def write(
-    tensors: dict[str, Any], store: Store, folder: str, prefix: str, ranks: Ranks
+    tensors: dict[str, Any], store: Store, folder: str, prefix: str, ranks: Ranks, weights: Collection[str] = ()
 ) -> tuple[dict[str, Part], bytes]:
     """Gives the files that this rank wrote, and on rank 0 the content of `.metadata`, for the caller to write."""
     files = _Files(store, folder)
+    store.allow_files_of(sum((t._local_tensor if isinstance(t, DTensor) else t).nbytes for t in tensors.values()))
+    writer = _Writer(files, prefix, weights)
     with _plain_errors():
-        dcp.save(tensors, storage_writer=_Writer(files, prefix), process_group=ranks.group, no_dist=ranks.size == 1)
+        dcp.save(tensors, storage_writer=writer, process_group=ranks.group, no_dist=ranks.size == 1)
     return files.parts, files.metadata
 
 
-def _reader(store: Store, folder: str) -> dcp.FileSystemReader:
-    reader = dcp.FileSystemReader(".")
-    reader.fs = _Files(store, folder)  # type: ignore[assignment]
-    return reader
+class Piece(NamedTuple):
+    """A box of values within one stored tensor, and where that tensor lies."""
+
+    file: str
+    span: Span
+    offsets: tuple[int, ...]
+    lengths: tuple[int, ...]
+
+    def cut_from(self, stored: torch.Tensor) -> torch.Tensor:
+        values = stored[tuple(slice(at, at + length) for at, length in zip(self.offsets, self.lengths, strict=True))]
+        if values.shape != self.lengths:
+            raise ValueError(f"a stored tensor has the shape {tuple(stored.shape)}")
+        return values
 
 
-def shapes(store: Store, folder: str) -> dict[str, tuple[int, ...]]:
-    entries = _reader(store, folder).read_metadata().state_dict_metadata
-    return {name: tuple(entry.size) for name, entry in entries.items() if isinstance(entry, dcp.TensorStorageMetadata)}
+class _Joined(io.RawIOBase):
+    """Reads several buffers as one file. To join them first would take several times as long as the rest of a load."""
+
+    def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
+        self._parts = [memoryview(part) for part in parts]
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, sum(map(len, self._parts)))[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        target, skip, filled = memoryview(buffer), self._position, 0
+        for part in self._parts:
+            piece = part[skip : skip + len(target) - filled]
+            target[filled : filled + len(piece)] = piece
+            skip, filled = max(skip - len(part), 0), filled + len(piece)
+        self._position += filled
+        return filled
 
 
-class Stored:
-    """Reads whole tensors from a checkpoint of any layout, in a process that belongs to no group."""
+def decode(parts: Iterable[bytes | memoryview]) -> torch.Tensor:
+    """Gives the stored tensor whose bytes these are."""
+    stored: torch.Tensor = torch.load(_Joined(parts), map_location="cpu", weights_only=True)  # type: ignore[arg-type]
+    return stored
 
-    def __init__(self, store: Store, folder: str) -> None:
-        self._reader = _reader(store, folder)
-        self._metadata = self._reader.read_metadata()
-        self._reader.set_up_storage_reader(self._metadata, True)
-        self.outline = {
-            name: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+
+class Index:
+    """DCP's `.metadata`: the tensors of a checkpoint, and where their shards lie."""
+
+    def __init__(self, data: bytes) -> None:
+        self._metadata = pickle.loads(data)
+        self._entries = {
+            name: entry
             for name, entry in self._metadata.state_dict_metadata.items()
             if isinstance(entry, dcp.TensorStorageMetadata)
         }
+        self.shapes = {name: tuple(entry.size) for name, entry in self._entries.items()}
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._entries[name].properties.dtype
+
+    def plan(self, tensors: dict[str, torch.Tensor]) -> list[tuple[Piece, torch.Tensor]]:
+        """Gives the pieces that this rank needs for its shards of the tensors, each with the view that it fills."""
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        planner.set_up_planner(dict(tensors), self._metadata, True)
+        plan = []
+        for item in planner.create_local_plan().items:
+            place = self._metadata.storage_data[item.storage_index]
+            span = place.offset, place.offset + place.length
+            piece = Piece(place.relative_path, span, tuple(item.storage_offsets), tuple(item.lengths))
+            plan.append((piece, planner.resolve_tensor(item).detach()))
+        return plan
+
+
+def shapes(store: Store, folder: str) -> dict[str, tuple[int, ...]]:
+    return Index(store.read(posixpath.join(folder, DCP_METADATA))).shapes
+
+
+class Stored:
+    """Reads whole tensors from a checkpoint of any layout, unchecked, in a process that belongs to no group."""
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store, self._folder = store, folder
+        self._index = index = Index(store.read(posixpath.join(folder, DCP_METADATA)))
+        self.outline = {
+            name: torch.empty(shape, dtype=index.dtype(name), device="meta") for name, shape in index.shapes.items()
+        }
 
     def read(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
-        """Reads the tensors with those names.
-
-        It avoids `dcp.load`, which would parse the metadata again at every call.
-        """
-        tensors = {name: torch.empty(self.outline[name].shape, dtype=self.outline[name].dtype) for name in names}
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-        planner.set_up_planner(tensors, self._metadata, True)
-        self._reader.read_data(planner.create_local_plan(), planner).wait()
+        tensors = {name: torch.empty_like(self.outline[name], device="cpu") for name in names}
+        for piece, target in self._index.plan(tensors):
+            parts = self._store.fetch(posixpath.join(self._folder, piece.file), [piece.span])
+            target.copy_(piece.cut_from(decode(part.result() for _, part in parts)))
         return tensors
 
 
-def read(tensors: dict[str, Any], store: Store, folder: str, ranks: Ranks) -> None:
-    read_with(_reader(store, folder), tensors, ranks)
-
-
-def read_with(reader: Any, tensors: dict[str, Any], ranks: Ranks) -> None:
-    """Loads the tensors in place, resharding as needed."""
+def read_with(reader: Any, like: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Reads this rank's shards of such tensors into new host memory. It is no collective."""
+    copies = {name: _on_host(tensor) for name, tensor in like.items()}
     with _plain_errors():
-        dcp.load(tensors, storage_reader=reader, process_group=ranks.group, no_dist=ranks.size == 1)
+        dcp.load({name: whole for name, (_, whole) in copies.items()}, storage_reader=reader, no_dist=True)
+    return {name: shard for name, (shard, _) in copies.items()}
 
 
 def _on_host(tensor: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:

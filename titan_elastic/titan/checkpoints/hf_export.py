@@ -1,9 +1,8 @@
 """Writes a running model into its last checkpoint in Hugging Face's format, for `checkpoint.last_save_in_hf`."""
 
-import fnmatch
 import json
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import safetensors.torch
 import torch
@@ -48,6 +47,15 @@ class Export:
         if ranks.leads and hf_assets.CONFIG not in self._companions:
             warn(f"checkpoint.last_save_in_hf will write no {hf_assets.CONFIG}: {hf_assets.NO_CONFIG}")
 
+    @property
+    def names(self) -> list[str]:
+        """Gives the names of all files, on rank 0."""
+        return [
+            *(shard_name(number, len(self._shards)) for number in range(len(self._shards))),
+            *self._companions,
+            INDEX,
+        ]
+
     @torch.no_grad()
     def gather(self) -> dict[str, Tensors]:
         """Gives this rank's shards, in host memory."""
@@ -69,7 +77,7 @@ class Export:
         """
         parts: dict[str, Part] = {}
         weights = ((name, safetensors.torch.save(tensors, {"format": "pt"})) for name, tensors in shards.items())
-        for files in (weights, self._last_files(store, folder) if writers.leads else ()):
+        for files in (weights, self._last_files().items() if writers.leads else ()):
             problem = None
             try:
                 for name, data in files:
@@ -81,12 +89,9 @@ class Export:
                 raise OSError(problem)
         return parts
 
-    def _last_files(self, store: Store, folder: str) -> Iterator[tuple[str, bytes]]:
+    def _last_files(self) -> hf_assets.Files:
         index = index_of([shard for _, shard in self._shards])
-        for stale in set(fnmatch.filter(store.list(folder), "*.safetensors")) - set(index["weight_map"].values()):
-            store.remove(posixpath.join(folder, stale))  # Of an export that was cut short, under another layout.
-        yield from self._companions.items()
-        yield INDEX, json.dumps(index, indent=1).encode()
+        return self._companions | {INDEX: json.dumps(index, indent=1).encode()}
 
 
 def _whole(piece: Piece, weights: Tensors) -> Tensors:

@@ -1,6 +1,7 @@
 """Loads weights from Hugging Face's format, by way of TorchTitan's adapters, and refuses those of another model."""
 
 import contextlib
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -15,11 +16,11 @@ from titan_elastic.config.model_files import weight_files
 from titan_elastic.config.model_section import Origin
 from titan_elastic.config.schema import Settings
 from titan_elastic.job import pretrained
-from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.titan.checkpoints import dcp
+from titan_elastic.titan.checkpoints.waiting import Outage, StorageWait
 from titan_elastic.titan.models.hf_config import family_of
 from titan_elastic.titan.models.hf_match import check_config
-from titan_elastic.titan.state import TrainingState
+from titan_elastic.titan.state import TrainingState, local
 
 Shapes = dict[str, tuple[int, ...]]
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -30,19 +31,38 @@ _COMPARED_ROWS = 4096
 
 
 @torch.no_grad()
-def load(state: TrainingState, origin: Origin, settings: Settings, ranks: Ranks) -> None:
+def load(state: TrainingState, origin: Origin, settings: Settings, waits: StorageWait) -> None:
     """Replaces the model's weights with those at `origin`. Every rank must call it."""
     engine, quantized = state.engine, settings.checkpoint.initial_load_in_hf_quantized
     model, adapter = engine.config.model, _required(engine.state_dict_adapter, origin)
-    folder = pretrained.weights_folder(origin, settings)
-    check_config(model, folder)
-    own = state.live_weights()
-    with _reading(adapter, folder, quantized) as reader:
+    ranks, own = waits.ranks, state.live_weights()
+
+    def look() -> tuple[Path, Shapes]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.stat(origin.place)  # What follows would take a folder that is out of reach for one that is not there.
+        check_config(model, folder := pretrained.weights_folder(origin, settings))
+        with _reading(adapter, folder, quantized) as reader:
+            return folder, _stored(reader)
+
+    def read() -> dict[str, torch.Tensor]:
+        with _reading(adapter, folder, quantized) as reader:
+            try:
+                return dcp.read_with(reader, converted)
+            except OSError as error:
+                if isinstance(error.__cause__, OSError):  # The files were whole a moment ago.
+                    raise Outage(str(error)) from None
+                raise
+
+    folder, stored = waits.on_all(look)
+    with _converting(folder):
         converted = adapter.to_hf(own, to_quantized_layout=quantized)
-        wanted = {name: shape for shapes in ranks.gather(_shapes(converted)) for name, shape in shapes.items()}
-        _check_tensors(wanted, _stored(reader), model, origin, quantized)
-        ranks.decide(lambda: _check_tie(model, folder), settings.checkpoint.timeout_seconds)
-        dcp.read_with(reader, converted, ranks)
+    wanted = {name: shape for shapes in ranks.gather(_shapes(converted)) for name, shape in shapes.items()}
+    _check_tensors(wanted, stored, model, origin, quantized)
+    waits.on_leader(lambda: _check_tie(model, folder))
+    shards = waits.on_all(read)
+    for name, target in local(converted).items():
+        target.copy_(shards.pop(name))
+    with _converting(folder):
         weights = adapter.from_hf(converted, is_quantized_layout=quantized)
     _check_filled(ranks.first(_unfilled(own, weights)), origin)
     for part in engine.model_parts:

@@ -11,7 +11,6 @@ import torch
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
-from titan_elastic.storage.directory import folder_of
 from titan_elastic.storage.manifest import Blueprint, Manifest
 from titan_elastic.storage.store import Store
 from titan_elastic.titan.checkpoints import dcp, hf_assets
@@ -22,10 +21,16 @@ from titan_elastic.titan.state import EMA, OPTIMIZER, OUTER, RANDOM
 
 
 def convert_checkpoint(
-    store: Store, manifest: Manifest, settings: Settings, target: Path, warn: Callable[[str], None], *, named: bool
+    store: Store,
+    folder: str,
+    manifest: Manifest,
+    settings: Settings,
+    target: Path,
+    warn: Callable[[str], None],
+    *,
+    named: bool,
 ) -> None:
     """Fills the folder `target`. `named`: the settings name the run's model, for a checkpoint that does not."""
-    folder = folder_of(manifest.step)
     stored = dcp.Stored(store, folder)
     weights = {name: t for name, t in stored.outline.items() if not name.startswith((OPTIMIZER, EMA, OUTER, RANDOM))}
     blueprint = manifest.model

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.cadence import Cadence
@@ -18,15 +19,20 @@ from titan_elastic.job.process import Process
 from titan_elastic.protocol.effects import Save, SaveOutcome
 from titan_elastic.protocol.positions import merged
 from titan_elastic.protocol.progress import Progress, fingerprint, generation_number
-from titan_elastic.protocol.saves import Saved
+from titan_elastic.protocol.saves import Saved, optimal_steps
 from titan_elastic.runtime.ranks import Ranks
-from titan_elastic.storage.directory import CheckpointDirectory, Fenced, folder_of, note_folder
+from titan_elastic.storage.directory import CheckpointDirectory, Fenced, note_folder
 from titan_elastic.storage.manifest import Blueprint, Manifest, Part
+from titan_elastic.storage.step_folder import writer_name
 from titan_elastic.titan import ON_CPU
 from titan_elastic.titan.checkpoints import dcp, hf_assets
 from titan_elastic.titan.checkpoints.hf_export import Export
 from titan_elastic.titan.models.hf_convert import INDEX, Tensors
 from titan_elastic.titan.state import RANDOM, TrainingState
+
+_SIDE_WORK_SECONDS = 5.0
+"""For how long a whole checkpoint waits for pruning that makes no progress, or for the choice of the next interval."""
+_NO_TIMEOUT_SECONDS = 1e8
 
 
 def stored_name(name: str, rank: int) -> str:
@@ -46,7 +52,10 @@ class _Attempt:
     """How long training waited for the save; None where it waits for all of it."""
     shards: dict[str, Tensors] = field(default_factory=dict)
     """This rank's part of the export."""
+    weights: frozenset[str] = frozenset()
+    """The names of the model's own tensors."""
     abandoned: bool = False
+    whole: bool = False
     future: Future[None] | None = None
 
 
@@ -56,12 +65,18 @@ class Saver:
         self._settings = settings = process.settings.checkpoint
         self._state = state
         self._ranks = ranks
-        # A group of its own, because the saving thread runs beside the training thread.
-        self._writers = Ranks(settings.timeout_seconds, "checkpoint.timeout_seconds", process.monitor)
+        # A group of its own, because the saving thread runs beside the training thread. A collective that timed out
+        # would break it for good, so the threads wait for a sibling that is stuck, and no save begins until they end.
+        self._writers = Ranks(_NO_TIMEOUT_SECONDS, "checkpoint.timeout_seconds", process.monitor)
         self.directory = directory
         self._stage = dcp.Stage(pinned=settings.async_mode == "async_with_pinned_mem" and not ON_CPU)
         self._cadence = Cadence(process)
         self._attempt: _Attempt | None = None
+        self._timing: Future[int] | None = None
+        self._pruning: Future[None] | None = None
+        self._pruning_since = 0.0
+        self._may_prune = True
+        self._has_noted_folder = False
         self._outcomes: deque[SaveOutcome] = deque()
         self._blueprint: Blueprint | None = None
         self._assets: hf_assets.Files = {}
@@ -71,11 +86,14 @@ class Saver:
     def status(self) -> tuple[bool, tuple[SaveOutcome, ...]]:
         self._wait(0)
         # In this order, since a save may end in between.
-        saving = self._under_way() and not (self._attempt and self._attempt.abandoned)
+        saving = (self._under_way() and not (self._attempt and self._attempt.abandoned)) or self._is_pruning()
         return saving, tuple(self._outcomes.popleft() for _ in range(len(self._outcomes)))
 
     def drain(self) -> None:
+        deadline = time.monotonic() + self._settings.timeout_seconds
         self._wait(self._settings.timeout_seconds)
+        while self._pruning and self._is_pruning() and time.monotonic() < deadline:
+            wait([self._pruning], 0.1)
         self._ranks.gather(None, self._settings.timeout_seconds)
 
     def save(self, order: Save) -> None:
@@ -84,6 +102,10 @@ class Saver:
             self._failed(self._state.progress, "an earlier save is still stuck in the storage")
         else:
             self._begin(order)
+
+    def stop_pruning(self) -> None:
+        """Keeps pruning that hangs from going on later, when the job may have gone back to an older checkpoint."""
+        self._may_prune = False
 
     def _prepare_exports(self) -> None:
         """Takes the tokenizer's files as they are now, when the run has just read them."""
@@ -106,7 +128,7 @@ class Saver:
         else:
             tensors = self._stage.copy(self._contents()) if background else self._contents()
         manifest = Manifest(
-            writer=self._ranks.broadcast(uuid.uuid4().hex[:8]),
+            writer=self._ranks.broadcast(writer_name(uuid.uuid4().hex[:8], order.job)),
             **progress.model_dump(include={"era", "step", "lineage"}),
             model_only=model_only,
             milestone=order.milestone,
@@ -114,8 +136,9 @@ class Saver:
             model=self._blueprint,
             record=state.record(),
         )
+        weights = frozenset(() if model_only else state.weights())
         blocked = time.monotonic() - began if background else None
-        attempt = self._attempt = _Attempt(manifest, began, order, blocked)
+        attempt = self._attempt = _Attempt(manifest, began, order, blocked, weights=weights)
         if last and self._export:
             attempt.shards = self._export.gather()
         attempt.future = in_background(functools.partial(self._run, attempt, tensors), "checkpoint")
@@ -126,7 +149,20 @@ class Saver:
         return self._state.distributed()
 
     def _time_save(self, attempt: _Attempt, blocked: float, seconds: float) -> int:
-        return self._cadence.after_save(attempt.manifest.step, blocked, seconds, attempt.order.step_seconds)
+        """Gives the steps until the next save. The cadence reads the run folder, which may hang or fail."""
+        step, commit_seconds = attempt.manifest.step, attempt.order.step_seconds
+        if not self._timing or self._timing.done():
+            choose = functools.partial(self._cadence.after_save, step, blocked, seconds, commit_seconds)
+            self._timing = in_background(choose, "cadence")
+            with contextlib.suppress(OSError):  # TimeoutError is one.
+                return self._timing.result(min(_SIDE_WORK_SECONDS, self._settings.timeout_seconds / 2))
+        step_seconds, mtbf = commit_seconds / stride(self._process.settings), self._settings.mtbf_hours * 3600
+        return optimal_steps(blocked, seconds, step_seconds, mtbf) if step_seconds else 0
+
+    def _is_pruning(self) -> bool:
+        """Says whether pruning runs and gets on."""
+        silence = time.monotonic() - max(self._pruning_since, self.directory.store.removed_at)
+        return bool(self._pruning and not self._pruning.done() and silence < _SIDE_WORK_SECONDS)
 
     def _under_way(self) -> bool:
         return bool(self._attempt and self._attempt.future and not self._attempt.future.done())
@@ -135,20 +171,22 @@ class Saver:
         attempt = self._attempt
         if attempt and attempt.future and not attempt.abandoned:
             left = attempt.began + self._settings.timeout_seconds - time.monotonic()
-            if not wait([attempt.future], max(min(seconds, left), 0)).done and left <= seconds:
+            done = wait([attempt.future], max(min(seconds, left), 0)).done
+            if not done and left <= seconds and not attempt.whole:
                 attempt.abandoned = True
                 self._failed(attempt.manifest, "it outlasted checkpoint.timeout_seconds")
 
     def _run(self, attempt: _Attempt, tensors: dict[str, torch.Tensor]) -> None:
         manifest, writers = attempt.manifest, self._writers
         try:
-            if theirs := writers.decide(lambda: self._open(attempt)):
-                if theirs.lineage == manifest.lineage and INDEX not in theirs.files:
-                    self._write_export(attempt)
+            theirs, folder = writers.decide(lambda: self._open(attempt))
+            if theirs:
+                if _lacks_export(theirs, manifest):
+                    self._write_export(attempt, folder)
                 saved = Saved(step=manifest.step, time=time.time(), last=attempt.order.last)
                 self._outcomes.append(SaveOutcome(manifest.era, saved))
                 return
-            fields = self._write(attempt, tensors)
+            fields = self._write(attempt, tensors, folder)
         except Exception as error:
             if writers.leads:
                 with contextlib.suppress(Exception):
@@ -160,24 +198,32 @@ class Saver:
         if writers.leads:
             self._succeeded(attempt, fields)
 
-    def _open(self, attempt: _Attempt) -> Manifest | None:
+    def _open(self, attempt: _Attempt) -> tuple[Manifest | None, str]:
+        """Gives the checkpoint that is there already and serves, if any, and the name of the folder."""
+
         def tell(step: int, target: str, reason: str) -> None:
             self._emit(events.CHECKPOINT_SET_ASIDE, step, to=target, reason=reason)
 
-        note_folder(self._process.settings)
-        return self.directory.open_save(attempt.manifest, attempt.order, tell)
+        if not self._has_noted_folder:
+            self._has_noted_folder = True
+            note_folder(self._process.settings)
+        manifest, exports = attempt.manifest, self._export.names if attempt.order.last and self._export else []
+        theirs = self.directory.open_save(manifest, attempt.order, tell, exports)
+        if exports and (not theirs or _lacks_export(theirs, manifest)):
+            self.directory.begin_export(manifest.step, manifest.writer, exports)
+        return theirs, self.directory.folder(manifest.step)
 
-    def _write_export(self, attempt: _Attempt) -> dict[str, Part]:
+    def _write_export(self, attempt: _Attempt, folder: str) -> dict[str, Part]:
         if not (attempt.order.last and self._export):
             return {}
-        return self._export.write(attempt.shards, self.directory.store, folder_of(attempt.manifest.step), self._writers)
+        return self._export.write(attempt.shards, self.directory.store, folder, self._writers)
 
-    def _write(self, attempt: _Attempt, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    def _write(self, attempt: _Attempt, tensors: dict[str, torch.Tensor], folder: str) -> dict[str, Any]:
         manifest, writers = attempt.manifest, self._writers
         stored = {stored_name(name, writers.rank): tensor for name, tensor in tensors.items()}
-        parts, metadata = dcp.write(stored, self.directory.store, folder_of(manifest.step), manifest.writer, writers)
+        parts, metadata = dcp.write(stored, self.directory.store, folder, manifest.writer, writers, attempt.weights)
         self._process.injector.at("save", lambda: manifest.step)
-        parts |= self._write_export(attempt)
+        parts |= self._write_export(attempt, folder)
         written = writers.gather((parts, manifest.record["data"], self._state.digest(tensors), attempt.abandoned))
         if any(abandoned for *_, abandoned in written):
             raise TimeoutError("training has gone on, and changed the tensors")
@@ -185,12 +231,13 @@ class Saver:
         if writers.leads:
             manifest.record["data"] = merged([data for _, data, *_ in written])
             if self._assets:
-                self.directory.store.write(f"{folder_of(manifest.step)}/{manifest.assets}", self._archive)
+                self.directory.store.write(f"{folder}/{manifest.assets}", self._archive)
                 manifest.files[manifest.assets] = Part.of(self._archive)
             self.directory.publish(manifest, metadata)
         return {"digest": fingerprint([digest for _, _, digest, _ in written]), "layout": self._process.layout}
 
     def _succeeded(self, attempt: _Attempt, fields: dict[str, Any]) -> None:
+        attempt.whole = True
         manifest, seconds = attempt.manifest, time.monotonic() - attempt.began
         blocked = seconds if attempt.blocked is None else attempt.blocked
         self._emit(
@@ -208,9 +255,16 @@ class Saver:
             manifest.step, seconds, self._time_save(attempt, blocked, seconds), time.time(), attempt.order.last
         )
         self._outcomes.append(SaveOutcome(manifest.era, saved))
+        if not self._pruning or self._pruning.done():
+            self._pruning_since, self._may_prune = time.monotonic(), not attempt.abandoned
+            self._pruning = in_background(functools.partial(self._prune, manifest.step), "pruning")
+
+    def _prune(self, newest: int) -> None:
         try:
-            for step, reason in self.directory.prune(manifest.step, self._settings.keep_latest_k):
+            for step, reason in self.directory.prune(newest, self._settings.keep_latest_k):
                 self._emit(events.CHECKPOINT_DELETED, step, reason=reason)
+                if not self._may_prune:
+                    break
         except Exception as error:
             self._warn(f"Old checkpoints stay for now: {brief(error)}")
 
@@ -224,3 +278,7 @@ class Saver:
 
     def _emit(self, event: str, step: int, **fields: Any) -> None:
         self._process.history.emit(event, step=step, path=self.directory.url(step), **fields)
+
+
+def _lacks_export(theirs: Manifest, ours: Manifest) -> bool:
+    return theirs.lineage == ours.lineage and INDEX not in theirs.files

@@ -1,6 +1,6 @@
 """Under DiLoCo and LocalSGD each replica has state of its own, which it keeps beside the job's checkpoints."""
 
-import posixpath
+import time
 from typing import Any
 
 import torch
@@ -10,37 +10,49 @@ from titan_elastic.history import events
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.effects import Save, SaveOwn
 from titan_elastic.runtime.ranks import Ranks
-from titan_elastic.storage.directory import checkpoint_location, folder_of
 from titan_elastic.titan.checkpoints.checkpointer import Checkpoints
+from titan_elastic.titan.checkpoints.reader import Reader
 from titan_elastic.titan.checkpoints.saver import stored_name
+from titan_elastic.titan.checkpoints.waiting import Damage, Outage, StorageWait
 from titan_elastic.titan.semisync_state import Inner, SemiSyncState
+
+_LONGEST_SILENCE_SECONDS = 10.0
+"""For how long a load of this state waits for one answer. The other members wait meanwhile."""
+_SHORTEST_WAIT_SECONDS = 2.0
 
 
 class _OwnParts(Checkpoints):
     """Saves and loads a replica's own state. Only an exact resume needs that, so every problem is a warning."""
 
     _state: SemiSyncState
-    _impatient_for = "its own"
+    _usual_seconds = 0.0
 
     def save_part(self, order: SaveOwn) -> None:
         background = self._settings.async_mode != "disabled" and not order.final
-        self.save(Save("", background, False, order.milestone, alone=False, take_over=True, step_seconds=0.0))
+        if background and self._is_stuck():
+            if self._ranks.leads:
+                self._emit(events.CHECKPOINT_FAILED, self._state.progress.step, reason="an earlier save is not done")
+            return
+        self.save(Save("", background, False, order.milestone, False, take_over=True, step_seconds=0.0, job=order.job))
         self._outcomes.clear()
 
     def restore_part(self) -> None:
-        directory, state, folder = self.directory, self._state, folder_of(self._state.progress.step)
-        found = self._on_all(lambda: directory.inspect(state.progress.step), patient=False)
-        manifest, problem = self._ranks.broadcast(
-            (found.manifest, found.problem if found.condition == "damaged" else "")
-        )
-        if manifest and manifest.lineage != state.progress.lineage:
-            return
-        if problem := self._damage(directory.store, folder, manifest, patient=False) if manifest else problem:
-            raise BadInput(problem)
-        if manifest:
+        state, store = self._state, self.directory.store
+        waits = StorageWait(self._process, self._ranks, _LONGEST_SILENCE_SECONDS)
+        found, folder = self._find(state.progress.step, waits)
+        if found.condition == "damaged":
+            raise Damage(found.problem)
+        if (manifest := found.manifest) and manifest.lineage == state.progress.lineage:
             tensors = {stored_name(name, self._ranks.rank % manifest.ranks): t for name, t in state.own().items()}
-            self._read(directory.store, folder, tensors, patient=False)
+            reader = Reader(waits, store, folder, manifest)
+            self._read(reader, reader.read_index(), store.url(folder), tensors)
             state.adopt(Inner.model_validate(manifest.record["inner"]))
+
+    def _is_stuck(self) -> bool:
+        """Waits for the save in flight until it has taken twice the usual time, and says whether it still runs."""
+        patience = max(2 * self._usual_seconds, _SHORTEST_WAIT_SECONDS)
+        self._wait(self._attempt.began + patience - time.monotonic() if self._attempt else 0)
+        return any(self._ranks.gather(self._under_way(), self._settings.timeout_seconds))
 
     def _contents(self) -> dict[str, torch.Tensor]:
         return self._state.own()
@@ -49,6 +61,7 @@ class _OwnParts(Checkpoints):
         """Does nothing: only the job's checkpoints are exported."""
 
     def _time_save(self, attempt: Any, blocked: float, seconds: float) -> int:
+        self._usual_seconds = min(seconds, self._usual_seconds or seconds)  # One that was stuck is no measure.
         return 0
 
     def _emit(self, event: str, step: int, **fields: Any) -> None:
@@ -62,8 +75,7 @@ class SemiSyncCheckpoints(Checkpoints):
 
     def __init__(self, process: Process, state: SemiSyncState, ranks: Ranks) -> None:
         super().__init__(process, state, ranks)
-        location = posixpath.join(checkpoint_location(process.settings), "inner", f"replica-{process.replica}")
-        self._parts = _OwnParts(process, state, ranks, location)
+        self._parts = _OwnParts(process, state, ranks, f"inner/replica-{process.replica}")
 
     def save_own(self, order: SaveOwn) -> None:
         if not (order.last and self._settings.last_save_model_only):
@@ -72,7 +84,7 @@ class SemiSyncCheckpoints(Checkpoints):
     def restore_own(self) -> None:
         try:
             self._parts.restore_part()
-        except BadInput as error:
+        except (BadInput, Damage, Outage) as error:
             self._state.restart_own(self._state.inner.guards)
             if self._ranks.leads:
                 message = f"Replica {self._process.replica} goes on with another's inner optimizer state: {error}"
