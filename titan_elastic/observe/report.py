@@ -18,6 +18,7 @@ from titan_elastic.history.verify import examine
 from titan_elastic.job.folder import write_whole
 from titan_elastic.observe import charts
 from titan_elastic.observe.narration import duration
+from titan_elastic.observe.unsaved import find_unsaved
 
 _MOST_INCIDENTS = 500
 
@@ -26,6 +27,8 @@ def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple
     """Writes the page into `run_dir`. `others` are further folders of the same job."""
     tree, verdict = examine(run_dir, *others)
     run, goodput, incidents = tree.surviving(), account(tree), find_incidents(tree)
+    unsaved = find_unsaved(tree, verdict)
+    gone = unsaved if unsaved and unsaved.lost else None
     figures = {
         "run": run_dir.absolute().name,
         "state": "unknown" if verdict.unread else _state(tree),
@@ -38,7 +41,8 @@ def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple
         "loss": run[-1].loss if run and math.isfinite(run[-1].loss) else None,
         "goodput": goodput.ratio,
         "seconds": goodput.seconds,
-        "lost_steps": sum(incident.lost_steps for incident in incidents),
+        "lost_steps": sum(incident.lost_steps for incident in incidents) + (gone.steps if gone else 0),
+        "unsaved_steps": unsaved.steps if unsaved else 0,
         "incidents": [asdict(incident) for incident in incidents],
         "verdict": verdict.word,
         "checks": verdict.lines()[:-1],
@@ -57,6 +61,7 @@ def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple
     page = pages.get_template("report.html").render(
         run=figures,
         causes=CAUSES,
+        gone=gone,
         incidents=shown,
         first_number=len(incidents) - len(shown) + 1,
         lanes=charts.lanes(goodput, shown),

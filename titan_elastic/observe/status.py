@@ -6,7 +6,7 @@ import socket
 import time
 from collections import deque
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -33,6 +33,23 @@ class ReplicaStatus:
     inspector: str | None = None
 
 
+class Unsaved(NamedTuple):
+    """A run's newest steps, which are in no checkpoint."""
+
+    first: int
+    last: int
+    lost: bool
+    """Every process that held them has ended."""
+
+    @property
+    def steps(self) -> int:
+        return self.last - self.first + 1
+
+    def __str__(self) -> str:
+        steps = f"steps {self.first} to {self.last} were" if self.steps > 1 else f"step {self.last} was"
+        return f"{steps} committed and never saved"
+
+
 def is_running(started: Event) -> bool | None:
     """Says whether the process that wrote this event lives. None where it is on another host."""
     if started["host"] != socket.gethostname():
@@ -54,6 +71,12 @@ class Status:
         self._starts: dict[tuple[int, int, int], Event] = {}
         self._commit: Event = {}
         self._checkpoint: Event = {}
+        self._holders: set[int] = set()
+        """The replicas whose present process has had the job's state."""
+        self._at_stake = 0
+        """The last committed step, or 0 once the run has finished."""
+        self._counted = 0
+        """The newest step that a rollback has counted as lost since the last commit."""
         self._incidents: deque[dict[str, Any]] = deque(maxlen=_RECENT)
         self._news = News()
 
@@ -73,7 +96,9 @@ class Status:
         if name in (events.REPLICA_DROPPED, events.REPLICA_LEFT):
             self._gone(event)
         elif name in (events.CHECKPOINT_SAVED, events.CHECKPOINT_LOADED):
-            self._checkpoint = event
+            self._note_checkpoint(event)
+        elif name == events.RUN_ROLLED_BACK:
+            self._counted = max(self._counted, event["from_step"])
         returned = name == events.REPLICA_JOINED and event["reason"] == "healed"
         line = narrate(event) if name not in _ROUTINE else None
         if line and (line.alarming or returned or name == events.REPLICA_LEFT) and self._news.is_new(event):
@@ -92,17 +117,42 @@ class Status:
             "committed_at": commit.get("time"),
             "members": [n for n in self.members if replicas.get(n, {}).get("state") not in _OVER],
             "replicas": replicas,
-            "checkpoint": {key: saved[key] for key in ("step", "time", "path")} if saved else None,
+            "checkpoint": {key: saved.get(key) for key in ("step", "time", "path", "replica")} if saved else None,
             "incidents": list(self._incidents),
         }
 
+    def unsaved(self) -> Unsaved | None:
+        """Gives the steps after the last checkpoint. It means something only with the events of all replicas."""
+        if (saved := max(self._checkpoint.get("step", 0), self._counted)) >= self._at_stake:
+            return None
+        states = {replica: each["state"] for replica, each in self.snapshot()["replicas"].items()}
+        # One that its peers have dropped may only be frozen or cut off.
+        dropped = (self.started.get((replica, 0)) for replica in self._holders if states[replica] == "down")
+        held = any(states[n] not in _OVER for n in self._holders) or any(map(is_running, filter(None, dropped)))
+        absent = set(self._commit["members"]) - states.keys()
+        return Unsaved(saved + 1, self._at_stake, lost=not (held or absent))
+
+    def _note_checkpoint(self, event: Event) -> None:
+        """Keeps the job's newest checkpoint. A slow disk's copy of an older one may be the last to be finished."""
+        known = self._checkpoint
+        elsewhere = event.get("directory") != known.get("directory") and event["event"] == events.CHECKPOINT_SAVED
+        is_late = event["step"] < known.get("step", 0) and event.get("generation", 0) <= known.get("generation", -1)
+        if not (elsewhere and is_late):
+            self._checkpoint = event
+
     def _own(self, replica: ReplicaStatus, event: Event) -> None:
         name, replica.heard = event["event"], event["time"]
+        if name == events.RUN_EXITED and event["outcome"] == "finished" and event["step"] == self.step:
+            self._at_stake = 0
+        if name in (events.STEP_COMMITTED, events.REPLICA_HEALED):
+            self._holders.add(event["replica"])
         if name == events.STEP_COMMITTED:
             self._commit, self.members, self.step = event, event["members"], event["step"]
+            self._at_stake, self._counted = int(self.step), 0
             replica.state, replica.step, replica.detail = "training", event["step"], ""
         elif name == events.REPLICA_STARTED:
             replica.state, replica.host, replica.starts = "starting", event["host"], replica.starts + 1
+            self._holders.discard(event["replica"])
         elif name in (events.REPLICA_JOINED, events.SYNC_INTERVAL_PROGRESSED):
             self.members = event.get("members", self.members)
             replica.state, replica.step, replica.detail = "training", event["step"], ""

@@ -35,7 +35,8 @@ def show_status(*run_dirs: Path, watch: bool) -> bool:
         for event in tail.poll():
             with contextlib.suppress(KeyError, TypeError, ValueError):
                 status.observe(event)
-        return status.snapshot() | {"unread": tail.problems}
+        unsaved = None if tail.problems else status.unsaved()
+        return status.snapshot() | {"unread": tail.problems, "unsaved": unsaved, "several": len(run_dirs) > 1}
 
     if not watch:
         console.print(_screen(read()))
@@ -72,6 +73,8 @@ def _screen(now: dict[str, Any]) -> Group:
     members = ", ".join(map(str, now["members"])) or "none"
     saved = now["checkpoint"]
     checkpoint = f"step {saved['step']}, {_ago(saved['time'])}, in {saved['path']}" if saved else "none"
+    if saved and now["several"] and "://" not in str(saved["path"]):
+        checkpoint += f" of replica {saved['replica']}"
     table = Table("Replica", "State", "Step", "Heard", "Starts", "Host", "", box=None, pad_edge=False)
     for number, each in now["replicas"].items():
         state = _plain(each["state"], _COLOURS.get(each["state"], "red"))
@@ -83,6 +86,8 @@ def _screen(now: dict[str, Any]) -> Group:
     for each in now["incidents"]:
         incidents.add_row(time.strftime("%b %d %H:%M:%S", time.localtime(each["time"])), _plain(each["text"]))
     lines = [*unread, _plain(head, "bold"), _plain(f"Members: {members}"), _plain(f"Last checkpoint: {checkpoint}")]
+    if (unsaved := now["unsaved"]) and unsaved.lost:
+        lines.append(_plain(f"Lost: {unsaved}", "red"))
     return Group(
         *lines, "", table, "", _plain("Recent incidents" if now["incidents"] else "No incidents", "bold"), incidents
     )

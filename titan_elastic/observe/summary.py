@@ -5,6 +5,7 @@ from titan_elastic.history.commits import Tree
 from titan_elastic.history.incidents import Incident, find_incidents
 from titan_elastic.history.verdict import Verdict
 from titan_elastic.observe.narration import describe_data
+from titan_elastic.observe.unsaved import find_unsaved
 from titan_elastic.protocol.faults import OF_STORAGE
 
 _MOST_INCIDENTS = 10
@@ -29,7 +30,10 @@ def summarize(tree: Tree, verdict: Verdict, since: float) -> list[str]:
         lines.append(f"          and {len(incidents) - _MOST_INCIDENTS} more incidents")
     if recent:
         lost = sum(event["steps"] for event in tree.named(events.RUN_ROLLED_BACK) if event["time"] >= since)
-        lines.append(f"Lost:     {lost} committed steps")
+        if (unsaved := find_unsaved(tree, verdict)) and unsaved.lost:
+            lines.append(f"Lost:     {lost + unsaved.steps} committed steps ({unsaved})")
+        else:
+            lines.append(f"Lost:     {lost} committed steps")
         if read := tree.named(events.DATA_READ):
             lines.append(f"Data:     {describe_data(read[-1])}")
     findings = [finding for found in (verdict.violations or verdict.doubts).values() for finding in found]
