@@ -20,19 +20,45 @@ class Checkpointer:
     def __init__(self, world, process):
         self._world = world
         self._process = process
-        self._outages = process.folder.checkpoint_outages
-        self.store = MemoryStore(process.folder.checkpoints, self._outages, process.replica)
+        self._outages = process.storage.checkpoint_outages
+        self.store = MemoryStore(process.disk.folders, self._outages, process.replica)
         self.directory = CheckpointDirectory(self.store)
         self._task = None
         self._saves = 0
+        self._deadline, self._abandoned = math.inf, False
         self.outcomes = []
 
     @property
     def saving(self):
+        if self._under_way and not self._abandoned and self._world.scheduler.now >= self._deadline:
+            self._abandoned = True
+            self._fail("it outlasted checkpoint.timeout_seconds")
+        return self._under_way and not self._abandoned
+
+    @property
+    def _under_way(self):
         return self._task is not None and not self._task.done
+
+    def name_directory(self):
+        """The id can be read unless the storage gives errors, and written unless it is full too."""
+        process = self._process
+        if not any(self._outages.has(trouble, process.replica) for trouble in ("error", "hang")):
+            process.disk.named |= not self._outages.has("full", process.replica)
+            if process.disk.named:
+                process.location = process.location._replace(directory=process.disk.name)
+
+    def _fail(self, reason):
+        progress = self._process.trainer.progress
+        self.outcomes.append(SaveOutcome(progress.era))
+        self._emit(events.CHECKPOINT_FAILED, progress.step, reason=reason)
+
+    def _emit(self, event, step, rank=0, **fields):
+        where = {"path": self.directory.url(step), "directory": self._process.location.directory}
+        self._process.emit(event, rank, step=step, **where, **fields)
 
     def serve(self, request):
         yield from self._reach(0.01)
+        self.name_directory()
         try:
             with self._world.oracle.watching_checkpoints(self._process):
                 return self.directory.serve(request)
@@ -43,11 +69,15 @@ class Checkpointer:
 
     def drain(self, _=None):
         while self.saving:
-            yield math.inf, self._task
+            yield self._deadline - self._world.scheduler.now, self._task
 
     def save(self, order):
         yield from self.drain()
+        if self._under_way:
+            self._fail("an earlier save is still stuck in the storage")
+            return
         trainer = self._process.trainer
+        self._deadline, self._abandoned = self._world.scheduler.now + self._world.job.save_timeout, False
         self._task = self._world.scheduler.spawn(self._save(order, trainer.progress, trainer.state), self._process)
         if not order.background:
             yield from self.drain()
@@ -76,8 +106,7 @@ class Checkpointer:
         if order.keep_data:
             state = state._replace(cursors=process.trainer.state.cursors)
         process.trainer.replace(progress, state)
-        path = self.directory.url(order.step)
-        process.emit(events.CHECKPOINT_LOADED, None, step=order.step, path=path, **_marks(progress, state))
+        self._emit(events.CHECKPOINT_LOADED, order.step, None, **_marks(progress, state))
         return Loaded(progress, process.wall_time)
 
     def _reach(self, seconds):
@@ -99,7 +128,7 @@ class Checkpointer:
         world.oracle.saving(process)
 
         def emit(event, step=step, **fields):
-            process.emit(event, step=step, path=directory.url(step), **fields)
+            self._emit(event, step, **fields)
 
         def tell(moved, target, reason):
             emit(events.CHECKPOINT_SET_ASIDE, moved, to=target, reason=reason)
@@ -115,10 +144,14 @@ class Checkpointer:
             self.store.write(f"{folder_of(step)}/{name}", data)
             manifest.files = {name: Part.of(data)}
             yield from self._reach(0.01)
+            if self._abandoned:
+                raise TimeoutError
             directory.publish(manifest, b"")
         except (OSError, Fenced) as error:
             with contextlib.suppress(OSError, Crash):
                 directory.discard(step, writer)
+            if self._abandoned:
+                return
             self.outcomes.append(SaveOutcome(progress.era, fenced_by=error.args[0] if type(error) is Fenced else ""))
             emit(events.CHECKPOINT_FAILED, reason=str(error))
             return

@@ -2,7 +2,7 @@
 
 import math
 
-from tests.simulation.storage import Crash, RunFolder
+from tests.simulation.storage import Crash, Storage
 from titan_elastic.storage.manifest import NAME
 
 WEIGHTS = {}
@@ -117,6 +117,19 @@ def power_loss(world, fault):
         process.powered_off = False
 
 
+@_kind(2)
+def replace_host(world, fault):
+    """A spot machine goes with its run folder and its checkpoints, and an empty one takes its place."""
+    host = max(fault.replica, 0)
+    if world.job.storage in ("bucket", "disks"):
+        for process in [process for process in world.living if process.storage is world.storage]:
+            if process.replica == host:
+                world.kill(process)
+        world.storage.replace_host(host)
+        world.down_until[host] = max(world.down_until[host], world.scheduler.now + min(fault.seconds, _LONGEST))
+        yield fault.seconds
+
+
 @_kind(3)
 def hang(world, fault):
     """The training thread is stuck, and heartbeats go on until the monitor kills the process."""
@@ -179,7 +192,7 @@ def freeze_lighthouse(world, fault):
 @_kind(2)
 def rival_job(world, fault):
     """Another job, of one replica, is pointed at the same lighthouse."""
-    launch = world.new_launch(RunFolder("rival"), world.launch.lighthouse, replicas=1)
+    launch = world.new_launch(Storage("rival"), world.launch.lighthouse, replicas=1)
     yield fault.seconds + 5
     launch.restarts = False
     for process in world.of(-1, launch):
@@ -268,54 +281,63 @@ def _outage(outages, trouble, fault):
 
 @_kind(2)
 def folder_error(world, fault):
-    yield from _outage(world.folder.outages, "error", fault)
+    yield from _outage(world.storage.outages, "error", fault)
 
 
-@_kind(1)
+@_kind(2)
 def folder_hang(world, fault):
-    yield from _outage(world.folder.outages, "hang", fault)
+    yield from _outage(world.storage.outages, "hang", fault)
 
 
 @_kind(1)
 def folder_full(world, fault):
     """The run folder can be read and not written, so the roster falls behind."""
-    yield from _outage(world.folder.outages, "full", fault)
+    yield from _outage(world.storage.outages, "full", fault)
 
 
 @_kind(1)
 def lose_roster_entry(world, fault):
     """The process enters itself again with its next commit."""
     for process in world.of(fault.replica):
-        if world.folder.roster.pop(process.incarnation, None):
-            world.folder.lost_entries.add(process.incarnation)
+        if process.folder.roster.pop(process.incarnation, None):
+            process.folder.lost_entries.add(process.incarnation)
+    yield 0.0
+
+
+@_kind(1)
+def purge_identity(world, fault):
+    """The run folder loses `job/id` and `job/secret`."""
+    for host in _hosts(world, fault):
+        folder = world.storage.folder_of[host]
+        folder.job, folder.secret = "", None
     yield 0.0
 
 
 @_kind(2)
 def checkpoint_error(world, fault):
-    yield from _outage(world.folder.checkpoint_outages, "error", fault)
+    yield from _outage(world.storage.checkpoint_outages, "error", fault)
 
 
 @_kind(1)
 def checkpoint_hang(world, fault):
-    yield from _outage(world.folder.checkpoint_outages, "hang", fault)
+    yield from _outage(world.storage.checkpoint_outages, "hang", fault)
 
 
 @_kind(1)
 def disk_full(world, fault):
     """Reads work and writes fail, as on a file system that has turned read-only."""
-    yield from _outage(world.folder.checkpoint_outages, "full", fault)
+    yield from _outage(world.storage.checkpoint_outages, "full", fault)
 
 
 @_kind(1)
 def short_reads(world, fault):
-    yield from _outage(world.folder.checkpoint_outages, "short", fault)
+    yield from _outage(world.storage.checkpoint_outages, "short", fault)
 
 
 @_kind(2)
 def lose_file(world, fault):
     """The newest checkpoint loses a file."""
-    folders = world.folder.checkpoints
+    folders = world.storage.disk_of[max(fault.replica, 0)].folders
     if steps := [int(name[5:]) for name, files in folders.items() if NAME in files]:
         files = folders[f"step-{max(steps)}"]
         del files[NAME if fault.other % 2 else next((name for name in files if name.endswith(".distcp")), NAME)]
@@ -340,9 +362,15 @@ def kill_in_store(world, fault):
     yield from _break_store(world, fault, Crash())
 
 
-@_kind(1)
+@_kind(2)
 def data_error(world, fault):
-    yield from _outage(world.data_outages, "error", fault)
+    """The data gives errors, hangs or is cut short. A replica does not start meanwhile."""
+    yield from _outage(world.data_outages, "away", fault)
+
+
+@_kind(1)
+def held_out_away(world, fault):
+    yield from _outage(world.held_out_outages, "away", fault)
 
 
 # Hosts
@@ -412,11 +440,12 @@ def signal_then_kill(world, fault):
 def rewind(world, fault):
     """The operator kills the job, and launches it again with `checkpoint.load_step` at the oldest checkpoint."""
     steps = world.oracle.whole_checkpoints()
-    if not steps or world.faults.has("lose_file", "short_reads") or world.folder.finished_at is not None:
+    if (
+        not steps
+        or world.faults.has("lose_file", "short_reads", "replace_host")
+        or world.storage.finished_at is not None
+    ):
         return
-    for launch in world.launches:
-        launch.restarts = False
-    for process in list(world.living):
-        world.kill(process)
+    world.cancel()
     world.launch = world.new_launch(load_step=min(steps))
     yield 0.0

@@ -4,7 +4,18 @@ import math
 
 from msgspec.structs import replace
 
-from titan_elastic.protocol import audit, healing, members, methods, plans, restoring, waiting
+from titan_elastic.protocol import (
+    audit,
+    copies,
+    healing,
+    inventory,
+    members,
+    methods,
+    outside,
+    plans,
+    restoring,
+    waiting,
+)
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.stepping import Stepper
 from titan_elastic.storage.directory import CheckpointDirectory
@@ -64,7 +75,25 @@ def nan_weights_are_blamed_on_the_batch(patch):
 
 
 def the_audit_waits_for_nobody(patch):
-    patch(audit, "_is_worth_a_wait", lambda *_: False)
+    patch(outside, "_is_worth_a_wait", lambda *_: False)
+
+
+def an_unreadable_roster_shows_nobody(patch):
+    patch(outside, "_has_missed_nothing", lambda *_: True)
+
+
+def every_audit_needs_the_roster(patch):
+    patch(outside, "_has_missed_nothing", lambda *_: False)
+
+
+def the_lowest_id_founds(patch):
+    patch(copies, "founder_among", lambda states: states[0])
+    patch(copies, "best_elsewhere", lambda _, __, rewind: (0, rewind))
+    patch(copies, "ahead_on_disk", lambda *_: None)
+
+
+def no_peers_are_noted(patch):
+    patch(inventory, "remember", lambda *_: None)
 
 
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}

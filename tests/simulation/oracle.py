@@ -48,7 +48,6 @@ class Oracle:
     def __init__(self, world):
         self._world = world
         self._stride = stride(world.settings)
-        self._directory = CheckpointDirectory(MemoryStore(world.folder.checkpoints, Outages(), 0))
         self._states = {}
         """By lineage, the true state after that commit."""
         self._lineages, self._digested = set(), set()
@@ -73,8 +72,14 @@ class Oracle:
         self._failures, self._superseded = defaultdict(list), defaultdict(list)
         self._commits_since_a_save = Counter()
 
-    def whole_checkpoints(self):
-        return {found.step: found.manifest for found in self._directory.survey() if found.manifest}
+    def whole_checkpoints(self, disks=None):
+        """Gives the manifests on those disks, by step, or else on all that hosts have now."""
+        return {found.step: found.manifest for found in self._whole(disks or self._world.storage.disk_of.values())}
+
+    @staticmethod
+    def _whole(disks):
+        directories = (CheckpointDirectory(MemoryStore(disk.folders, Outages(), 0)) for disk in dict.fromkeys(disks))
+        return [found for directory in directories for found in directory.survey() if found.manifest]
 
     def collective(self, kinds):
         if len(kinds) > 1:
@@ -114,8 +119,8 @@ class Oracle:
             self._audited_blindly |= self._misses_an_entry(process)
         if changes != self._world.changes:
             return
-        if process.folder.outages.has("error", process.replica):
-            raise Violation("audit", f"{process.name} ends an audit, though it cannot read the roster")
+        if process.storage.outages.has("error", process.replica) and not process.holds_state:
+            raise Violation("audit", f"{process.name} founds the job, though it cannot read the roster")
         if still := [other for other in self._ahead_of(process) if other in ahead]:
             raise Violation("audit", f"{process.name} does not wait for {still[0].name}, which is ahead and in reach")
         if not self._world.faults.has(*_ROSTER_TROUBLE):
@@ -140,7 +145,7 @@ class Oracle:
 
     def _check_an_old_launch_stops(self, process):
         world, address = self._world, process.launch.lighthouse.address
-        roster = world.folder.roster.values()
+        roster = process.folder.roster.values()
         if world.faults.active or not any(
             e.generation > process.generation and e.lighthouse != address for e in roster
         ):
@@ -151,7 +156,7 @@ class Oracle:
             raise Violation("fence", f"{process.name} trains on, long after the roster showed a newer launch")
 
     def saving(self, process):
-        if process.folder is self._world.folder:
+        if process.storage is self._world.storage:
             self._commits_since_a_save.clear()
 
     def _check_saves_are_made(self, process, order):
@@ -159,7 +164,7 @@ class Oracle:
         world, interval = self._world, self._world.job.interval
         self._commits_since_a_save[process] += 1
         busy = any(other.checkpointer.saving for other in world.living)
-        if busy or self._failures or world.folder.checkpoint_outages.counts:
+        if busy or self._failures or world.storage.checkpoint_outages.counts:
             self._commits_since_a_save.clear()
         if interval and self._commits_since_a_save[process] * self._stride > 2 * (interval + self._stride):
             raise Violation("interval", f"{process.name} commits step {order.progress.step}, long after a save was due")
@@ -198,12 +203,22 @@ class Oracle:
             self._digested.add(lineage)
         if lineage not in self._lineages:
             self._lineages.add(lineage)
+            self._check_pace_without_storage()
             self._commits.append((self._world.scheduler.now, len(order.fields["members"])))
             self._check_an_old_launch_stops(process)
         if process.replica == order.fields["members"][0]:
             self._check_saves_are_made(process, order)
         if not state.flipped and None not in state.weights and self._states.setdefault(lineage, state) != state:
             raise Violation("one model", f"the members of step {order.progress.step} hold different state")
+
+    def _check_pace_without_storage(self):
+        """Holds that the job keeps its pace when the run folder fails, or checkpoints that it does not await."""
+        world = self._world
+        harmless = {*_ROSTER_TROUBLE, "purge_identity", *(_CHECKPOINT_TROUBLE if world.job.background_saves else ())}
+        if self._commits and not self._disturbed_at and all(fault.kind in harmless for fault in world.faults.struck):
+            since, members = self._commits[-1]
+            if members == world.job.replicas and (gap := world.scheduler.now - since) > self._commit_seconds():
+                raise Violation("pace", f"a commit took {gap:.1f} s, though only storage has failed")
 
     def replacing(self, process, progress, state):
         old = process.trainer.progress
@@ -227,16 +242,16 @@ class Oracle:
 
     def resuming(self, process, step):
         """Holds that a load or an audit passes over no checkpoint beyond `step`, unless one may be lost or undone."""
-        world, whole = self._world, self.whole_checkpoints()
+        world, whole = self._world, self.whole_checkpoints([process.disk])
         if (
             self._on_purpose
             or world.faults.has("lose_file", "short_reads", "rewind")
-            or process.folder is not world.folder
+            or process.storage is not world.storage
         ):
             return
-        if (newest := max(whole, default=0)) > step and self._published.get(newest, math.inf) < self._planned_at[
-            process
-        ]:
+        if (newest := max(whole, default=0)) > step and self._published.get(
+            (process.disk, newest), math.inf
+        ) < self._planned_at[process]:
             raise Violation("newest", f"{process.name} goes on from before step {newest}, whose checkpoint is whole")
 
     def serving(self, process):
@@ -244,15 +259,15 @@ class Oracle:
             raise Violation("finite", f"{process.name} serves weights that are not finite")
 
     def published(self, process, progress, state):
-        if process.folder is self._world.folder:
-            self._published[progress.step] = self._world.scheduler.now
+        if process.storage is self._world.storage:
+            self._published[process.disk, progress.step] = self._world.scheduler.now
         if None in state.weights:
             raise Violation("finite", f"{process.name} saved weights that are not finite")
 
     @contextlib.contextmanager
     def watching_checkpoints(self, process):
         """Holds that no launch removes what a later launch saved, while that one still runs."""
-        folders = self._world.folder.checkpoints
+        folders = process.disk.folders if process.storage is self._world.storage else {}
         before = {name: next(iter(files)) for name, files in folders.items() if NAME in files}
         writers = {name: [f for f in folders[name] if f.endswith(".distcp")] for name in before}
         yield
@@ -269,22 +284,24 @@ class Oracle:
 
     def exited(self, process, why):
         world = self._world
-        if process.folder is not world.folder:
+        if process.storage is not world.storage:
             return
         ran_out = why.reason == "data_exhausted" or process.trainer.progress.step >= world.job.steps
         if process.holds_state and ran_out and why.outcome in ("finished", "interrupted"):
             self._finishers.append(process)
         if why.outcome == "finished":
             # With no mark and no checkpoint, nothing tells a replica that comes late that the run is over.
-            self.ended_for_good |= not world.job.interval and world.folder.finished_at is None
+            self.ended_for_good |= not world.job.interval and world.storage.finished_at is None
             return
+        if why.reason == "storage_unavailable" and _is_healthy(process) and not self._on_purpose:
+            raise Violation("healthy", f"{process.name} throws its state away: {why.message}")
         if why.reason != "refused":
             self._disturbed_at = world.scheduler.now
         self.ended_for_good |= why.outcome == "fatal" and why.reason != "refused"
         outlasted = (
             sum(fault.seconds for fault in world.faults.struck if fault.seconds < math.inf) > world.job.quorum_timeout
         )
-        launches = {process.launch, world.launch, *(p.launch for p in world.living if p.folder is world.folder)}
+        launches = {process.launch, world.launch, *(p.launch for p in world.living if p.storage is world.storage)}
         other_launch = len(launches) > 1 or world.scheduler.now < self._old_launch_seen_at + 60
         kept_out = world.faults.lasting_cuts or other_launch or self._an_old_launch_has_the_job()
         kept_out = why.reason == "no_quorum" and (kept_out or outlasted)
@@ -293,7 +310,7 @@ class Oracle:
             raise Violation("exit", f"{process.name} ends with {why.reason}: {why.message}")
         if why.reason == "diverged" and self._one_spoiler_ended_the_job(process):
             raise Violation("exit", f"{process.name} ends the job, which has a checkpoint to go back to: {why.message}")
-        others = [p for p in world.living if p is not process and p.folder is world.folder and p.holds_state]
+        others = [p for p in world.living if p is not process and p.storage is world.storage and p.holds_state]
         if "another job" in why.message and process.holds_state and not self._rival_has_state():
             raise Violation("displaced", f"{process.name} is turned away for a job that has no state")
         if why.outcome == "interrupted" or why.reason == "no_quorum":
@@ -309,7 +326,7 @@ class Oracle:
         self._spoiled_at = min(self._spoiled_at, self._world.scheduler.now)
 
     def _rival_has_state(self):
-        return any(p.holds_state for p in self._world.processes.values() if p.folder is not self._world.folder)
+        return any(p.holds_state for p in self._world.processes.values() if p.storage is not self._world.storage)
 
     def _check_nothing_is_lost(self, process, others):
         world, step, state = self._world, process.trainer.progress.step, process.trainer.state
@@ -331,7 +348,7 @@ class Oracle:
     def _an_old_launch_has_the_job(self):
         """One that wakes before its successor has state keeps the job, with whichever replicas it has left."""
         world = self._world
-        return any(p.holds_state and p.launch is not world.launch and p.folder is world.folder for p in world.living)
+        return any(p.holds_state and p.launch is not world.launch and p.storage is world.storage for p in world.living)
 
     def _quiet_since(self):
         world = self._world
@@ -375,15 +392,16 @@ class Oracle:
 
     def _traces(self):
         """Gives what `verify` would find in the rest of the run folder."""
-        folder = self._world.folder
-        yield from (Trace("roster", e.step, None, e.replica, e.incarnation) for e in folder.roster.values() if e.step)
-        yield from (Trace("members", 0, None, *member) for member in folder.last_members.items())
-        yield from (Trace("manifest", step, each.lineage) for step, each in self.whole_checkpoints().items())
-        yield Trace("finished", folder.finished_at or 0)
+        for folder in self._world.storage.folders:
+            entries = (entry for entry in folder.roster.values() if entry.step)
+            yield from (Trace("roster", entry.step, None, entry.replica, entry.incarnation) for entry in entries)
+            yield from (Trace("members", 0, None, *member) for member in folder.last_members.items())
+            yield Trace("finished", folder.finished_at or 0)
+        yield from (Trace("manifest", f.step, f.manifest.lineage) for f in self._whole(self._world.storage.disks))
 
     def at_the_end(self):
         world = self._world
-        self.tree, verdict = check(world.folder.logs, self._traces())
+        self.tree, verdict = check(world.storage.logs, self._traces())
         if self._finishers and not verdict.doubts and self.tree.surviving():
             ends = {process.trainer.progress.lineage for process in self._finishers}
             last = self.tree.surviving()[-1]
@@ -412,10 +430,9 @@ class Oracle:
             raise Violation("liveness", "every process has ended, and none finished the run")
         last = max(process.trainer.progress.step for process in self._finishers)
         if world.job.interval and last and not world.faults.has("lose_file"):
-            manifest = self.whole_checkpoints().get(world.folder.finished_at or last)
-            if not manifest or manifest.lineage not in {
-                process.trainer.progress.lineage for process in self._finishers
-            }:
+            ends = {process.trainer.progress.lineage for process in self._finishers}
+            last = world.storage.finished_at or last
+            if not any(f.step == last and f.manifest.lineage in ends for f in self._whole(world.storage.disks)):
                 raise Violation(
                     "last checkpoint", f"no checkpoint holds the state of step {last} that the run ended with"
                 )

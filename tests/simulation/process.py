@@ -7,16 +7,19 @@ from msgspec.structs import replace
 from tests.simulation.checkpoints import Checkpointer
 from tests.simulation.network import LATENCY, Connection, Group
 from tests.simulation.scheduler import Owner, Signal
+from tests.simulation.storage import Spool
 from tests.simulation.trainer import FIRST, Trainer
 from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
+from titan_elastic.job.identity import RESTORE_SECONDS
 from titan_elastic.protocol import effects, requests
 from titan_elastic.protocol.effects import Await, End, Reply, Report
 from titan_elastic.protocol.exits import already_finished, refusal
 from titan_elastic.protocol.guards import Origin
 from titan_elastic.protocol.ledger import Setup
 from titan_elastic.protocol.node import Node
-from titan_elastic.protocol.requests import Failure, Quorum, RosterEntry
+from titan_elastic.protocol.requests import Failure, Quorum
+from titan_elastic.protocol.stored import Location, RosterEntry
 
 _FOLDER_ERROR = Failure("storage", "Input/output error")
 _NOBODY = frozenset()
@@ -28,7 +31,7 @@ class _Asked(Signal):
     __slots__ = ("process", "quorum", "state")
 
     def answer(self, quorum_id, states):
-        self.quorum = Quorum(f"{quorum_id} {' '.join(state.incarnation for state in states)}", states)
+        self.quorum = Quorum(f"{quorum_id} {' '.join(state.incarnation for state in states)}", states, quorum_id)
         self.fire()
 
 
@@ -37,7 +40,12 @@ class Process(Owner):
         super().__init__()
         self._world = world
         self._scheduler = world.scheduler
-        self.launch, self.folder, self.replica, self.number = launch, launch.folder, replica, number
+        self.launch, self.storage, self.replica, self.number = launch, launch.storage, replica, number
+        self.folder, self.disk = self.storage.folder_of[replica], self.storage.disk_of[replica]
+        self.location = Location(self.folder.name)
+        self.spool = Spool(world, self.storage.outages, replica)
+        self.job = self.secret = ""
+        self._struck = set()
         self.incarnation = f"{int(world.random() * 16**3):03x}{number}"
         self.name = f"{replica}:{self.incarnation}"
         self.settings = launch.settings_of(replica)
@@ -59,7 +67,6 @@ class Process(Owner):
         self._step = 0
         self._lineage = None
         self._logs = [[] for _ in self.origins]
-        self._lost_lines = [0] * len(self.origins)
         self._running = {}
         self._watched = []
         self.main = world.scheduler.spawn(self._live(), self)
@@ -72,11 +79,6 @@ class Process(Owner):
     def wall_time(self):
         return self._scheduler.now + self._world.skews[self.replica]
 
-    @property
-    def _can_write(self):
-        outages = self.folder.outages
-        return not (outages.counts and (outages.has("error", self.replica) or outages.has("full", self.replica)))
-
     def emit(self, event, rank=0, /, **fields):
         line = {"event": event, "time": self.wall_time, "replica": self.replica, "step": self._step} | fields
         self._world.note(self, line)
@@ -86,31 +88,25 @@ class Process(Owner):
             self.write(each, line | {"rank": each})
 
     def write(self, rank, line):
-        if not self._can_write:
-            self._lost_lines[rank] += 1
-            self._world.lost_lines = True
-            return
-        if lost := self._lost_lines[rank]:
-            self._lost_lines[rank] = 0
-            line = line | {"lost_lines": lost} if isinstance(line, dict) else replace(line, lost_lines=lost)
-        self._logs[rank].append(line)
+        self.spool.submit(self._logs[rank].append, line)
 
     def adopt(self, progress):
-        if self.folder.outages.counts:
-            yield from self._reach_folder()
         self.trainer.progress, self._step, self._lineage = progress, progress.step, progress.lineage
-        if self._can_write:
-            lighthouse = self.launch.lighthouse.address
-            self.folder.lost_entries.discard(self.incarnation)
-            self.folder.roster[self.incarnation] = RosterEntry(
-                self.replica,
-                self.incarnation,
-                self.incarnation,
-                lighthouse,
-                progress.era,
-                progress.step,
-                self.generation,
-            )
+        name, lighthouse = self.incarnation, self.launch.lighthouse.address
+        entry = RosterEntry(self.replica, name, name, lighthouse, progress.era, progress.step, self.generation)
+        self.folder.lost_entries.add(name)
+        self.spool.submit(self._enter_in_roster, entry)
+
+    def _enter_in_roster(self, entry):
+        self.folder.lost_entries.discard(self.incarnation)
+        self.folder.roster[self.incarnation] = entry
+
+    def keep_identity(self):
+        """Does what `runtime.identity` does every few seconds."""
+        if self.node and not self.frozen and not self.spool.is_stuck:
+            self.folder.job, self.folder.secret = self.folder.job or self.job, self.folder.secret or self.secret
+        if self.node and not self.frozen and self._world.job.interval:
+            self.checkpointer.name_directory()
 
     def leave_group(self):
         if self.connection:
@@ -132,16 +128,21 @@ class Process(Owner):
         """Does what a worker does before its trainer is built. Gives an exit if it does not get in."""
         world, folder = self._world, self.folder
         yield 0.5 + world.random()
-        while not self._can_write or folder.outages.has("hang", self.replica):
+        if folder.secret is None and folder.roster:
+            yield 2.5 * RESTORE_SECONDS
+        while self.spool.is_stuck or (world.data_outages.counts and self.trainer.lacks_data):
             yield math.inf, world.network.changed
+        from_environment = self.storage.layout != "shared" and self.storage.name
+        self.job, self.secret = folder.job, from_environment or folder.secret or f"made by {self.incarnation}"
+        folder.secret = self.secret
         if folder.finished_at is not None:
             return already_finished(folder.finished_at), True
         for entry in list(folder.roster.values()):
             if entry.replica == self.replica and (yield from self._dial(entry.incarnation, 0, 2.0)) == "answered":
                 return refusal(self.replica, "another live process has the same fault_tolerance.replica_id"), False
-        yield from self.adopt(FIRST)
+        self.adopt(FIRST)
         yield 0.5 * world.random()
-        folder.logs += self._logs
+        self.storage.logs += self._logs
         follows = folder.last_members.get(self.replica, "")
         self.emit(
             events.REPLICA_STARTED,
@@ -149,6 +150,7 @@ class Process(Owner):
             format=events.FORMAT_VERSION,
             incarnation=self.incarnation,
             follows=follows,
+            folder=folder.name,
             lineage=FIRST.lineage,
             ranks=world.job.ranks,
             group_size=world.job.replicas,
@@ -159,8 +161,8 @@ class Process(Owner):
             self.settings,
             self.incarnation,
             follows,
-            job=folder.name,
-            secret="",
+            job=self.job,
+            secret=self.secret,
             shared_settings="",
             address=self.incarnation,
             store="",
@@ -202,12 +204,7 @@ class Process(Owner):
                 plan = node.plan
                 world.planned(self, plan)
             for notice in notices:
-                if type(notice) is effects.Adopt:
-                    world.oracle.adopting(self)
-                    self.generation, self.holds_state = notice.generation, True
-                    yield from self.adopt(notice.progress)
-                else:
-                    self._heed(notice)
+                self._heed(notice)
             if self.spoke.waiting:
                 self.spoke.fire()
             if type(effect) is End:
@@ -231,6 +228,7 @@ class Process(Owner):
                 outcomes,
                 farewells,
                 self._trouble,
+                self.location,
             )
             for rank in range(len(self.origins))
         ]
@@ -240,8 +238,12 @@ class Process(Owner):
         return frozenset(name for name in self._watched if dial(self, processes[name], rank) == "answered")
 
     def _heed(self, notice):
-        folder, writable = self.folder, self._can_write
+        folder, submit = self.folder, self.spool.submit
         match notice:
+            case effects.Adopt(progress, generation):
+                self._world.oracle.adopting(self)
+                self.generation, self.holds_state = generation, True
+                self.adopt(progress)
             case effects.JoinGroup(name, members):
                 groups = self._world.groups
                 if name not in groups:
@@ -260,12 +262,20 @@ class Process(Owner):
             case effects.LeaveLighthouse():
                 self._on_lighthouse = False
                 self.launch.lighthouse.hear(self)
-            case effects.Strike(entry) if writable:
-                folder.roster.pop((entry or self).incarnation, None)
-            case effects.NoteMember() if writable:
-                folder.last_members[self.replica] = self.incarnation
-            case effects.MarkFinished(step) if writable:
-                folder.finished_at = step
+            case effects.Strike(entry):
+                self._struck.add(entry)
+                submit(folder.roster.pop, (entry or self).incarnation, None)
+            case effects.NoteMember():
+                submit(folder.last_members.__setitem__, self.replica, self.incarnation)
+            case effects.NotePeers(peers):
+                submit(folder.peers.__setitem__, self.replica, peers)
+            case effects.MarkFinished(step):
+                submit(setattr, folder, "finished_at", step)
+            case effects.NoteJob(job):
+                self.job = job
+                self.keep_identity()
+            case effects.RestoreSecret() if not self.spool.is_stuck:
+                folder.secret = self.secret
 
     def _take_a_moment(self, _):
         yield 0.05
@@ -291,7 +301,7 @@ class Process(Owner):
                 return self._side_by_side([self._probe(peer, request) for peer in request.peers])
             case requests.SayFarewell():
                 return self._say_farewell(request)
-            case requests.ReadRoster() | requests.ReadFinished():
+            case requests.ReadRoster() | requests.ReadFinished() | requests.ReadPeers():
                 return self._read_folder(request)
         return self.checkpointer.serve(request)
 
@@ -370,17 +380,19 @@ class Process(Owner):
         return problems
 
     def _read_folder(self, request):
-        if type(request) is requests.ReadRoster:
+        if type(request) is requests.ReadRoster and self.node.plan:
             self._world.faults.enter(self, "audit")
         yield LATENCY
         yield from self._reach_folder()
-        unreadable = self.folder.outages.has("error", self.replica)
-        if type(request) is requests.ReadFinished:  # `RunFolder.finished_at` takes an error for no mark.
-            return None if unreadable else self.folder.finished_at
-        if unreadable:
+        if self.storage.outages.has("error", self.replica):
             return _FOLDER_ERROR
-        return [entry for name, entry in sorted(self.folder.roster.items()) if name != self.incarnation]
+        if type(request) is requests.ReadFinished:
+            return self.folder.finished_at
+        if type(request) is requests.ReadPeers:
+            return self.folder.peers.get(self.replica, [])
+        roster = sorted(self.folder.roster.items())
+        return [entry for name, entry in roster if name != self.incarnation and entry not in self._struck]
 
     def _reach_folder(self):
-        while self.folder.outages.has("hang", self.replica):
+        while self.storage.outages.has("hang", self.replica):
             yield math.inf, self._world.network.changed

@@ -27,6 +27,10 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     interval: int = 8
     """Between checkpoints; 0 for none."""
     background_saves: bool = False
+    storage: Literal["shared", "bucket", "disks", "sites"] = "shared"
+    """`bucket`: a run folder each, and one checkpoint directory. `disks`: both each. `sites`: both for each pair."""
+    save_timeout: float = 1800.0
+    validates: bool = False
     digest_interval: int = 100
     timeout: float = 10.0
     heartbeat_timeout: float = 0.4
@@ -90,7 +94,9 @@ _METHODS = {
 
 
 def settings_of(job):
-    return _settings(msgspec.structs.replace(job, seed=0, ranks=1, step_seconds=0.0, batches=0))
+    return _settings(
+        msgspec.structs.replace(job, seed=0, ranks=1, step_seconds=0.0, batches=0, storage="shared", validates=False)
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -112,6 +118,7 @@ def _settings(job):
             "enable": job.interval > 0,
             "interval": job.interval or 1,
             "keep_latest_k": 2,
+            "timeout_seconds": job.save_timeout,
             "async_mode": "async" if job.background_saves else "disabled",
         },
         "resilience": {"exit_signal_handler": job.interval > 0, "exit_duration_in_mins": job.time_limit / 60 or None},
@@ -135,6 +142,9 @@ def draw(seed, kinds):
         min_members=pick([1, 1, 1, 2, replicas // 2 + 1]),
         interval=interval,
         background_saves=rng.random() < 0.4,
+        storage=pick(["shared", "shared", "shared", "bucket", "disks", "disks", "sites"]),
+        save_timeout=pick([1800.0, 1800.0, 20.0]),
+        validates=rng.random() < 0.3,
         digest_interval=pick([100, 100, 3]),
         timeout=pick([10.0, 10.0, 3.0]),
         heartbeat_timeout=pick([0.4, 5.0]),

@@ -1,6 +1,7 @@
 """Models of the storage: the store under the real checkpoint directory, and the run folder."""
 
 import errno
+import math
 import posixpath
 from collections import Counter
 
@@ -104,17 +105,84 @@ class MemoryStore:
 
 
 class RunFolder:
-    """All that one job has stored."""
+    def __init__(self, name):
+        self.name = name
+        self.job = ""
+        self.secret = None
+        self.roster = {}
+        self.peers = {}
+        self.lost_entries = set()
+        """The incarnations whose roster file was lost or is out of date, and has not been written since."""
+        self.finished_at = None
+        self.last_members = {}
+
+
+class Disk:
+    """A checkpoint directory."""
 
     def __init__(self, name):
         self.name = name
-        self.roster = {}
-        self.lost_entries = set()
-        """The incarnations whose roster file was lost, and has not been written since."""
-        self.finished_at = None
-        self.last_members = {}
+        self.named = False
+        self.folders = {}
+
+
+class Storage:
+    """All that one job has stored. `layout` says which hosts share what; see `Job.storage`."""
+
+    def __init__(self, name, layout="shared", replicas=1):
+        self.name, self.layout = name, layout
         self.logs = []
         """The lines of each process's ranks."""
-        self.outages = Outages()
-        self.checkpoints = {}
-        self.checkpoint_outages = Outages()
+        self.outages, self.checkpoint_outages = Outages(), Outages()
+        self.folders, self.disks = [], []
+        """Also those of hosts that were replaced."""
+        self.folder_of, self.disk_of = {}, {}
+        for host in range(replicas):
+            site = 0 if layout == "shared" else host - host % 2 if layout == "sites" else host
+            self.folder_of[host] = self.folder_of.get(site) or self._new(RunFolder, self.folders)
+            self.disk_of[host] = self.disk_of.get(0 if layout == "bucket" else site) or self._new(Disk, self.disks)
+
+    def replace_host(self, host):
+        self.folder_of[host] = self._new(RunFolder, self.folders)
+        if self.layout == "disks":
+            self.disk_of[host] = self._new(Disk, self.disks)
+
+    @property
+    def finished_at(self):
+        return max((folder.finished_at for folder in self.folders if folder.finished_at is not None), default=None)
+
+    def _new(self, kind, made):
+        made.append(kind(f"{self.name}-{kind.__name__}-{len(made)}"))
+        return made[-1]
+
+
+class Spool:
+    """A process's writer. It outlives the process, and holds the writes back while the run folder refuses them."""
+
+    def __init__(self, world, outages, host):
+        self._world, self._outages, self._host = world, outages, host
+        self.waiting = []
+
+    @property
+    def is_stuck(self):
+        outages = self._outages
+        return bool(outages.counts) and any(outages.has(trouble, self._host) for trouble in ("error", "full", "hang"))
+
+    def submit(self, write, *arguments):
+        if not self.waiting and not self.is_stuck:
+            write(*arguments)
+            return
+        if not self.waiting:
+            self._world.scheduler.spawn(self._retry())
+        self.waiting.append((write, arguments))
+
+    def flush(self):
+        for write, arguments in self.waiting:
+            write(*arguments)
+        self.waiting.clear()
+
+    def _retry(self):
+        while self.is_stuck:
+            yield math.inf, self._world.network.changed
+        yield 0.5 * self._world.random()
+        self.flush()

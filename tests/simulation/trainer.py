@@ -14,6 +14,7 @@ from titan_elastic.protocol.requests import Failure
 
 FIRST = Progress(lineage="first")
 HEAL_SECONDS = 1.0
+VALIDATION_INTERVAL, VALIDATION_WAIT_SECONDS = 10, 30.0
 _TOKENS = 256
 _NO_DATA = Exit(outcome="finished", reason="data_exhausted", message="The data has ended")
 _DATA_AWAY = Exit(outcome="failed", reason="data_unavailable", message="The data stayed out of reach")
@@ -55,6 +56,11 @@ class Trainer:
         """Faults that wait for the next step."""
         self.bad_first_try = None
         self.loses_result = None
+
+    @property
+    def lacks_data(self):
+        """The loader makes the same wait of an error, a hang and a short read."""
+        return self._world.data_outages.has("away", self._process.replica)
 
     def replace(self, progress, state):
         self._world.oracle.replacing(self._process, progress, state)
@@ -122,7 +128,7 @@ class Trainer:
     def _take(self, reads, seconds_left):
         world, process = self._world, self._process
         deadline = world.scheduler.now + min(process.settings.dataloader.retry_timeout_seconds, seconds_left)
-        while world.data_outages.has("error", process.replica):
+        while self.lacks_data:
             if world.scheduler.now >= deadline or process.stop:
                 return process.stop or _DATA_AWAY
             yield deadline - world.scheduler.now, world.network.changed, process.poked
@@ -187,7 +193,7 @@ class Trainer:
         self.state = State(weights, self._advanced(contributions), self.state.flipped)
         while self.after_optimizer:
             self.after_optimizer.pop()()
-        yield from process.adopt(order.progress)
+        process.adopt(order.progress)
         digests = self._digests() if order.digest else [None] * self._ranks
         microbatches = self._ranks * sum(len(each.reads) for each in contributions)
         for rank, digest in enumerate(digests):
@@ -216,7 +222,15 @@ class Trainer:
             )
             process.write(rank, line)
         self._world.committed(process, order)
+        if self._world.job.validates and before // VALIDATION_INTERVAL < step // VALIDATION_INTERVAL:
+            yield from self._validate()
         return digests
+
+    def _validate(self):
+        """Waits a while for held-out data that is away, and then skips the validation."""
+        world, deadline = self._world, self._world.scheduler.now + VALIDATION_WAIT_SECONDS
+        while world.held_out_outages.has("away", self._process.replica) and world.scheduler.now < deadline:
+            yield deadline - world.scheduler.now, world.network.changed
 
     def skip(self, order):
         contributions = [self._own] if order.alone else self._swapped

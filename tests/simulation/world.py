@@ -11,18 +11,19 @@ from tests.simulation.oracle import Oracle
 from tests.simulation.process import Process
 from tests.simulation.scheduler import Scheduler
 from tests.simulation.schedules import settings_of
-from tests.simulation.storage import Outages, RunFolder
+from tests.simulation.storage import Outages, Storage
 from titan_elastic.history import events
+from titan_elastic.job.identity import RESTORE_SECONDS
 from titan_elastic.protocol.exits import Exit
 
 SIGNAL = Exit(outcome="interrupted", reason="signal", message="Received SIGTERM")
-_RESTART_SECONDS = 2.0
+_RESTART_SECONDS, _CANCEL_SECONDS = 2.0, 5.0
 _DETAILS = ("reason", "cause", "action")
 
 
 class Launch:
-    def __init__(self, folder, lighthouse, settings):
-        self.folder = folder
+    def __init__(self, storage, lighthouse, settings):
+        self.storage = storage
         self.lighthouse = lighthouse
         self._settings = settings
         self._by_replica = {}
@@ -41,7 +42,7 @@ class World:
         self.random = random.Random(self.job.seed).random
         self.scheduler = Scheduler()
         self.network = Network(self.scheduler)
-        self.folder = RunFolder("ours")
+        self.storage = Storage("ours", self.job.storage, self.job.replicas)
         self.settings = settings_of(self.job)
         self.processes = {}
         """By incarnation, the dead ones too."""
@@ -51,7 +52,7 @@ class World:
         """The state that the bytes of a checkpoint's file stand for."""
         self.skews, self.bad_donors, self.down_until = Counter(), Counter(), Counter()
         self.bad_batches = set()
-        self.data_outages = Outages()
+        self.data_outages, self.held_out_outages = Outages(), Outages()
         self.lost_lines = False
         self.changes = 0
         """How often a fault has begun or ended."""
@@ -69,13 +70,15 @@ class World:
         self.faults.reached(0)
         self.scheduler.spawn(self.oracle.watch_progress())
         self.scheduler.run(self._is_over)
+        for process in self.processes.values():
+            process.spool.flush()
         self.oracle.at_the_end()
         return self
 
-    def new_launch(self, folder=None, lighthouse=None, replicas=None, **checkpoint):
+    def new_launch(self, storage=None, lighthouse=None, replicas=None, **checkpoint):
         lighthouse = lighthouse or Lighthouse(self, f"lighthouse-{len(self.launches)}")
         settings = self.settings.replace("checkpoint", **checkpoint) if checkpoint else self.settings
-        self.launches.append(launch := Launch(folder or self.folder, lighthouse, settings))
+        self.launches.append(launch := Launch(storage or self.storage, lighthouse, settings))
         for replica in range(replicas or self.job.replicas):
             self.start(launch, replica, self.random(), new_allocation=True)
         return launch
@@ -103,6 +106,9 @@ class World:
     def kill(self, process, *, silently=False):
         if process.alive:
             process.powered_off = silently
+            if silently and process.spool.waiting:
+                process.spool.waiting.clear()
+                self.lost_lines = True
             self.say(process, "dies")
             self.oracle.killed(process)
             self._remove(process)
@@ -119,14 +125,28 @@ class World:
     def exited(self, process, why):
         self.oracle.exited(process, why)
         self._remove(process)
+        # Only a last checkpoint in a bucket tells a replica with a folder of its own that the run is over.
+        told = self.job.storage == "shared" or (
+            self.job.storage == "bucket" and self.job.interval and not self.job.batches
+        )
+        if why.outcome == "finished" and process.storage is self.storage and not told:
+            self.scheduler.later(_CANCEL_SECONDS, self.cancel)
         if why.outcome in ("interrupted", "failed") or why.reason == "refused":
             self.start(process.launch, process.replica, _RESTART_SECONDS * (1 + self.random()), new_allocation=True)
+
+    def cancel(self):
+        """Does what an operator does to end every launch."""
+        for launch in self.launches:
+            launch.restarts = False
+        for process in list(self.living):
+            self.kill(process)
 
     def changed(self):
         """Tells all who wait that a fault has begun or ended."""
         self.changes += 1
         for process in self.living:
             self.scheduler.later(0.1 * self.random(), lambda p=process: p.launch.lighthouse.hear(p))
+            self.scheduler.later(RESTORE_SECONDS * self.random(), lambda p=process: p.alive and p.keep_identity())
         self.network.changed.fire()
 
     def planned(self, process, plan):
@@ -140,7 +160,7 @@ class World:
         self.say(
             process, f"commits step {order.progress.step} with {order.fields['members']}: {order.progress.lineage}"
         )
-        if process.folder is self.folder:
+        if process.storage is self.storage:
             self.oracle.committed(process, order)
             self.faults.reached(order.progress.step)
 
@@ -156,7 +176,7 @@ class World:
 
     def say(self, process, what):
         if self.timeline is not None:
-            who = f"{process.name}{'' if process.folder is self.folder else ' (rival)'}" if process else "FAULT"
+            who = f"{process.name}{'' if process.storage is self.storage else ' (rival)'}" if process else "FAULT"
             self.timeline.append((self.scheduler.now, who, what))
 
     def _remove(self, process):

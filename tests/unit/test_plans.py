@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from titan_elastic.protocol.exits import FINISHED, Exit
-from titan_elastic.protocol.members import UNSOUND, MemberState, admit, decode, encode
+from titan_elastic.protocol.members import UNSOUND, VERSION, MemberState, admit, decode, encode
 from titan_elastic.protocol.plans import Rules, plan_round
 from titan_elastic.protocol.saves import Saved
 
@@ -117,11 +117,11 @@ def test_a_newcomer_never_displaces_the_job():
 
 
 def test_a_replica_of_release_1_is_refused_with_the_versions_and_another_program_is_ignored():
-    ours = state(0, protocol=2, seniority=5)
+    ours = state(0, protocol=VERSION, seniority=5)
     released = '{"replica": 1, "incarnation": "old", "resting": false, "leaving": {"outcome": "odd"}}'
     admitted, objections = admit(decode([encode(ours), released, "", "http://host/checkpoint/"]))
     assert admitted == [ours] and list(objections) == ["old"]
-    assert "version 1 of the protocol, and the running job version 2" in objections["old"].message
+    assert f"version 1 of the protocol, and the running job version {VERSION}" in objections["old"].message
 
 
 def test_weights_that_are_not_finite_never_beat_sound_ones():

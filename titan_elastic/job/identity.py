@@ -11,6 +11,8 @@ from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.job.folder import write_whole
 
+RESTORE_SECONDS = 2.0
+"""How often a running replica looks whether one of these files has gone."""
 _SHORTEST_SECRET = 16
 _WRITER_SECONDS = 10.0
 
@@ -27,6 +29,10 @@ def job_secret(run_dir: Path) -> bytes:
     if secret := secret_from_environment():
         return secret
     path = run_dir / "job" / "secret"
+    if (run_dir / "job" / "roster").exists():  # Then it was lost, and a replica that runs will put it back.
+        deadline = time.monotonic() + 2.5 * RESTORE_SECONDS
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
     secret = first_written(path, lambda: secrets.token_hex(32), 0o600).encode()
     if path.stat().st_mode & 0o007 or len(secret) < _SHORTEST_SECRET:
         raise BadInput(
@@ -35,8 +41,21 @@ def job_secret(run_dir: Path) -> bytes:
     return secret
 
 
-def job_id(run_dir: Path) -> str:
-    return first_written(run_dir / "job" / "id", lambda: uuid.uuid4().hex[:16])
+def read_job(run_dir: Path) -> str:
+    """Gives the id of the folder's job, or "" if it has none yet. Raises OSError."""
+    try:
+        return (run_dir / "job" / "id").read_text().strip()
+    except FileNotFoundError:
+        return ""
+
+
+def folder_id(run_dir: Path, if_none: str) -> str:
+    """Gives the name by which replicas tell whether they share this run folder. Raises OSError."""
+    return first_written(run_dir / "job" / "folder-id", lambda: if_none or new_id())
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:16]
 
 
 def first_written(path: Path, make: Callable[[], str], mode: int = 0o644) -> str:

@@ -12,7 +12,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job import stacks
 from titan_elastic.job.folder import RunFolder
-from titan_elastic.job.identity import job_id, job_secret
+from titan_elastic.job.identity import folder_id, job_secret, read_job
 from titan_elastic.job.injector import Injector
 from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.network import advertised_host
@@ -23,6 +23,7 @@ from titan_elastic.job.stops import Stops
 from titan_elastic.protocol.exits import Stop, refusal
 from titan_elastic.protocol.members import VERSION
 from titan_elastic.protocol.progress import fingerprint
+from titan_elastic.protocol.stored import Location
 
 
 class Process:
@@ -40,7 +41,9 @@ class Process:
         self.incarnation = uuid.uuid4().hex[:12]
         self.lighthouse = environment.lighthouse_address() if ft.enable else None
         self.folder = RunFolder(settings)
-        self.job = job_id(self.folder.path)
+        self.job = read_job(self.folder.path)
+        """As it was at the start."""
+        self.location = Location(folder_id(self.folder.path, self.job))
         self.injector = Injector(settings, history)
         self.shared_settings = shared_settings(settings) | shared_shape(settings) | shared
         self.shared_settings["the version of titan-elastic's protocol"] = VERSION

@@ -4,58 +4,67 @@ torchft takes the highest step in a quorum for the truth, however low that is, a
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.protocol import restoring
 from titan_elastic.protocol.effects import MarkFinished, Procedure, Strike
-from titan_elastic.protocol.exits import Exit, Stop, already_finished, diverged, refusal
+from titan_elastic.protocol.exits import Exit, Stop, diverged
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState
+from titan_elastic.protocol.outside import ROSTER_SECONDS, Findings, is_far_ahead, look_outside
 from titan_elastic.protocol.plans import Cause
 from titan_elastic.protocol.progress import fingerprint, next_generation
 from titan_elastic.protocol.requests import (
     ClaimGeneration,
     Failure,
     Peer,
-    Presence,
-    ReadFinished,
     ReadRoster,
-    RosterEntry,
 )
-from titan_elastic.protocol.restoring import Restored
+from titan_elastic.protocol.restoring import OutOfReach, Restored
+from titan_elastic.protocol.stored import RosterEntry
 from titan_elastic.protocol.waiting import NoQuorum, ask, look_at, wait
 
-_ROSTER_SECONDS = 10.0
 _LOOK_EVERY_SECONDS, _GLANCE_SECONDS = 10.0, 0.02
-
-
-class _Findings(NamedTuple):
-    ahead: list[RosterEntry]
-    """Processes that got further than this replica, and whose state is not to be had."""
-    generation: str
-    """The newest that anyone is known to have begun."""
 
 
 def audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | None]:
     """Brings the state up to the newest that there is, or gives the reason to wait."""
-    findings = yield from _look_outside(ledger, present)
-    ledger.audit_waits = isinstance(findings, str)
+    reason = yield from _unless_out_of_reach(ledger, _audit(ledger, present))
+    ledger.audit_waits = reason is not None
+    return reason
+
+
+def _unless_out_of_reach(ledger: Ledger, work: Procedure[str | None]) -> Procedure[str | None]:
+    """Makes an outage of the checkpoints a reason to wait where there is state to lose. Another may try then."""
+    generation = ledger.generation
+    try:
+        return (yield from work)
+    except OutOfReach as outage:
+        if not ledger.has_state or ledger.digest == UNSOUND or ledger.progress.wants_rollback:
+            raise Stop(outage.why) from None
+        ledger.generation = generation  # The next attempt has to find the same need for a new one.
+        ledger.blind_audits += 1
+        return f"the checkpoints cannot be reached: {outage}"
+
+
+def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | None]:
+    findings = yield from look_outside(ledger, present)
     if isinstance(findings, str):
         return findings
     own, version, founding = ledger.progress, ledger.version, not ledger.has_state
-    ahead, newest = findings
-    stale = newest > ledger.generation or any(_is_far_ahead(ledger, entry) for entry in ahead)
+    ahead, newest, saved = findings
+    stale = newest > ledger.generation or any(is_far_ahead(ledger, entry) for entry in ahead)
+    stale |= saved > own.step + ledger.rules.stride
     restored, stored = Restored(), None
     if ledger.rules.interval is not None and (founding or stale):
         stored = yield from restoring.survey(ledger)
+        _name_the_job(ledger, stored.job)
         # The claim comes first: whoever wakes now can save nothing more, so the choice of a checkpoint stays right.
         yield from _begin_generation(ledger, max(newest, stored.generation))
         stored = yield from restoring.survey(ledger)
         if founding:
             newest_era = max((entry.era for entry in ahead), default=0)
-            if not (founded := (yield from restoring.found_job(ledger, stored, newest_era))):
+            if not (founded := (yield from restoring.found_job(ledger, stored, present, newest_era))):
                 return None
             restored = founded
         else:
@@ -64,10 +73,11 @@ def audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | Non
             return None
         ahead = yield from _with_newer_entries(ledger, ahead, present)
     elif founding or stale:
+        _name_the_job(ledger, "")
         yield from _begin_generation(ledger, newest)
     lost, step = max([restored.passed_over, *(entry.step for entry in ahead)]), ledger.progress.step
     if lost > step:
-        orphan = not founding and lost <= own.step + stride(ledger.settings)
+        orphan = not founding and lost <= own.step + ledger.rules.stride
         cause = "rewind" if restored.rewound else "orphan" if orphan else "failure"
         ledger.record(events.RUN_ROLLED_BACK, step=step, from_step=lost, steps=lost - step, cause=cause)
     ledger.adopt()
@@ -108,7 +118,7 @@ def make_way_for_another_launch(ledger: Ledger, present: Sequence[MemberState]) 
     if ledger.now < max(waits.roster_due, waits.since + ledger.ft.start_timeout_seconds):
         return
     waits.roster_due = ledger.now + _LOOK_EVERY_SECONDS
-    entries = yield from ask(ledger, ReadRoster(), _ROSTER_SECONDS)
+    entries = yield from ask(ledger, ReadRoster(), ROSTER_SECONDS)
     if isinstance(entries, Failure) or ledger.rules.interval is None:
         return
     here = {state.incarnation for state in present}
@@ -124,10 +134,14 @@ def roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> P
 
     After a guard the data goes on, past the batches since the checkpoint. After a divergence they are trained again.
     """
-    before, findings = ledger.progress, _Findings([], ledger.generation)
+    return (yield from _unless_out_of_reach(ledger, _roll_back(ledger, present, cause)))
+
+
+def _roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> Procedure[str | None]:
+    before, findings = ledger.progress, Findings([], ledger.generation)
     counts = before.guards.model_dump(include={"rollbacks", "rolled_back_from", "outliers_in_a_row"})
     if cause != "guard":
-        if isinstance(looked := (yield from _look_outside(ledger, present)), str):
+        if isinstance(looked := (yield from look_outside(ledger, present)), str):
             return looked
         findings = looked
         counts["rollbacks"] += 1
@@ -141,7 +155,7 @@ def roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> P
         return None
     # Weights that are not finite say nothing against other copies of that state, and an old dispute nothing against
     # the steps that others have taken since. If such a copy turns up, it must win.
-    new_era = cause != "unsound" and not any(_is_far_ahead(ledger, entry) for entry in findings.ahead)
+    new_era = cause != "unsound" and not any(is_far_ahead(ledger, entry) for entry in findings.ahead)
     yield from _begin_generation(ledger, max(findings.generation, stored.generation))
     if not (yield from restoring.go_back(ledger, stored, new_era=new_era, keep_data=cause == "guard")):
         _do_without_checkpoint(ledger, cause)
@@ -162,7 +176,7 @@ def _with_newer_entries(
     ledger: Ledger, ahead: list[RosterEntry], present: Sequence[MemberState]
 ) -> Procedure[list[RosterEntry]]:
     """Reads the roster again: a process that was silent may have woken and trained while a checkpoint was loaded."""
-    entries = yield from ask(ledger, ReadRoster(), _ROSTER_SECONDS)
+    entries = yield from ask(ledger, ReadRoster(), ROSTER_SECONDS)
     if isinstance(entries, Failure):
         return ahead
     here, own = {state.incarnation for state in present}, (ledger.progress.era, ledger.progress.step)
@@ -174,7 +188,7 @@ def _with_newer_entries(
 
 def _entries_of(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[list[RosterEntry]]:
     """Gives the entries of the others in this quorum. What they held is accounted for, and each heal enters anew."""
-    entries = yield from ask(ledger, ReadRoster(), _ROSTER_SECONDS)
+    entries = yield from ask(ledger, ReadRoster(), ROSTER_SECONDS)
     here = {state.incarnation for state in present if state.has_state}
     return [] if isinstance(entries, Failure) else [entry for entry in entries if entry.incarnation in here]
 
@@ -201,115 +215,13 @@ def _do_without_checkpoint(ledger: Ledger, cause: Cause) -> None:
         ledger.adopt()
 
 
+def _name_the_job(ledger: Ledger, of_the_checkpoints: str) -> None:
+    """Gives a founder's job an id, if it has none. Founders that share checkpoints or a run folder choose the same."""
+    ledger.join_job(of_the_checkpoints or ledger.location.folder)
+
+
 def _begin_generation(ledger: Ledger, newest: str) -> Procedure[None]:
     """Fences whoever still trains from before. If storage refuses the claim now, the first save makes it."""
     ledger.generation = next_generation(max(newest, ledger.generation), ledger.setup.incarnation)
     if ledger.rules.interval is not None:
-        yield from ask(ledger, ClaimGeneration(ledger.generation), _ROSTER_SECONDS)
-
-
-def _is_far_ahead(ledger: Ledger, other: RosterEntry | Presence) -> bool:
-    """One step ahead is a replica that committed what the others rejected. Doing that step again beats any wait."""
-    own = ledger.progress
-    return (other.era, other.step) > (own.era, own.step + stride(ledger.settings))
-
-
-def _look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[_Findings | str]:
-    """Reads the roster, and asks those in it who might have better state. Gives the reason to wait, if there is one."""
-    finished_at = yield from ask(ledger, ReadFinished(), _ROSTER_SECONDS)
-    if isinstance(finished_at, int):
-        raise Stop(already_finished(finished_at), job_over=True)
-    entries: list[RosterEntry] | Failure = yield from ask(ledger, ReadRoster(), _ROSTER_SECONDS)
-    for result in (finished_at, entries):
-        if isinstance(result, Failure):
-            ledger.blind_audits += 1
-            return f"the run folder cannot be read, so nobody knows who is ahead: {result.message}"
-    ledger.blind_audits = 0
-    assert isinstance(entries, list)
-    own = (ledger.progress.era, ledger.progress.step)
-    here = {state.incarnation: state for state in present}
-    ids = {state.replica for state in present}
-    # One that has moved since it showed its state has gone on without this replica, which was frozen.
-    stayed = {state.incarnation: (state.era, state.step) for state in present}
-    outside = [entry for entry in entries if (entry.era, entry.step) > stayed.get(entry.incarnation, (-1, 0))]
-    asked = [entry for entry in outside if _may_matter(ledger, entry)]
-    seen = yield from look_at(ledger, [Peer(entry.incarnation, entry.address) for entry in asked])
-    for entry, presence in zip(asked, seen, strict=True):
-        if presence and presence.sound and _is_worth_a_wait(ledger, presence):
-            if presence.generation > ledger.generation > "" and entry.lighthouse != ledger.setup.lighthouse:
-                raise _superseded(ledger, entry)
-            _stop_holding_the_id(ledger, entry)
-            return _waiting_for(entry, presence.step)
-    silent = [entry for entry, presence in zip(asked, seen, strict=True) if not presence]
-    # A process whose id is in this quorum has been replaced, unless it belongs to another launch.
-    silent = [entry for entry in silent if entry.replica not in ids or entry.lighthouse != ledger.setup.lighthouse]
-    if reason := _watch_newer_generation(ledger, silent):
-        return reason
-    lost = [entry for entry in entries if entry in outside or here[entry.incarnation].digest == UNSOUND]
-    ahead = [entry for entry in lost if (entry.era, entry.step) > own]
-    if ledger.sound:  # Otherwise the entries may be the only trace of steps that are about to be lost.
-        ledger.notices.extend(Strike(entry) for entry in outside if entry.replica in ids and entry not in ahead)
-    generations = [entry.generation for entry in entries] + [state.generation for state in present]
-    return _Findings(ahead, max(ledger.fenced_by, ledger.generation, *generations))
-
-
-def _stop_holding_the_id(ledger: Ledger, holder: RosterEntry) -> None:
-    """Ends a replica with no state that keeps its id from a job which trains on at another lighthouse.
-
-    A holder that commits nothing may be saving to make way, and gets the whole deadline for that.
-    """
-    waits = ledger.waits
-    if ledger.has_state or holder.lighthouse == ledger.setup.lighthouse:
-        return
-    if ledger.now < waits.since + ledger.ft.start_timeout_seconds or waits.step_elsewhere is None:
-        waits.step_elsewhere = holder.step
-    elif holder.step > waits.step_elsewhere:
-        message = f"The job goes on in replica {holder.replica}, which uses the lighthouse at {holder.lighthouse}"
-        raise NoQuorum(Exit(outcome="failed", reason="no_quorum", message=message))
-
-
-def _may_matter(ledger: Ledger, entry: RosterEntry) -> bool:
-    """Whether a process is worth asking. Each that is silent costs the quorum a wait."""
-    own, length = ledger.progress, stride(ledger.settings)
-    if entry.generation > ledger.generation > "":
-        return True
-    if not ledger.sound:
-        return bool(entry.generation or entry.step) and (entry.era, entry.step + length) >= (own.era, own.step)
-    may_be_in_interval = ledger.stepped_at is not None or length > 1
-    in_step = (entry.era, entry.step) >= (own.era, own.step) and may_be_in_interval
-    return in_step or _is_far_ahead(ledger, entry)
-
-
-def _is_worth_a_wait(ledger: Ledger, other: Presence) -> bool:
-    own = ledger.progress
-    if not ledger.sound or other.generation > ledger.generation or _is_far_ahead(ledger, other):
-        return True
-    # The lighthouse stops waiting for a member after a minute, and a sync interval may take far longer.
-    stepping = other.in_interval and other.idle < ledger.ft.quorum_timeout_seconds
-    return stepping and (other.era, other.step) >= (own.era, own.step)
-
-
-def _watch_newer_generation(ledger: Ledger, silent: list[RosterEntry]) -> str | None:
-    """Keeps a fenced replica from taking the job back from one that is out of reach, but still moves the roster."""
-    newer = [entry for entry in silent if entry.generation > ledger.generation > ""]
-    watched = ledger.waits.silent_generation
-    if not newer:
-        ledger.waits.silent_generation = None
-        return None
-    if not watched or watched[0] != sorted(newer):
-        if watched and all(entry.lighthouse != ledger.setup.lighthouse for entry in newer):
-            raise _superseded(ledger, newer[0])
-        watched = ledger.waits.silent_generation = (sorted(newer), ledger.now)
-    patience = max(ledger.ft.start_timeout_seconds, 3 * ledger.usual_step_seconds)
-    return _waiting_for(newer[0], newer[0].step) if ledger.now < watched[1] + patience else None
-
-
-def _waiting_for(entry: RosterEntry, step: int) -> str:
-    return f"waiting for replica {entry.replica} at {entry.address}, which holds step {step} and is not in this quorum"
-
-
-def _superseded(ledger: Ledger, entry: RosterEntry) -> Stop:
-    ledger.fenced_by = max(ledger.fenced_by, entry.generation)
-    ledger.notices.append(Strike(None))
-    reason = f"the job was launched again while it was away, and goes on with the lighthouse at {entry.lighthouse}"
-    return Stop(refusal(ledger.replica, reason))
+        yield from ask(ledger, ClaimGeneration(ledger.generation, ledger.job), ROSTER_SECONDS)

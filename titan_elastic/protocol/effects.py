@@ -13,8 +13,9 @@ from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Measure, Origin, Trip, Verdict
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.progress import Progress
-from titan_elastic.protocol.requests import Failure, Peer, Request, Rewind, RosterEntry
+from titan_elastic.protocol.requests import Failure, Peer, Request
 from titan_elastic.protocol.saves import Saved
+from titan_elastic.protocol.stored import Location, Rewind, RosterEntry
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ class Report(Struct, gc=False):
     """The incarnation and the reason of each member that said one. Each is reported once."""
     lighthouse_trouble: str = ""
     """Why the last attempt to reach the lighthouse failed."""
+    location: Location = Location()
 
 
 class Effect(Struct, frozen=True):
@@ -303,6 +305,22 @@ class Strike(Notice, frozen=True):
 
 class NoteMember(Notice, frozen=True):
     """Notes this incarnation as the replica's last that was a member."""
+
+
+class NoteJob(Notice, frozen=True):
+    """Makes the run folder that job's."""
+
+    job: str
+
+
+class NotePeers(Notice, frozen=True):
+    """Stores whom this replica's next incarnation should ask, since they are in no roster that it can read."""
+
+    peers: list[RosterEntry]
+
+
+class RestoreSecret(Notice, frozen=True):
+    """Puts the job's secret back into the run folder, if it came from there and another has taken its place."""
 
 
 class MarkFinished(Notice, frozen=True):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from titan_elastic.history import events
+from titan_elastic.protocol import copies, inventory
 from titan_elastic.protocol.effects import CheckLinks, Fetch, Install, Procedure, StopServing
 from titan_elastic.protocol.exits import Exit, Stop, backoff
 from titan_elastic.protocol.ledger import Ledger
@@ -30,11 +31,13 @@ def heal(ledger: Ledger, plan: Plan) -> Procedure[None]:
     ledger.replace_state(progress, donor.digest)
     ledger.healed, ledger.generation = True, max(state.generation for state in plan.holders)
     ledger.heals.failures, ledger.heals.failed_donors, ledger.heals.commits = 0, (), 0
-    ledger.learn_of(plan.saved, replace=True)
+    ledger.learn_of(copies.saved_for(ledger.me, plan.saved), replace=True)
+    ledger.saves.elsewhere, ledger.rewind = max(saved.step for saved in plan.saved.values()), donor.rewind
     fields = {"step": donor.step, "donor": donor.replica, "lineage": donor.lineage, "replaced": replaced}
     for rank, size in enumerate(fetched):
         ledger.record(events.REPLICA_HEALED, rank, **fields, bytes=size, seconds=round(ledger.now - began, 4))
     ledger.adopt()
+    inventory.settle_after_heal(ledger, plan.holders)
     yield from restore_own(ledger)
 
 

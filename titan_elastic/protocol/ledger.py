@@ -6,10 +6,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from titan_elastic.config.resolve import connect_timeout, group_size, heartbeat_timeout, rolls_back
+from titan_elastic.config.resolve import connect_timeout, group_size, heartbeat_timeout, rolls_back, stride
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol import exits, members, saves
-from titan_elastic.protocol.effects import Adopt, LeaveGroup, Notice, Record, Report
+from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report
 from titan_elastic.protocol.eviction import EvictionPolicy
 from titan_elastic.protocol.exits import FINISHED, Exit
 from titan_elastic.protocol.guards import Origin
@@ -20,6 +20,7 @@ from titan_elastic.protocol.plans import Rules
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import Presence, ReadFinished, ReadRoster, Stage
 from titan_elastic.protocol.saves import Saved
+from titan_elastic.protocol.stored import Inventory, Location, Rewind, RosterEntry
 
 
 class Setup(NamedTuple):
@@ -29,6 +30,7 @@ class Setup(NamedTuple):
     incarnation: str
     follows: str
     job: str
+    """Empty where the run folder has none yet."""
     secret: str
     """A one-way mark of it."""
     shared_settings: str
@@ -47,13 +49,34 @@ class Setup(NamedTuple):
 @dataclass
 class Saves:
     saved: Saved = field(default_factory=Saved)
+    """In this replica's directory."""
+    elsewhere: int = 0
+    """The newest step in any directory, when this replica got its state."""
     in_flight: bool = False
     failures: int = 0
     backoff_until: float = -math.inf
     final_since: float | None = None
-    """When the save before an exit was first tried."""
+    """When the save before an exit first failed."""
     hopeless: bool = False
     seconds_before_exit: float = 0.0
+
+    @property
+    def newest_step(self) -> int:
+        return max(self.saved.step, self.elsewhere)
+
+
+@dataclass
+class Hearsay:
+    """What stands in for the parts of the roster that lie in other run folders."""
+
+    met: dict[int, MemberState] = field(default_factory=dict)
+    """By replica, the last holder that this one saw."""
+    noted: list[str] = field(default_factory=list)
+    own_entries: list[RosterEntry] = field(default_factory=list)
+    inventory_at: float = -math.inf
+    tried: set[int] = field(default_factory=set)
+    """The steps that did not load from this replica's directory."""
+    saw_founding: bool = False
 
 
 @dataclass
@@ -76,6 +99,7 @@ class Waits:
     told: str | None = None
     impatient_at: float | None = None
     """When the wait for the whole group ends."""
+    suspects_members_until: float = -math.inf
     late_member_until: float = math.inf
     avoid_lighthouse_until: float = -math.inf
     swap_with: tuple[str, ...] = ()
@@ -102,6 +126,7 @@ class Ledger:
             interval=settings.checkpoint.interval if settings.checkpoint.enable else None,
             milestone_interval=settings.checkpoint.milestone_interval,
             save_last=not settings.resilience.disable_last_saving,
+            stride=stride(settings),
         )
         self.peer_timeout = ft.process_group_timeout_ms / 1000
         self.connect_timeout = connect_timeout(ft)
@@ -109,6 +134,10 @@ class Ledger:
         self.now = now
         self.notices: list[Notice] = []
 
+        self.job = setup.job
+        self.location = self._reported_location = Location()
+        self.inventory: Inventory | None = None
+        self.rewind = Rewind()
         self.progress = setup.progress
         self.version = 0
         """Rises with each change of `progress`."""
@@ -118,9 +147,11 @@ class Ledger:
         """Of the whole replica, where one was taken since its state last changed."""
         self.disputed = self.healed = self.ready = False
         self.audited: str | None = None
+        """The last quorum in which its state was audited, if it has been in every quorum since."""
         self.blind_audits, self.audit_waits = 0, False
 
         self.round, self.stage, self.quorum = 0, Stage.DONE, ""
+        self.quorum_number = 0
         self.admitted_at: float | None = None
         self.objected = False
         self.group: str | None = None
@@ -138,7 +169,7 @@ class Ledger:
         minutes = settings.resilience.exit_duration_in_mins
         self._time_limit = now - setup.allocation_age + 60 * minutes if minutes else math.inf
 
-        self.saves, self.heals, self.waits = Saves(), Heals(), Waits(now)
+        self.saves, self.heals, self.waits, self.hearsay = Saves(), Heals(), Waits(now), Hearsay()
         self.links = Links(self.notices)
         self.membership = Membership(self.notices)
         self.eviction = EvictionPolicy(settings, setup.ranks, self.notices)
@@ -164,6 +195,7 @@ class Ledger:
             self.linked &= report.linked
             self.replica_exit = self.replica_exit or report.stop
         self.saves.in_flight, self.waits.lighthouse_trouble = first.saving, first.lighthouse_trouble
+        self._reported_location = first.location
         if first.reached:
             self.links.mended(frozenset.intersection(*(report.reached for report in reports)))
         self.membership.farewells.update(first.farewells)
@@ -175,6 +207,18 @@ class Ledger:
                 self.saves.backoff_until = now + exits.backoff(self.saves.failures, first=1, longest=120)
             elif outcome.era == self.progress.era:
                 self.learn_of(outcome.saved)
+
+    def update_location(self) -> None:
+        """Takes the names that storage last gave. Called between rounds, so that a plan and its roles use the same."""
+        if self._reported_location.directory != self.location.directory:
+            self.saves.elsewhere = self.saves.newest_step
+            self.learn_of(Saved(), replace=True)
+        self.location = self._reported_location
+
+    def join_job(self, job: str) -> None:
+        if job and not self.job:
+            self.job = job
+            self.notices.append(NoteJob(job))
 
     def learn_of(self, saved: Saved, *, replace: bool = False) -> None:
         """Notes a checkpoint. With `replace`, what this replica knew belongs to a state that it no longer holds."""
@@ -195,7 +239,7 @@ class Ledger:
 
     def adopt(self) -> None:
         """Tells the ranks and the roster that this replica holds the job's state."""
-        self.has_state = True
+        self.has_state, self.inventory = True, None
         self.notices.append(Adopt(self.progress, self.generation))
 
     def leave_group(self) -> None:
@@ -234,7 +278,7 @@ class Ledger:
             protocol=members.VERSION,
             replica=self.replica,
             incarnation=setup.incarnation,
-            job=setup.job,
+            job=self.job,
             secret=setup.secret,
             settings=setup.shared_settings,
             seniority=0 if self.admitted_at is None else 1 + int(now - self.admitted_at),
@@ -246,17 +290,21 @@ class Ledger:
             store=setup.store,
             follows=setup.follows,
             round=self.round,
+            location=self.location,
+            inventory=self.inventory,
             lineage=progress.lineage,
             tokens=progress.tokens,
             skips=progress.skips,
             detour=progress.detour,
             wants_rollback=progress.wants_rollback,
+            rewind=self.rewind,
             digest=self.digest,
             disputed=self.disputed,
             healed=self.healed,
             fenced_by=self.fenced_by if self.fenced_by > self.generation else "",
             ready=self.ready,
             impatient=waits.impatient_at is not None and now >= waits.impatient_at,
+            suspects_members=now < waits.suspects_members_until,
             audited=self.audited,
             blind_audits=self.blind_audits,
             audit_waits=self.audit_waits,

@@ -8,11 +8,20 @@ from msgspec import Struct, field
 
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.saves import Saved
+from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
-VERSION = 2
+VERSION = 3
 """Of the protocol. Raise it with any change after which two releases could plan differently from the same states."""
 UNSOUND = "unsound"
 """In place of a digest: the state is not finite, or a majority has another."""
+_OTHER_SECRET = (
+    "its secret is not the job's. Give all replicas one TITAN_ELASTIC_SECRET. If job/secret was lost from the run "
+    "folder, the running replicas have now put it back"
+)
+_OTHER_SECRET_OR_JOB = (
+    "this lighthouse serves another job, or the same with another secret. Replicas that share no job.dump_folder "
+    "need one TITAN_ELASTIC_SECRET, and each job needs a lighthouse of its own"
+)
 
 
 class Identity(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -23,6 +32,7 @@ class Identity(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     incarnation: str
     """Tells one process of a replica from the next."""
     job: str = ""
+    """Empty while its run folder has no job yet."""
     secret: str = ""
     """A one-way mark of the secret."""
     settings: str = ""
@@ -46,12 +56,16 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     """The replica's last incarnation that was a member. It names the incident that this one's return ends."""
     round: int = 0
     """Counts this process's rounds."""
+    location: Location = Location()
+    inventory: Inventory | None = None
+    """Only while it has no state."""
 
     lineage: str = ""
     tokens: int = 0
     skips: int = 0
     detour: str = ""
     wants_rollback: bool = False
+    rewind: Rewind = Rewind()
     digest: str | None = None
     disputed: bool = False
     """Its digest was one of several with no majority, so it is trusted only once another replica confirms it."""
@@ -64,6 +78,8 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     """It has finished the inner steps of a sync interval, and only lacks the sync."""
     impatient: bool = False
     """It has waited long enough for the whole group."""
+    suspects_members: bool = False
+    """The lighthouse seems to hear from replicas that have not asked it yet, as those inside a sync interval."""
     audited: str | None = None
     """The quorum for which it knows that no newer state is to be had."""
     blind_audits: int = 0
@@ -137,10 +153,13 @@ def admit(states: Sequence[MemberState]) -> tuple[list[MemberState], dict[str, O
 
     The job is that of a replica with state, and among those of the one that has been here longest, so a newcomer can
     never displace it. Within a job the newest generation counts, so neither can a replica from before a relaunch.
+    A replica with no job yet fits any job that has its secret and its settings.
     """
-    job = min(states, key=_seniority).job
-    newest = max(state.generation for state in states if state.job == job)
+    first = min(states, key=_seniority)
+    with_a_job = [first] if first.job else [state for state in states if state.job and not _misfit(first, state)]
+    job = min(with_a_job, key=_seniority).job if with_a_job else ""
     ours = [state for state in states if state.job == job]
+    newest = max(state.generation for state in ours)
     senior = min((state for state in ours if state.generation == newest), key=_seniority)
     admitted: dict[int, MemberState] = {}
     objections: dict[str, Objection] = {}
@@ -160,11 +179,11 @@ def _seniority(state: MemberState) -> tuple[bool, int, int, str]:
 
 
 def _misfit(state: MemberState, senior: MemberState) -> Objection | None:
-    if state.job != senior.job:
+    if state.job and state.job != senior.job:
         return Objection(
             "other_job",
-            "this lighthouse serves another job. The replicas of a job share job.dump_folder, "
-            "and each job needs a lighthouse of its own",
+            "this lighthouse serves another job than the one in its job.dump_folder. Each job needs a lighthouse of "
+            "its own, and a replica joins a running job from that job's folder, or from a new one",
         )
     if state.protocol != senior.protocol:
         return Objection(
@@ -173,7 +192,8 @@ def _misfit(state: MemberState, senior: MemberState) -> Objection | None:
             "Stop the job, and start all replicas with one release of titan-elastic",
         )
     if state.secret != senior.secret:
-        return Objection("secret", "its secret is not the job's. Give all replicas one TITAN_ELASTIC_SECRET")
+        shared = state.location.folder == senior.location.folder
+        return Objection("secret", _OTHER_SECRET if shared or state.job else _OTHER_SECRET_OR_JOB)
     if state.settings != senior.settings:
         return Objection("settings", "its settings differ from those of the running job")
     return None

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from titan_elastic.history import events
-from titan_elastic.protocol import audit, healing, quorum, saving, waiting
+from titan_elastic.protocol import audit, copies, healing, inventory, quorum, saving, waiting
 from titan_elastic.protocol.effects import (
     Effect,
     End,
@@ -20,6 +20,7 @@ from titan_elastic.protocol.effects import (
     Notice,
     Procedure,
     Report,
+    RestoreSecret,
     Serve,
     StopServing,
     Strike,
@@ -68,14 +69,16 @@ class Node:
             why, job_over = stop.why, stop.job_over
         ledger.stage = Stage.DONE
         ledger.notices.append(LeaveLighthouse())
-        orderly = why.outcome in ("interrupted", "finished") and saving.saves_at(ledger, why)
-        if orderly and ledger.progress.step and self._may_save_own():
+        orderly = why.outcome in ("interrupted", "finished") or why.reason == "data_unavailable"
+        if orderly and saving.saves_at(ledger, why) and ledger.progress.step and self._may_save_own():
             yield from saving.save_own(ledger, final=True, last=saving.is_last(ledger, why))
         yield End(why, job_over)
 
     def _train(self) -> Procedure[NoReturn]:
         """Ends by raising Stop."""
         ledger = self._ledger
+        if ledger.ft.enable:
+            yield from inventory.take_inventory(ledger)
         try:
             while True:
                 began = ledger.now
@@ -105,6 +108,8 @@ class Node:
         if not self._is_admitted(objections.get(me.incarnation)):
             ledger.waits.swap_with = ()
             return None
+        if any(objection.kind == "secret" for objection in objections.values()):
+            ledger.notices.append(RestoreSecret())
         plan = self.plan = plan_round(present, ledger.quorum, ledger.rules)
         someone_goes = bool(plan.leavers or objections)
         quorum.choose_next_exchange(
@@ -126,6 +131,8 @@ class Node:
             ledger.record(events.HEAL_SERVED, 0, **fields, seconds=round(ledger.now - began, 4))
         if plan.cause == "too_few" and me in plan.holders:
             yield from audit.make_way_for_another_launch(ledger, present)
+        if plan.cause == "start":
+            yield from inventory.keep_fresh(ledger, present)
         yield from self._keep_deadline(plan, blocked_by, ledger.now - began)
         return None
 
@@ -146,6 +153,9 @@ class Node:
 
     def _learn(self, plan: Plan, present: Sequence[MemberState]) -> None:
         ledger, me, waits = self._ledger, self._ledger.me, self._ledger.waits
+        ledger.join_job(max(state.job for state in present))
+        inventory.remember(ledger, present)
+        ledger.hearsay.saw_founding |= plan.action == "audit" and not plan.holders
         if plan.cause != "start":
             waits.impatient_at = -math.inf  # The wait for the whole group happens once.
         if plan.cause == "late_member":
@@ -172,9 +182,10 @@ class Node:
         if plan.audited:
             ledger.audited, ledger.audit_waits = ledger.quorum, False
         if not ledger.has_state or generation > ledger.generation:
+            ledger.rewind = max(plan.holders, key=lambda state: state.generation).rewind
             ledger.generation = generation
             ledger.adopt()
-        ledger.learn_of(plan.saved)
+        ledger.learn_of(copies.saved_for(ledger.me, plan.saved))
 
     def _leave(self, plan: Plan) -> NoReturn:
         ledger, me = self._ledger, self._ledger.me

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from titan_elastic.protocol import saves
+from titan_elastic.protocol import copies, saves
 from titan_elastic.protocol.exits import Exit, save_failed
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.progress import fingerprint
@@ -28,6 +28,8 @@ class Rules(Struct, frozen=True, kw_only=True):
     """None where there are no checkpoints."""
     milestone_interval: int | None = None
     save_last: bool = True
+    stride: int = 1
+    """The steps in one commit."""
 
 
 class Plan(Struct, frozen=True):
@@ -41,7 +43,8 @@ class Plan(Struct, frozen=True):
     donors: dict[str, MemberState] = {}
     """By the incarnation of the replica that heals."""
     leavers: States = ()
-    saved: Saved = Saved()
+    saved: dict[str, Saved] = {}
+    """The newest checkpoint of each directory that a holder uses."""
     final: bool = False
     """The save is the last thing before an exit."""
     last: bool = False
@@ -92,10 +95,23 @@ def plan_round(states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan
 def _start(states: Sequence[MemberState], rules: Rules) -> Plan:
     staying = [state for state in states if not state.replica_exit]
     leavers = tuple(state for state in states if state.replica_exit)
-    if not staying or (len(staying) < rules.group_size and not any(state.impatient for state in staying)):
+    impatient = any(state.impatient for state in staying)
+    if not staying or (len(staying) < rules.group_size and not impatient):
         message = f"the first step waits for {_absent(staying, rules)}, up to fault_tolerance.start_timeout_seconds"
-        return Plan("wait", "start", message, leavers=leavers)
-    return Plan("audit", busy=(min(staying, key=lambda state: state.blind_audits),), leavers=leavers)
+    elif len(staying) < rules.group_size and any(s.suspects_members for s in staying) and not staying[0].job:
+        message = "the lighthouse hears from a replica that has not asked it yet, and that may hold the job's state"
+    elif not impatient and (unread := _with_unread_storage(staying)):
+        message = f"replica {unread.replica} cannot read its storage yet, up to fault_tolerance.start_timeout_seconds"
+    else:
+        return Plan("audit", busy=(copies.founder_among(staying),), leavers=leavers)
+    return Plan("wait", "start", message, leavers=leavers)
+
+
+def _with_unread_storage(states: Sequence[MemberState]) -> MemberState | None:
+    """Gives a replica that may have the best checkpoint, or know of a loss, and that no other can read it for."""
+    read = [state.location for state in states if not (state.inventory and state.inventory.unreadable)]
+    shared = len({state.location.folder for state in states}) == len(copies.by_directory(states)) == 1
+    return None if shared else next((state for state in states if state.location not in read), None)
 
 
 def _newest(states: Sequence[MemberState]) -> States:
@@ -119,7 +135,8 @@ def _roll_back_deviants(states: Sequence[MemberState], deviants: States, cause: 
     leavers = tuple(state for state in states if state.replica_exit and not state.saving)
     base = Plan("wait", "all_left", "every holder of the state has left", leavers=leavers, deviants=deviants)
     staying = [state for state in deviants if state not in leavers]
-    loader = max(staying, key=lambda s: (s.era, s.step, -s.blind_audits), default=None)
+    saved = copies.newest_saved(deviants)
+    loader = max(staying, key=lambda s: (s.era, s.step, copies.saved_for(s, saved).step, -s.blind_audits), default=None)
     return _rollback(base, states, loader, cause) if loader else base
 
 
@@ -141,13 +158,15 @@ def _examined_first(plan: Plan) -> Plan:
 
 
 def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules: Rules) -> Plan:
-    saved = max((state.saved for state in holders), key=lambda saved: saved.order)
+    saved = copies.newest_saved(holders)
     staying = tuple(state for state in holders if not state.replica_exit)
     behind = [state for state in states if state not in holders] if len(holders) < len(states) else []
     base = Plan("wait", holders=holders, saved=saved, leavers=tuple(state for state in behind if state.replica_exit))
 
     if any(s.awaits and s.awaits > sum(other.group == s.group for other in states) for s in staying):
         return replace(base, cause="late_member", message="a member that is alive is missing from the quorum")
+    if staying and behind and (founder := copies.ahead_on_disk(behind, holders, rules.stride)):
+        return replace(_without_leavers(base), action="audit", busy=(founder,))
     fenced = max(state.fenced_by for state in holders) > max(state.generation for state in holders)
     if staying and (fenced or not any(state.audited == quorum for state in holders)):
         return _audit(base, staying)
@@ -155,7 +174,7 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
         return _audit(base, staying)  # Whoever fenced the last holders may be dead, and then they have to save.
     base = replace(base, audited=bool(staying))
     if holders[0].wants_rollback and not fenced:
-        return _rollback(base, states, holders[0], "guard")
+        return _rollback(base, states, max(holders, key=lambda state: copies.saved_for(state, saved).step), "guard")
     job_exit = next((state.job_exit for state in holders if state.job_exit), None)
     if fenced:  # Those that leave may not save, and the job goes on without them.
         return replace(base, cause="too_few", holders=(), leavers=base.leavers + holders)
@@ -164,8 +183,10 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
     # Finished intervals are committed first. Whoever joined in would keep them waiting for a whole interval more.
     if len(ready := connected(tuple(state for state in staying if state.ready))) >= rules.min_members:
         return replace(base, action="train", busy=without_suspects(ready, rules.min_members))
-    if writer := _periodic_writer(staying, saved, rules, in_flight=any(state.saving for state in holders)):
-        return replace(base, action="save", busy=(writer,))
+    if rules.interval and (
+        writers := copies.periodic_writers(holders, saved, rules.interval, rules.milestone_interval)
+    ):
+        return replace(base, action="save", busy=writers)
     return _heal_or_train(_without_leavers(base), behind, rules)
 
 
@@ -203,29 +224,23 @@ def _finish(base: Plan, job_exit: Exit | None, rules: Rules) -> Plan:
     holders = base.holders
     skip_last = job_exit is not None and job_exit.reason == "finished" and not rules.save_last
     last = job_exit is not None and job_exit.outcome == "finished"
-    owed = saves.is_owed(holders[0].step, base.saved, exports=last and any(state.exports for state in holders))
-    wanted = rules.interval is not None and owed and not skip_last
-    writing = [state for state in holders if state.saving]
-    if writing or (wanted and not any(state.save_hopeless for state in holders)):
-        writer = writing[0] if writing else min(holders, key=lambda state: state.save_failures)
-        return replace(base, action="save" if wanted else "drain", busy=(writer,), final=True, last=last)
-    if wanted:
+    exports = last and any(state.exports for state in holders)
+    groups = copies.by_directory(holders)
+    owed = [name for name in groups if saves.is_owed(holders[0].step, base.saved[name], exports=exports)]
+    owed = owed if rules.interval is not None and not skip_last else []
+    writers = tuple(
+        copies.writer_among(group)
+        for name, group in groups.items()
+        if any(s.saving for s in group) or (name in owed and not any(s.save_hopeless for s in group))
+    )
+    if writers:
+        return replace(base, action="save" if owed else "drain", busy=writers, final=True, last=last)
+    if len(owed) == len(groups):
         return replace(base, action="end", exit=save_failed(holders[0].step))
     if job_exit:
         return replace(base, action="end", exit=job_exit)
     message = "every holder of the state has left"
     return replace(base, cause="all_left", message=message, holders=(), leavers=base.leavers + holders)
-
-
-def _periodic_writer(holders: States, saved: Saved, rules: Rules, *, in_flight: bool) -> MemberState | None:
-    step = holders[0].step
-    if rules.interval is None or in_flight or step <= saved.step or any(state.save_backoff for state in holders):
-        return None
-    unmeasured = not saved.seconds and any(state.saves_early for state in holders)
-    milestone = saves.is_milestone(step, saved.step, rules.milestone_interval)
-    if unmeasured or milestone or saves.is_due(step, saved.step, rules.interval, saved.auto_steps):
-        return min(holders, key=lambda state: state.save_failures)
-    return None
 
 
 def _absent(present: Sequence[MemberState], rules: Rules) -> str:

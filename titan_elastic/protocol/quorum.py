@@ -14,11 +14,14 @@ from titan_elastic.protocol.waiting import NoQuorum, ask, check_deadline, still_
 _SHORTEST_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.2, 2.0
 _FAREWELL_SECONDS = 3.0
 _SILENT_SECONDS = 5.0
+_JOIN_TIMEOUT_SECONDS = 59.0
+"""About as long as the lighthouse holds a quorum back for a replica that sends heartbeats and does not ask."""
 
 
 def exchange_states(ledger: Ledger) -> Procedure[list[MemberState]]:
     """Begins a round, and gives the states in its quorum. Raises NoQuorum."""
     ledger.check_time_limit()
+    ledger.update_location()
     ledger.round, ledger.stage = ledger.round + 1, Stage.ASKING
     if ledger.waits.impatient_at is None:
         ledger.waits.impatient_at = ledger.now + ledger.ft.start_timeout_seconds
@@ -33,8 +36,14 @@ def exchange_states(ledger: Ledger) -> Procedure[list[MemberState]]:
             return list(states)
         ledger.leave_group()
         state = replace(state, group=None, awaits=0)
-    ledger.quorum, states = yield from _ask_lighthouse(ledger, state)
-    return list(states)
+    asked_at = ledger.now
+    found = yield from _ask_lighthouse(ledger, state)
+    if found.name != ledger.quorum and found.number != ledger.quorum_number + 1:
+        ledger.audited = None  # Others may have trained in a quorum that it missed.
+    if not ledger.job and ledger.quorum_number >= 0 and ledger.now > asked_at + _JOIN_TIMEOUT_SECONDS:
+        ledger.waits.suspects_members_until = ledger.now + ledger.ft.quorum_timeout_seconds
+    ledger.quorum, ledger.quorum_number = found.name, found.number
+    return list(found.states)
 
 
 def choose_next_exchange(ledger: Ledger, plan: Plan, *, someone_goes: bool, between_steps: bool) -> None:
@@ -69,6 +78,7 @@ def _ask_lighthouse(ledger: Ledger, state: MemberState) -> Procedure[Quorum]:
         if state.job_exit and ledger.now >= end_at:
             raise NoQuorum(state.job_exit)
         if trouble := ledger.waits.lighthouse_trouble:
+            ledger.quorum_number = -1  # It may be restarting, and then counts its quorums anew.
             yield from still_waiting(ledger, f"{reason} ({trouble})")
         elif ledger.now > began + _SILENT_SECONDS:
             yield from still_waiting(ledger, reason)

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.stored import Rewind as Rewind
+from titan_elastic.protocol.stored import RosterEntry as RosterEntry
 
 
 class Failure(NamedTuple):
@@ -58,33 +60,12 @@ class Peer(NamedTuple):
     """The round and stage that its answer waits for."""
 
 
-class RosterEntry(NamedTuple):
-    replica: int
-    incarnation: str
-    address: str
-    lighthouse: str
-    era: int
-    step: int
-    generation: str
-
-
 class Quorum(NamedTuple):
     name: str
     """Changes whenever the participants do."""
     states: list[MemberState]
-
-
-class Rewind(NamedTuple):
-    """The last time that the run went back on purpose."""
-
-    load_step: int | None = None
-    """The setting that asked for it, while that is still set. It must not rewind again at the next launch."""
-    step: int = 0
-    era: int = 0
-
-    def undid(self, era: int, step: int) -> bool:
-        """Whether a checkpoint of that era and step is part of what was given up."""
-        return era < self.era and step > self.step
+    number: int = 0
+    """The lighthouse raises it by one with each such change, and starts again at 1 when it restarts."""
 
 
 class Found(NamedTuple):
@@ -150,13 +131,18 @@ class ReadRoster(Request):
 
 
 @dataclass(eq=False)
+class ReadPeers(Request):
+    """Gives what this replica's last `NotePeers` stored."""
+
+
+@dataclass(eq=False)
 class ReadFinished(Request):
     """Gives the step at which the run has already ended, or None."""
 
 
 @dataclass(eq=False)
 class SurveyCheckpoints(Request):
-    """Gives a `Survey`."""
+    """Gives a `Survey`. After it, `Report.location` names the directory, if that can be named."""
 
 
 @dataclass(eq=False)

@@ -1,27 +1,39 @@
 """Chooses the checkpoint to go on from, has it loaded, and clears away what lies beyond it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from titan_elastic.history import events
+from titan_elastic.protocol import copies
 from titan_elastic.protocol.effects import Effect, Load, Loaded, Procedure, RestoreOwn, StartAfresh
-from titan_elastic.protocol.exits import Exit, Stop, backoff
+from titan_elastic.protocol.exits import Exit, Stop, already_finished, backoff
+from titan_elastic.protocol.inventory import list_checkpoints
 from titan_elastic.protocol.ledger import Ledger
-from titan_elastic.protocol.members import UNSOUND
+from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.requests import (
     DeleteLeftover,
     Failure,
     Found,
     NoteRewind,
     Request,
-    Rewind,
     SetAside,
     Survey,
     SurveyCheckpoints,
 )
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.saving import drain
+from titan_elastic.protocol.stored import Rewind
 from titan_elastic.protocol.waiting import ask, sleep
+
+
+class OutOfReach(Exception):
+    """The checkpoints could not be reached in time. What follows depends on whether this replica has state to lose."""
+
+    @property
+    def why(self) -> Exit:
+        message = f"The checkpoints stayed out of reach for checkpoint.retry_timeout_seconds: {self}"
+        return Exit(outcome="failed", reason="storage_unavailable", message=message)
 
 
 class Restored(NamedTuple):
@@ -33,30 +45,44 @@ class Restored(NamedTuple):
 def survey(ledger: Ledger) -> Procedure[Survey]:
     yield from drain(ledger)
     found: Survey = yield from _ask_storage(ledger, SurveyCheckpoints)
-    return found
+    return found._replace(rewind=max(found.rewind, ledger.rewind, key=lambda rewind: rewind.era))
 
 
-def found_job(ledger: Ledger, stored: Survey, newest_era: int) -> Procedure[Restored | None]:
+def found_job(
+    ledger: Ledger, stored: Survey, present: Sequence[MemberState], newest_era: int
+) -> Procedure[Restored | None]:
     """Gives a replica with no state the best checkpoint, the one that `load_step` names, or the initial weights.
 
-    None where the checkpoints changed under it, because the job went on while this replica was frozen.
+    None where the checkpoints changed under it, because the job went on while this replica was frozen, and where
+    another replica turns out to have something better.
     """
-    wanted, rewind, found = ledger.settings.checkpoint.load_step, stored.rewind, _finished(stored)
+    to_beat, rewind = copies.best_elsewhere(ledger.me, present, stored.rewind)
+    own_survey, stored = stored, stored._replace(rewind=rewind)
+    wanted, found = ledger.settings.checkpoint.load_step, _finished(stored)
     wanted = None if wanted == -1 else wanted
     if found and not ledger.setup.continues:
         raise _bad_input(refusal_to_continue(stored.location, found[-1].step))
     if rewinding := wanted is not None and wanted != rewind.load_step:
         rewind = Rewind(wanted, wanted or 0, max([rewind.era, newest_era, *(each.era for each in found)]) + 1)
         candidates = [each for each in found if each.step == rewind.step]
-        if rewind.step and not candidates:
+        if rewind.step and not (candidates or to_beat):
             there = ", ".join(str(each.step) for each in found) or "none"
             raise _bad_input(f"checkpoint.load_step is {wanted}, and the steps in {stored.location} are: {there}")
     else:
         candidates = _candidates(stored)
+        # The mark of the run's end may lie in other folders, and to go on would set its result aside.
+        if candidates and candidates[0].model_only and candidates[0].step >= ledger.settings.training.steps:
+            raise Stop(already_finished(candidates[0].step), job_over=True)
         if rewind.step and not candidates:
             undone = f"it is from before the rewind to step {rewind.step}"
             candidates = [each._replace(condition="damaged", model_only=False, problem=undone) for each in found]
-    if problems := (yield from _load_first(ledger, candidates, rewind.era)):
+    candidates = [each for each in candidates if each.step >= to_beat]
+    problems = yield from _load_first(ledger, candidates, rewind.era)
+    if to_beat and (problems or not candidates):
+        ledger.hearsay.tried.update(each.step for each in found if each.step >= to_beat)
+        list_checkpoints(ledger, own_survey)
+        return None
+    if problems:
         if (yield from survey(ledger)).generation > max(stored.generation, ledger.generation):
             return None
         message = (
@@ -68,8 +94,9 @@ def found_job(ledger: Ledger, stored: Survey, newest_era: int) -> Procedure[Rest
         loaded = yield from _load(ledger, StartAfresh(rewind.era))
         assert loaded.progress
         ledger.replace_state(loaded.progress)
-    if rewinding or (wanted is None and rewind.load_step is not None):
-        yield from _ask_storage(ledger, lambda: NoteRewind(rewind._replace(load_step=wanted)))
+    ledger.rewind = rewind._replace(load_step=wanted)
+    if ledger.rewind != own_survey.rewind:
+        yield from _ask_storage(ledger, lambda: NoteRewind(ledger.rewind))
     return Restored(_beyond(ledger, stored), rewinding)
 
 
@@ -79,6 +106,8 @@ def catch_up(ledger: Ledger, stored: Survey) -> Procedure[Restored]:
     if own.era >= stored.rewind.era:
         candidates = [each for each in candidates if each.step > own.step]
     yield from _load_first(ledger, candidates, stored.rewind.era)
+    if ledger.progress.era >= stored.rewind.era:
+        ledger.rewind = stored.rewind
     return Restored(_beyond(ledger, stored))
 
 
@@ -92,17 +121,33 @@ def go_back(ledger: Ledger, stored: Survey, *, new_era: bool, keep_data: bool) -
     if new_era:
         candidates = [each for each in candidates if each.step <= own.step]
     yield from _load_first(ledger, candidates, era, keep_data=keep_data)
-    if ledger.version != version and new_era:
-        rewind = stored.rewind._replace(step=ledger.progress.step, era=era)
-        yield from _ask_storage(ledger, lambda: NoteRewind(rewind))
-    return ledger.version != version
+    if ledger.version == version:
+        return False
+    ledger.rewind = stored.rewind._replace(step=ledger.progress.step, era=era) if new_era else stored.rewind
+    if new_era:
+        with _or_else_warn(ledger, "The next save notes the rollback"):
+            yield from _ask_storage(ledger, lambda: NoteRewind(ledger.rewind))
+    return True
 
 
 def tidy(ledger: Ledger, stored: Survey, *, leftovers: bool) -> Procedure[None]:
     """Sets aside the checkpoints beyond this replica's step, and deletes unfinished ones if `leftovers`."""
+    with _or_else_warn(ledger, "Checkpoints that the run has no use for stay for now"):
+        yield from _tidy(ledger, stored, leftovers=leftovers)
+
+
+@contextlib.contextmanager
+def _or_else_warn(ledger: Ledger, consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except OutOfReach as outage:
+        ledger.record(events.RUN_WARNING, message=f"{consequence}: {outage}")
+
+
+def _tidy(ledger: Ledger, stored: Survey, *, leftovers: bool) -> Procedure[None]:
     step = ledger.progress.step
     for found in reversed(stored.found):
-        where = {"step": found.step, "path": found.path}
+        where = _where(ledger, found)
         if found.condition != "leftover" and found.step > step:
             target = yield from _ask_storage(ledger, lambda: SetAside(found.step))  # noqa: B023  Called at once.
             if target:
@@ -116,7 +161,7 @@ def tidy(ledger: Ledger, stored: Survey, *, leftovers: bool) -> Procedure[None]:
 
 def restore_own(ledger: Ledger) -> Procedure[None]:
     """Has the replica take back its own part of the state, if it has just got the state of the newest checkpoint."""
-    if ledger.rules.interval is not None and 0 < ledger.progress.step == ledger.saves.saved.step:
+    if ledger.rules.interval is not None and 0 < ledger.progress.step == ledger.saves.newest_step:
         yield RestoreOwn()
 
 
@@ -125,6 +170,10 @@ def refusal_to_continue(location: str, step: int) -> str:
         f"{location} already has checkpoints, up to step {step}. To go on from there, set "
         "resilience.auto_continue_train = true. To start afresh, set another job.dump_folder"
     )
+
+
+def _where(ledger: Ledger, found: Found) -> dict[str, Any]:
+    return {"step": found.step, "path": found.path, "directory": ledger.location.directory}
 
 
 def _finished(stored: Survey) -> list[Found]:
@@ -156,11 +205,12 @@ def _load_first(
             if loaded.progress:
                 ledger.replace_state(loaded.progress)
                 ledger.learn_of(Saved(step=found.step, time=loaded.time), replace=True)
+                ledger.saves.elsewhere = 0
                 return []
             assert loaded.failure
             problem = loaded.failure.message
         problems.append(f"step-{found.step}: {problem}")
-        ledger.record(events.CHECKPOINT_DAMAGED, step=found.step, path=found.path, reason=problem)
+        ledger.record(events.CHECKPOINT_DAMAGED, **_where(ledger, found), reason=problem)
     return problems
 
 
@@ -172,8 +222,7 @@ def _load(ledger: Ledger, effect: Effect) -> Procedure[Loaded]:
         failure = answers[0].failure
         return failure if failure and failure.kind != "damaged" else answers[0]
 
-    # A large load may outlast the time for retries before its first error.
-    loaded: Loaded = yield from _patiently(ledger, attempt, from_first_failure=True)
+    loaded: Loaded = yield from _patiently(ledger, attempt)
     return loaded
 
 
@@ -181,10 +230,8 @@ def _ask_storage(ledger: Ledger, request: Callable[[], Request]) -> Procedure[An
     return (yield from _patiently(ledger, lambda: ask(ledger, request(), ledger.settings.checkpoint.timeout_seconds)))
 
 
-def _patiently(
-    ledger: Ledger, attempt: Callable[[], Procedure[Any]], *, from_first_failure: bool = False
-) -> Procedure[Any]:
-    """Waits an outage out. Falling back to an older checkpoint for it would lose steps for nothing."""
+def _patiently(ledger: Ledger, attempt: Callable[[], Procedure[Any]]) -> Procedure[Any]:
+    """Waits an outage out, and then raises OutOfReach. To fall back to an older checkpoint would lose steps."""
     since, failures = ledger.now, 0
     while isinstance(result := (yield from attempt()), Failure):
         if result.kind == "fenced":
@@ -192,11 +239,11 @@ def _patiently(
             return None
         if result.kind == "bad_input":
             raise _bad_input(result.message)
-        if from_first_failure and not failures:
+        if not failures:  # A large load may outlast the time for retries before its first error.
             since = ledger.now
-        if ledger.now >= since + ledger.settings.checkpoint.retry_timeout_seconds:
-            message = f"The checkpoints stayed out of reach for checkpoint.retry_timeout_seconds: {result.message}"
-            raise Stop(Exit(outcome="failed", reason="storage_unavailable", message=message))
+        stopping = ledger.sound and ledger.replica_exit
+        if stopping or ledger.now >= since + ledger.settings.checkpoint.retry_timeout_seconds:
+            raise OutOfReach(result.message)
         failures += 1
         ledger.record(events.RUN_WARNING, message=f"Cannot reach the checkpoints yet: {result.message}")
         yield from sleep(ledger, backoff(failures, first=0.25, longest=5))

@@ -32,7 +32,7 @@ def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False) -> Pro
         return
     if final and known.final_since is not None:
         yield from sleep(ledger, backoff(known.failures, first=0.25, longest=5))
-    known.final_since = (ledger.now if known.final_since is None else known.final_since) if final else None
+    failures = known.failures
     yield Save(
         generation=ledger.generation,
         background=settings.async_mode != "disabled" and not final,
@@ -42,8 +42,14 @@ def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False) -> Pro
         # Replicas that save with no quorum race, and the first to finish wins. Only a dead winner is swept away.
         take_over=not alone or known.failures >= _FAILURES_TO_TAKE_OVER,
         step_seconds=ledger.usual_step_seconds,
+        job=ledger.job,
+        rewind=ledger.rewind,
     )
-    if known.final_since is not None and known.failures:
+    if not final:
+        known.final_since = None
+    elif known.failures > failures:
+        # A large save may outlast the time for retries before its first error.
+        known.final_since = ledger.now if known.final_since is None else known.final_since
         known.hopeless = ledger.now >= known.final_since + settings.retry_timeout_seconds
 
 
@@ -85,4 +91,4 @@ def is_last(ledger: Ledger, why: Exit) -> bool:
 
 
 def _is_milestone(ledger: Ledger) -> bool:
-    return saves.is_milestone(ledger.progress.step, ledger.saves.saved.step, ledger.rules.milestone_interval)
+    return saves.is_milestone(ledger.progress.step, ledger.saves.newest_step, ledger.rules.milestone_interval)

@@ -178,7 +178,7 @@ class Stepper:
         if digest:
             note_digest(ledger, digests)
         self._after_commit(agreed.offers, began)
-        if ledger.me == plan.busy[0]:
+        if ledger.me == next(state for state in plan.busy if state.location.folder == ledger.me.location.folder):
             yield from audit.look_for_successor(ledger)
 
     def _after_commit(self, offers: Sequence[Offer], began: float) -> None:

@@ -123,10 +123,11 @@ def check_deadline(ledger: Ledger, reason: str) -> Procedure[None]:
         return
     # Members that take inner steps come to the lighthouse only after their interval, however long that is.
     entries = yield from ask(ledger, ReadRoster(), PROBE_SECONDS)
-    if not isinstance(entries, Failure):
-        present = yield from look_at(ledger, [Peer(entry.incarnation, entry.address) for entry in entries])
-        if (idle := min((each.idle for each in present if each), default=math.inf)) < limit:
-            ledger.waits.since = ledger.now - idle
-            return
+    known = [*ledger.hearsay.met.values(), *(ledger.inventory.entries if ledger.inventory else ())]
+    peers = {Peer(each.incarnation, each.address) for each in known + ([] if isinstance(entries, Failure) else entries)}
+    present = yield from look_at(ledger, sorted(peers))
+    if (idle := min((each.idle for each in present if each), default=math.inf)) < limit:
+        ledger.waits.since = ledger.now - idle
+        return
     message = f"No step was possible for fault_tolerance.quorum_timeout_seconds = {limit:g}: {reason}"
     raise NoQuorum(Exit(outcome="failed", reason="no_quorum", message=message))

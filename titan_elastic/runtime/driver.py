@@ -10,6 +10,7 @@ from typing import Any
 
 from titan_elastic.config.resolve import continues
 from titan_elastic.history import events
+from titan_elastic.job import known_peers
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import effects
 from titan_elastic.protocol.deadlines import SectionName
@@ -21,6 +22,7 @@ from titan_elastic.protocol.node import Node
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.runtime.healing import Healer
+from titan_elastic.runtime.identity import Identity
 from titan_elastic.runtime.peers import PeerFailure, Peers
 from titan_elastic.runtime.presence import LinkChecker, PresenceServer
 from titan_elastic.runtime.quorum import QuorumClient
@@ -60,7 +62,9 @@ class Driver:
         self._links = LinkChecker(process.server, peers)
         talks = ranks.leads and process.settings.fault_tolerance.enable
         self._client = QuorumClient(process, transport) if talks else None
-        self._requests = Requests(process, peers, self._client, checkpointer.directory if checkpointer else None)
+        directory = checkpointer.directory if checkpointer else None
+        self._identity = Identity(process, directory if talks else None) if ranks.leads else None
+        self._requests = Requests(process, peers, self._client, directory, self._identity)
         self.incarnation, self.follows = peers.incarnation, ranks.broadcast(process.folder.last_member())
         origins = ranks.gather(origin)
         self._node = Node(self._setup(origins), time.monotonic()) if ranks.leads else None
@@ -158,6 +162,7 @@ class Driver:
             outcomes,
             self._presence.take_farewells() if self._presence else (),
             self._client.trouble if self._client else "",
+            self._process.location,
         )
 
     def _limits(self, effect: Effect) -> tuple[SectionName | None, float]:
@@ -211,6 +216,8 @@ class Driver:
             case effects.Adopt(progress, generation):
                 self._generation, process.stops.signals.holds_state = generation, True
                 self._adopt(progress)
+                if self._identity:
+                    self._identity.generation = generation
             case effects.JoinGroup(group, members):
                 self._peers.expect(group, members)
             case effects.LeaveGroup():
@@ -226,6 +233,12 @@ class Driver:
                 process.roster.strike(entry) if entry else process.roster.withdraw()
             case effects.NoteMember():
                 process.folder.note_member(self.incarnation)
+            case effects.NoteJob(job) if self._identity:
+                self._identity.join(job)
+            case effects.RestoreSecret() if self._identity:
+                self._identity.insist_on_secret()
+            case effects.NotePeers(peers):
+                known_peers.write(process.folder.path, process.replica, peers)
             case effects.MarkFinished(step):
                 process.folder.unmark_finished() if step is None else process.folder.mark_finished(step)
 

@@ -64,7 +64,7 @@ class QuorumClient:
                 continue
             self.trouble, states = "", members.decode(texts)
             # The ids start again at 1 when the lighthouse does.
-            return Quorum(fingerprint(quorum_id, [state.incarnation for state in states]), states)
+            return Quorum(fingerprint(quorum_id, [state.incarnation for state in states]), states, quorum_id)
         raise InterruptedError("closed")
 
     def close(self) -> None:

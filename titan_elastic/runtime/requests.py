@@ -5,11 +5,13 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from titan_elastic.config.errors import BadInput
+from titan_elastic.job import known_peers
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import members, requests
 from titan_elastic.protocol.effects import Reply
 from titan_elastic.protocol.requests import Failure, Request
+from titan_elastic.runtime.identity import Identity
 from titan_elastic.runtime.peers import PeerFailure, Peers
 from titan_elastic.runtime.presence import probe, say_farewell
 from titan_elastic.runtime.quorum import QuorumClient
@@ -20,12 +22,18 @@ _GRACE_SECONDS = 1.0
 
 class Requests:
     def __init__(
-        self, process: Process, peers: Peers, client: QuorumClient | None, directory: CheckpointDirectory | None
+        self,
+        process: Process,
+        peers: Peers,
+        client: QuorumClient | None,
+        directory: CheckpointDirectory | None,
+        identity: Identity | None,
     ) -> None:
         self._process = process
         self._peers = peers
         self._client = client
         self._directory = directory
+        self._identity = identity
         self._running: weakref.WeakKeyDictionary[Request, Future[Any]] = weakref.WeakKeyDictionary()
 
     def wait_for(self, request: Request, seconds: float) -> Reply | None:
@@ -61,5 +69,9 @@ class Requests:
                 return self._process.roster.read()
             case requests.ReadFinished():
                 return self._process.folder.finished_at()
+            case requests.ReadPeers():
+                return known_peers.read(self._process.folder.path, self._process.replica)
+            case requests.SurveyCheckpoints() if self._identity and not self._process.location.directory:
+                self._identity.name_directory()
         assert self._directory
         return self._directory.serve(request)

@@ -195,6 +195,10 @@ class CheckpointDirectory:
                 job = job or self.store.read(f"{_GENERATIONS}/{claim}").decode()
         return Survey(self.store.location, found, self.last_rewind(), max(claims, default=""), job)
 
+    def generation(self) -> str:
+        """Gives the newest that has claimed the directory."""
+        return max(self._claims(), default="")
+
     def claim(self, generation: str) -> None:
         """Makes sure that the directory is this generation's. Raises Fenced."""
         claims = self._check_fence(generation)
@@ -215,7 +219,7 @@ class CheckpointDirectory:
         """
         self._generation, self._job = order.generation, order.job
         if order.rewind is not None:
-            self._catch_up(manifest.step, order.rewind, tell)
+            self._catch_up(manifest, order.rewind, tell)
         self.claim(order.generation)
         self.steps()
         found = self._read(manifest.step)
@@ -334,13 +338,14 @@ class CheckpointDirectory:
     def note_rewind(self, rewind: Rewind) -> None:
         self.store.replace(_REWIND, json.dumps(rewind._asdict()).encode())
 
-    def _catch_up(self, step: int, rewind: Rewind, tell: Callable[[int, str, str], None]) -> None:
-        """Brings the directory of a replica that was away into line with the job, which is at `step`."""
+    def _catch_up(self, new: Manifest, rewind: Rewind, tell: Callable[[int, str, str], None]) -> None:
+        """Brings the directory of a replica that was away into line with the job, which is about to save `new`."""
         missed_a_founding = max(self._check_fence(self._generation), default="") < self._generation
-        if (own := self.last_rewind()) != rewind and own.era <= rewind.era:
+        if (own := self.last_rewind()) != rewind and (missed_a_founding or own.era <= rewind.era):
             self.note_rewind(rewind)
         for found in self.survey() if missed_a_founding else ():
-            astray = found.condition != "leftover" and (found.step > step or found.is_undone_by(rewind))
+            of_another_era = found.manifest and (found.manifest.era > new.era or found.is_undone_by(rewind))
+            astray = found.condition != "leftover" and (found.step > new.step or of_another_era)
             if astray and (target := self.set_aside(found.step)):
                 tell(found.step, target, _NOT_FOLLOWED)
 

@@ -38,7 +38,7 @@ def train(settings: Settings, enter: Enter) -> NoReturn:
         logger.info("model.hf_assets_path is not set, so the tokens are bytes")
     if settings.metrics.enable_wandb and settings.fault_tolerance.enable:
         rank = process.rank if settings.metrics.save_for_all_ranks else None
-        name_wandb_run(process.folder.name, process.job, process.replica, rank)
+        name_wandb_run(process.folder.name, process.location.folder, process.replica, rank)
     trainer = None
     try:
         trainer = config.build(process=process)

@@ -116,6 +116,7 @@ class ElasticTrainer(Trainer):
             format=events.FORMAT_VERSION,
             incarnation=self._driver.incarnation,
             follows=self._driver.follows,
+            folder=process.location.folder,
             door=process.server.address,
             lineage=self.state.progress.lineage,
             host=self._me.host,

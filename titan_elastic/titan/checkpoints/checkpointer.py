@@ -144,6 +144,7 @@ class Checkpoints(Saver):
             events.CHECKPOINT_LOADED,
             step=progress.step,
             path=path,
+            directory=self._process.location.directory,
             lineage=progress.lineage,
             digest=fingerprint(self._ranks.gather(self._state.digest())),
             layout=self._process.layout,

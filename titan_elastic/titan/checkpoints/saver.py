@@ -277,7 +277,8 @@ class Saver:
             self._emit(events.CHECKPOINT_FAILED, what.step, reason=reason)
 
     def _emit(self, event: str, step: int, **fields: Any) -> None:
-        self._process.history.emit(event, step=step, path=self.directory.url(step), **fields)
+        where = {"path": self.directory.url(step), "directory": self._process.location.directory}
+        self._process.history.emit(event, step=step, **where, **fields)
 
 
 def _lacks_export(theirs: Manifest, ours: Manifest) -> bool:

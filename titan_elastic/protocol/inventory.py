@@ -1,0 +1,118 @@
+"""Lets replicas that share no storage tell one another what theirs shows, and remember whom they have met."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from titan_elastic.history import events
+from titan_elastic.protocol.effects import NotePeers, Procedure, Strike
+from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.requests import Failure, ReadPeers, ReadRoster, Request, Survey, SurveyCheckpoints
+from titan_elastic.protocol.stored import Inventory, RosterEntry
+from titan_elastic.protocol.waiting import ask
+
+_READ_SECONDS = _FRESH_SECONDS = 10.0
+_MOST_TOLD = 3
+"""Of roster entries, of peers and of checkpoints. Every replica gets every other's inventory, in each round."""
+
+
+def take_inventory(ledger: Ledger) -> Procedure[None]:
+    """Reads this replica's storage. It comes before the first round, so that no member waits for it."""
+    deadline, known = ledger.now + _READ_SECONDS, ledger.hearsay
+    asked: list[Request] = [ReadRoster(), ReadPeers(), *([SurveyCheckpoints()] if ledger.rules.interval else [])]
+    results: list[Any] = []
+    for request in asked:
+        results.append((yield from ask(ledger, request, deadline - ledger.now)))
+    known.inventory_at = ledger.now
+    entries, peers = ([] if isinstance(result, Failure) else result for result in results[:2])
+    known.own_entries = entries
+    furthest = sorted((each for each in entries if each.generation), key=lambda each: (-each.era, -each.step))
+    ledger.inventory = Inventory(
+        unreadable=any(isinstance(result, Failure) for result in results),
+        entries=(*furthest[:_MOST_TOLD], *peers[:_MOST_TOLD]),
+        generation=max((entry.generation for entry in entries), default=""),
+    )
+    if isinstance(results[-1], Survey):
+        list_checkpoints(ledger, results[-1])
+
+
+def list_checkpoints(ledger: Ledger, stored: Survey) -> None:
+    """Enters a survey in the inventory, less the checkpoints that this replica has failed to load."""
+    assert ledger.inventory
+    wanted = ledger.settings.checkpoint.load_step
+    usable = [
+        (found.era, found.step)
+        for found in stored.found
+        if found.condition == "whole" and not found.model_only and found.step not in ledger.hearsay.tried
+    ]
+    newest = [each for each in usable if not stored.rewind.undid(*each)][-_MOST_TOLD:]
+    ledger.inventory = replace(
+        ledger.inventory,
+        generation=max(ledger.inventory.generation, stored.generation),
+        has_checkpoints=any(found.condition != "leftover" for found in stored.found),
+        checkpoints=tuple(each for each in usable if each in newest or each[1] in (wanted, stored.rewind.step)),
+        rewind=stored.rewind,
+        load_step=None if wanted == -1 else wanted,
+    )
+
+
+def keep_fresh(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[None]:
+    """Takes the inventory again during a long wait for the job to be founded."""
+    apart = any(state.location != ledger.location for state in present)
+    if apart and ledger.inventory and ledger.now > ledger.hearsay.inventory_at + _FRESH_SECONDS:
+        yield from take_inventory(ledger)
+
+
+def remember(ledger: Ledger, present: Sequence[MemberState]) -> None:
+    """Notes the holders in a quorum. Those with another run folder go on disk, for this replica's next incarnation."""
+    known, me = ledger.hearsay, ledger.me
+    known.met.update((state.replica, state) for state in present if state.has_state and state is not me)
+    apart = [state for state in present if state.location.folder != me.location.folder]
+    if apart and (names := [state.incarnation for state in apart]) != known.noted:
+        known.noted = names
+        others = {state.replica: state for state in (*known.met.values(), *apart)}.values()
+        peers = [_entry_of(ledger, state) for state in others if state.location.folder != me.location.folder]
+        # Each replica lists first those whose ids follow its own, so that together the inventories name them all.
+        peers.sort(key=lambda entry: (entry.incarnation not in names, entry.replica <= me.replica, entry.replica))
+        ledger.notices.append(NotePeers([entry._replace(era=0, step=0, generation="") for entry in peers]))
+
+
+def heard_of(ledger: Ledger, present: Sequence[MemberState], *, blind: bool) -> list[RosterEntry]:
+    """Gives the processes outside the quorum that this replica's roster cannot show. `blind`: it could not be read."""
+    folder, here = ledger.location.folder, {state.incarnation for state in present}
+    told = [
+        entry
+        for state in present
+        if state.inventory
+        for entry in state.inventory.entries
+        if state.location.folder != folder or not entry.generation
+    ]
+    met = [_entry_of(ledger, s) for s in ledger.hearsay.met.values() if blind or s.location.folder != folder]
+    furthest = {entry.incarnation: entry for entry in sorted([*told, *met], key=lambda each: (each.era, each.step))}
+    return [entry for entry in furthest.values() if entry.incarnation not in here]
+
+
+def settle_after_heal(ledger: Ledger, holders: Sequence[MemberState]) -> None:
+    """Clears this replica's earlier entries from a roster that no holder audits, and tells of steps that they show."""
+    known, own = ledger.hearsay, ledger.progress
+    entries = [entry for entry in known.own_entries if entry.replica == ledger.replica]
+    known.own_entries = []
+    if any(state.location.folder == ledger.location.folder for state in holders):
+        return
+    ledger.notices.extend(Strike(entry) for entry in entries)
+    furthest = max((entry.step for entry in entries if entry.era >= own.era), default=0)
+    if furthest > own.step + ledger.rules.stride and not known.saw_founding:
+        message = (
+            f"Replica {ledger.replica} had reached step {furthest}, and came back after the job had gone on without "
+            f"it, which is now at step {own.step}. `verify`, given all run folders, counts what that cost"
+        )
+        ledger.record(events.RUN_WARNING, message=message)
+
+
+def _entry_of(ledger: Ledger, state: MemberState) -> RosterEntry:
+    lighthouse = ledger.setup.lighthouse
+    return RosterEntry(
+        state.replica, state.incarnation, state.address, lighthouse, state.era, state.step, state.generation
+    )

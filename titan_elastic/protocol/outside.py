@@ -1,0 +1,198 @@
+"""Looks beyond a quorum for better state, in the roster and among the replicas that its members have heard of."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from titan_elastic.protocol.effects import Procedure, Strike
+from titan_elastic.protocol.exits import Exit, Stop, already_finished, refusal
+from titan_elastic.protocol.inventory import heard_of
+from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.members import UNSOUND, MemberState
+from titan_elastic.protocol.requests import (
+    Failure,
+    Peer,
+    Presence,
+    ReadFinished,
+    ReadPeers,
+    ReadRoster,
+    SurveyCheckpoints,
+)
+from titan_elastic.protocol.stored import RosterEntry
+from titan_elastic.protocol.waiting import NoQuorum, ask, look_at
+
+ROSTER_SECONDS = 10.0
+_GLANCE_SECONDS = 0.5
+
+
+class Findings(NamedTuple):
+    ahead: list[RosterEntry]
+    """Processes that got further than this replica, and whose state is not to be had."""
+    generation: str
+    """The newest that anyone is known to have begun."""
+    saved: int = 0
+    """The step of the newest checkpoint, where that was the only sign of how far they got."""
+
+
+def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Findings | str]:
+    """Reads the roster, and asks those who might have better state. Gives the reason to wait, if there is one."""
+    missed_nothing = _has_missed_nothing(ledger, present)
+    entries = yield from _read_run_folder(ledger, _GLANCE_SECONDS if missed_nothing else ROSTER_SECONDS)
+    if isinstance(entries, Failure) and not missed_nothing:
+        ledger.blind_audits += 1
+        return f"the run folder cannot be read, so nobody knows who is ahead: {entries.message}"
+    heard = heard_of(ledger, present, blind=isinstance(entries, Failure))
+    if not missed_nothing and isinstance(peers := (yield from ask(ledger, ReadPeers(), ROSTER_SECONDS)), list):
+        named = {each.incarnation for each in (*heard, *present)}
+        heard += [peer for peer in peers if peer.incarnation not in named]
+    entries = [] if isinstance(entries, Failure) else entries
+    heard = [entry for entry in heard if all(entry.incarnation != each.incarnation for each in entries)]
+    own, ids = (ledger.progress.era, ledger.progress.step), {state.replica for state in present}
+    here = {state.incarnation: state for state in present}
+    # One that has moved since it showed its state has gone on without this replica, which was frozen.
+    stayed = {state.incarnation: (state.era, state.step) for state in present}
+    outside = [entry for entry in entries if (entry.era, entry.step) > stayed.get(entry.incarnation, (-1, 0))]
+    asked = [entry for entry in outside if _may_matter(ledger, entry)]
+    # What was heard is old. Even within one quorum, that replica may have committed once more.
+    since = [entry._replace(step=entry.step + ledger.rules.stride) for entry in heard]
+    asked += [
+        entry for entry, later in zip(heard, since, strict=True) if not missed_nothing or _may_matter(ledger, later)
+    ]
+    if reason := (yield from _reason_to_wait_for(ledger, asked, ids, entries)):
+        ledger.blind_audits = 0
+        return reason
+    lost = [entry for entry in entries if entry in outside or here[entry.incarnation].digest == UNSOUND]
+    ahead = [entry for entry in lost if (entry.era, entry.step) > own]
+    if ledger.sound:  # Otherwise the entries may be the only trace of steps that are about to be lost.
+        ledger.notices.extend(Strike(entry) for entry in outside if entry.replica in ids and entry not in ahead)
+    # Nobody can strike hearsay. A loss that was recorded is told apart by the generation that began with it.
+    heard = [entry for entry in heard if entry.generation and entry.generation >= ledger.generation]
+    ahead += [entry for entry in heard if is_far_ahead(ledger, entry) or not ledger.has_state]
+    generations = [each.generation for each in (*entries, *heard, *present)]
+    generations += [s.inventory.generation for s in present if s.inventory and s.location != ledger.location]
+    findings = Findings(ahead, max(ledger.fenced_by, ledger.generation, *generations))
+    if not missed_nothing and ledger.has_state and _shares_checkpoints_with_one_outside(ledger, here):
+        return (yield from _with_checkpoints(ledger, findings))
+    ledger.blind_audits = 0
+    return findings
+
+
+def is_far_ahead(ledger: Ledger, other: RosterEntry | Presence) -> bool:
+    """One step ahead is a replica that committed what the others rejected. Doing that step again beats any wait."""
+    own = ledger.progress
+    return (other.era, other.step) > (own.era, own.step + ledger.rules.stride)
+
+
+def _has_missed_nothing(ledger: Ledger, present: Sequence[MemberState]) -> bool:
+    """Says whether this replica knows, with no roster, that nobody at its lighthouse has trained on without it.
+
+    That is so if it has been in every quorum since its last audit, and if every replica is here with its state.
+    """
+    if not ledger.sound or ledger.fenced_by > ledger.generation:
+        return False
+    whole = len(present) == ledger.rules.group_size and all(state.has_state for state in present)
+    return whole or ledger.audited is not None
+
+
+def _read_run_folder(ledger: Ledger, seconds: float) -> Procedure[list[RosterEntry] | Failure]:
+    finished_at = yield from ask(ledger, ReadFinished(), seconds)
+    if isinstance(finished_at, int):
+        raise Stop(already_finished(finished_at), job_over=True)
+    return finished_at or (yield from ask(ledger, ReadRoster(), seconds))  # type: ignore[no-any-return]
+
+
+def _reason_to_wait_for(
+    ledger: Ledger, asked: list[RosterEntry], ids: set[int], roster: list[RosterEntry]
+) -> Procedure[str | None]:
+    seen = yield from look_at(ledger, [Peer(entry.incarnation, entry.address) for entry in asked])
+    for entry, presence in zip(asked, seen, strict=True):
+        if presence and presence.sound and _is_worth_a_wait(ledger, presence):
+            if presence.generation > ledger.generation > "" and entry.lighthouse != ledger.setup.lighthouse:
+                raise _superseded(ledger, entry)
+            if is_far_ahead(ledger, presence) or presence.generation > ledger.generation:
+                ledger.audited = None  # It has missed something, though not at its own lighthouse.
+            _stop_holding_the_id(ledger, entry._replace(step=presence.step))
+            return _waiting_for(entry, presence.step)
+    silent = [entry for entry, presence in zip(asked, seen, strict=True) if not presence and entry in roster]
+    # A process whose id is in this quorum has been replaced, unless it belongs to another launch.
+    silent = [entry for entry in silent if entry.replica not in ids or entry.lighthouse != ledger.setup.lighthouse]
+    return _watch_newer_generation(ledger, silent)
+
+
+def _shares_checkpoints_with_one_outside(ledger: Ledger, here: dict[str, MemberState]) -> bool:
+    """Says whether a replica that is in no roster here may have saved into this replica's directory."""
+    own = ledger.location
+    gone = (state.location for state in ledger.hearsay.met.values() if state.incarnation not in here)
+    shares = any(each.folder != own.folder and each.directory == own.directory for each in gone)
+    return shares and ledger.rules.interval is not None
+
+
+def _with_checkpoints(ledger: Ledger, findings: Findings) -> Procedure[Findings | str]:
+    stored = yield from ask(ledger, SurveyCheckpoints(), ROSTER_SECONDS)
+    if isinstance(stored, Failure):
+        ledger.blind_audits += 1
+        return f"the checkpoints cannot be read, so nobody knows who is ahead: {stored.message}"
+    ledger.blind_audits = 0
+    saved = [f.step for f in stored.found if f.condition == "whole" and not stored.rewind.undid(f.era, f.step)]
+    return Findings(findings.ahead, max(findings.generation, stored.generation), max(saved, default=0))
+
+
+def _stop_holding_the_id(ledger: Ledger, holder: RosterEntry) -> None:
+    """Ends a replica with no state that keeps its id from a job which trains on at another lighthouse.
+
+    A holder that commits nothing may be saving to make way, and gets the whole deadline for that.
+    """
+    waits = ledger.waits
+    if ledger.has_state or holder.lighthouse == ledger.setup.lighthouse:
+        return
+    if ledger.now < waits.since + ledger.ft.start_timeout_seconds or waits.step_elsewhere is None:
+        waits.step_elsewhere = holder.step
+    elif holder.step > waits.step_elsewhere:
+        message = f"The job goes on in replica {holder.replica}, which uses the lighthouse at {holder.lighthouse}"
+        raise NoQuorum(Exit(outcome="failed", reason="no_quorum", message=message))
+
+
+def _may_matter(ledger: Ledger, entry: RosterEntry) -> bool:
+    """Whether a process is worth asking. Each that is silent costs the quorum a wait."""
+    own, length = ledger.progress, ledger.rules.stride
+    if entry.generation > ledger.generation > "":
+        return True
+    if not ledger.sound:
+        return bool(entry.generation or entry.step) and (entry.era, entry.step + length) >= (own.era, own.step)
+    may_be_in_interval = ledger.stepped_at is not None or length > 1
+    in_step = (entry.era, entry.step) >= (own.era, own.step) and may_be_in_interval
+    return in_step or is_far_ahead(ledger, entry)
+
+
+def _is_worth_a_wait(ledger: Ledger, other: Presence) -> bool:
+    own = ledger.progress
+    if not ledger.sound or other.generation > ledger.generation or is_far_ahead(ledger, other):
+        return True
+    # The lighthouse stops waiting for a member after a minute, and a sync interval may take far longer.
+    stepping = other.in_interval and other.idle < ledger.ft.quorum_timeout_seconds
+    return stepping and (other.era, other.step) >= (own.era, own.step)
+
+
+def _watch_newer_generation(ledger: Ledger, silent: list[RosterEntry]) -> str | None:
+    """Keeps a fenced replica from taking the job back from one that is out of reach, but still moves the roster."""
+    newer = [entry for entry in silent if entry.generation > ledger.generation > ""]
+    watched = ledger.waits.silent_generation
+    if not newer:
+        ledger.waits.silent_generation = None
+        return None
+    if not watched or watched[0] != sorted(newer):
+        if watched and all(entry.lighthouse != ledger.setup.lighthouse for entry in newer):
+            raise _superseded(ledger, newer[0])
+        watched = ledger.waits.silent_generation = (sorted(newer), ledger.now)
+    patience = max(ledger.ft.start_timeout_seconds, 3 * ledger.usual_step_seconds)
+    return _waiting_for(newer[0], newer[0].step) if ledger.now < watched[1] + patience else None
+
+
+def _waiting_for(entry: RosterEntry, step: int) -> str:
+    return f"waiting for replica {entry.replica} at {entry.address}, which holds step {step} and is not in this quorum"
+
+
+def _superseded(ledger: Ledger, entry: RosterEntry) -> Stop:
+    ledger.fenced_by = max(ledger.fenced_by, entry.generation)
+    ledger.notices.append(Strike(None))
+    reason = f"the job was launched again while it was away, and goes on with the lighthouse at {entry.lighthouse}"
+    return Stop(refusal(ledger.replica, reason))
