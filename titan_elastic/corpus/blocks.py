@@ -13,10 +13,12 @@ from typing import IO, Any, NamedTuple
 import xxhash
 import zstandard
 
+from titan_elastic.corpus.cache import Entry
 from titan_elastic.corpus.files import reading
 
 BLOCK_BYTES = 32 << 10
 _RECORD = struct.Struct("<5Q")
+_PAGE_RECORDS = 1024
 _COUNT = struct.Struct("<Q")
 
 
@@ -51,9 +53,10 @@ def write_table(blocks: Iterable[Block], out: IO[bytes], *, copy: bool) -> None:
 class BlockReader:
     """Finds a document's block, in the table's copies or else in `original`, and has `split` take it apart."""
 
-    def __init__(self, table: memoryview, original: Path | None, split: Callable[[bytes, int], Sequence[Any]]) -> None:
+    def __init__(self, table: Entry, original: Path | None, split: Callable[[bytes, int], Sequence[Any]]) -> None:
         self._table, self._original, self._split = table, original, split
-        self._blocks = _COUNT.unpack(table[-_COUNT.size :])[0] if len(table) >= _COUNT.size else 0
+        self._pages: dict[int, bytes] = {}
+        self._blocks = _COUNT.unpack(self._bytes(len(table) - _COUNT.size, _COUNT.size))[0]
         self._records_at = len(table) - _COUNT.size - self._blocks * _RECORD.size
         self._latest: tuple[int, Sequence[Any]] = (0, ())
         if self._records_at < 0 or not self._blocks:
@@ -73,12 +76,22 @@ class BlockReader:
         return documents[index - first]
 
     def _record(self, block: int) -> tuple[int, ...]:
-        return _RECORD.unpack_from(self._table, self._records_at + block * _RECORD.size)
+        page, within = divmod(block, _PAGE_RECORDS)
+        if page not in self._pages:
+            first = block - within
+            count = min(_PAGE_RECORDS, self._blocks - first)
+            self._pages[page] = self._bytes(self._records_at + first * _RECORD.size, count * _RECORD.size)
+        return _RECORD.unpack_from(self._pages[page], within * _RECORD.size)
+
+    def _bytes(self, offset: int, length: int) -> bytes:
+        if not 0 <= offset <= len(self._table) - length or len(content := self._table.read(offset, length)) < length:
+            raise DamagedTable
+        return content
 
     def _read(self, block: int) -> tuple[int, Sequence[Any]]:
         first, number, offset, length, checksum = self._record(block)
         if self._original is None:
-            stored = bytes(self._table[offset : offset + length])
+            stored = self._bytes(offset, length)
         else:
             with reading(self._original), self._original.open("rb") as stream:
                 if offset + length > stream.seek(0, 2):

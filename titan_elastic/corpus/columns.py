@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,8 +14,10 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from titan_elastic.config.errors import BadInput
+from titan_elastic.corpus import arrow_rows
 from titan_elastic.corpus.blocks import BLOCK_BYTES, Block, BlockReader, write_table
-from titan_elastic.corpus.files import Stamp, Unreadable, stamp_of
+from titan_elastic.corpus.cache import Entry
+from titan_elastic.corpus.files import Stamp, opened, stamp_of, unreadable
 from titan_elastic.corpus.reader import Reader
 from titan_elastic.corpus.values import Row, choose_field
 
@@ -28,12 +30,14 @@ _ARROW_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 @contextlib.contextmanager
-def _explaining(path: Path, problem: str) -> Iterator[None]:
+def _open(path: Path, problem: str) -> Iterator[IO[bytes]]:
+    """Opens a file for pyarrow, and explains its errors. Python's own file lets go of the GIL in every call."""
     try:
-        yield
+        with open(path, "rb") as file:
+            yield file
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        if getattr(error, "errno", None):  # pyarrow reports a damaged page as an OSError with no number.
-            raise Unreadable(f"Cannot read the data file {path}: {error}") from None
+        if isinstance(error, OSError) and error.errno:  # pyarrow reports a damaged page as an OSError with no number.
+            raise unreadable(path, error) from None
         raise BadInput(f"{problem} ({error})") from None
 
 
@@ -57,7 +61,7 @@ class _ColumnReader(Reader):
     def write_table(self, out: IO[bytes]) -> None:
         write_table(self._blocks(), out, copy=True)
 
-    def use_table(self, table: memoryview) -> None:
+    def use_table(self, table: Entry) -> None:
         self._copies = BlockReader(table, None, _split)
 
     def __len__(self) -> int:
@@ -66,10 +70,9 @@ class _ColumnReader(Reader):
     def __getitem__(self, index: int) -> Row:
         if self.needs_table:
             batch, at = self._copies[index]
-        else:
-            part = bisect.bisect_right(self._starts, index) - 1
-            batch, at = self._part(part), index - self._starts[part]
-        return self._row(batch, at, index + 1)
+            return self._row(batch, at, index + 1)
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self._row_in_place(part, index - self._starts[part], index + 1)
 
     @abstractmethod
     def _batches(self) -> Iterator[Any]:
@@ -80,16 +83,19 @@ class _ColumnReader(Reader):
         """Gives the number of rows in each part of the file."""
 
     @abstractmethod
-    def _part(self, part: int) -> Any: ...
+    def _row_in_place(self, part: int, at: int, number: int) -> Row: ...
 
     @functools.cached_property
     def _starts(self) -> list[int]:
         return [0, *itertools.accumulate(self._lengths())]
 
     def _row(self, batch: Any, at: int, number: int) -> Row:
+        return self._decoded(lambda: batch[self.field][at].as_py(), number)
+
+    def _decoded(self, decode: Callable[[], Any], number: int) -> Row:
         where = f"{self.path}, row {number}"
         try:
-            value = batch[self.field][at].as_py()
+            value = decode()
         except UnicodeDecodeError:
             raise BadInput(f"{where}: not UTF-8 text") from None
         return Row(value, where)
@@ -118,88 +124,76 @@ class ParquetReader(_ColumnReader):
     def __init__(self, path: Path, field: str | None) -> None:
         super().__init__(path, field)
         self._stamp = stamp_of(path)
-        with (
-            _explaining(path, f"Cannot read the data file {path} as Parquet"),
-            pyarrow.parquet.ParquetFile(path) as file,
-        ):
+        with _open(path, f"Cannot read the data file {path} as Parquet") as raw:
+            file = pyarrow.parquet.ParquetFile(raw)
             self._metadata, self._names = file.metadata, file.schema_arrow.names
         self._groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
         self.needs_table = any(group.total_byte_size > LARGEST_ROW_GROUP_BYTES for group in self._groups)
 
     def _batches(self) -> Iterator[Any]:
         for group in range(len(self._groups)):
-            with (
-                _explaining(self.path, f"{self.path}, row group {group}: not valid Parquet"),
-                pyarrow.parquet.ParquetFile(
-                    self.path, metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False
-                ) as file,
-            ):
+            with _open(self.path, f"{self.path}, row group {group}: not valid Parquet") as raw:
+                file = pyarrow.parquet.ParquetFile(raw, metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False)
                 yield from file.iter_batches(256, [group], [self.field], use_threads=False)
 
     def _lengths(self) -> list[int]:
         return [group.num_rows for group in self._groups]
 
-    def _part(self, part: int) -> Any:
-        return _row_group(self.path, self._stamp, self.field, part)
+    def _row_in_place(self, part: int, at: int, number: int) -> Row:
+        return self._row(_row_group(self.path, self._stamp, self.field, part), at, number)
 
 
 @functools.lru_cache(maxsize=16)
 def _row_group(path: Path, stamp: Stamp, field: str | None, group: int) -> Any:
     """Decodes a row group. With the stamp in the cache's key, a file that was written again is read again."""
-    with _explaining(path, f"{path}, row group {group}: not valid Parquet"), pyarrow.parquet.ParquetFile(path) as file:
-        return file.read_row_group(group, [field], use_threads=False)
+    with _open(path, f"{path}, row group {group}: not valid Parquet") as raw:
+        return pyarrow.parquet.ParquetFile(raw, pre_buffer=False).read_row_group(group, [field], use_threads=False)
 
 
 class ArrowReader(_ColumnReader):
-    """Memory-maps Arrow's stream format, which `datasets` writes, or its file format."""
+    """Reads Arrow's stream format, which `datasets` writes, or its file format."""
 
     def __init__(self, path: Path, field: str | None) -> None:
         super().__init__(path, field)
-        first = next(self._whole_batches(), None)
-        if first is None:
-            raise BadInput(f"The data file {path} is empty")
-        with self._explaining():
-            self._names = first.schema.names
-        # The buffers of a compressed file are unpacked into memory, where they can be written to.
-        self.needs_table = any(buffer and buffer.is_mutable for column in first.columns for buffer in column.buffers())
-
-    def _explaining(self) -> contextlib.AbstractContextManager[None]:
-        return _explaining(self.path, f"Cannot read the data file {self.path} as Arrow")
-
-    def _whole_batches(self) -> Iterator[Any]:
-        with self._explaining():
-            with pyarrow.memory_map(str(self.path)) as file:
-                content = file.read_buffer()
-            if content[:6].to_pybytes() == b"ARROW1":
-                batches = pyarrow.ipc.open_file(content)
-                yield from map(batches.get_batch, range(batches.num_record_batches))
-            elif content[-8:].to_pybytes() == _ARROW_STREAM_END:
-                yield from pyarrow.ipc.open_stream(content)
-            else:  # pyarrow would take a stream that is cut between two batches for a whole one.
-                raise BadInput(f"The data file {self.path} is cut short, or is no Arrow file")
-
-    def _batches(self) -> Iterator[Any]:
-        return map(self._validated, self._whole_batches())
-
-    def _validated(self, batch: Any) -> Any:
-        """Gives the batch's field, validated in full.
-
-        Arrow trusts the offsets in a file, so damaged ones would crash the process.
-        """
-        batch = batch.select([self.field])
-        with self._explaining():
-            batch.validate(full=True)
-        return batch
+        self._stamp = stamp_of(path)
+        with self._opened() as (schema, _):
+            self._names = schema.names
 
     @functools.cached_property
-    def _mapped(self) -> list[Any]:
-        return list(self._whole_batches())
+    def needs_table(self) -> bool:  # type: ignore[override]
+        return self._columns is None
+
+    @functools.cached_property
+    def _columns(self) -> list[arrow_rows.Column] | None:
+        return arrow_rows.locate(self.path, self._stamp, self.field)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Iterator[Any]]]:
+        """Yields the file's schema and its record batches."""
+        with _open(self.path, f"Cannot read the data file {self.path} as Arrow") as file:
+            if file.read(len(arrow_rows.FILE_START)) == arrow_rows.FILE_START:
+                batches = pyarrow.ipc.open_file(file)
+                yield batches.schema, map(batches.get_batch, range(batches.num_record_batches))
+                return
+            file.seek(max(self._stamp.size - len(_ARROW_STREAM_END), 0))
+            if file.read() != _ARROW_STREAM_END:  # pyarrow takes a stream that is cut between two batches for whole.
+                raise BadInput(f"The data file {self.path} is cut short, or is no Arrow file")
+            file.seek(0)
+            stream = pyarrow.ipc.open_stream(file)
+            yield stream.schema, stream
+
+    def _batches(self) -> Iterator[Any]:
+        with self._opened() as (_, batches):
+            for whole in batches:
+                batch = whole.select([self.field])
+                batch.validate(full=True)  # Arrow trusts the offsets in a file, so damaged ones would crash it.
+                yield batch
 
     def _lengths(self) -> list[int]:
-        return [len(batch) for batch in self._mapped]
+        return [column.length for column in self._columns or ()]
 
-    def _part(self, part: int) -> Any:
-        return self._mapped[part]
-
-    def _row(self, batch: Any, at: int, number: int) -> Row:
-        return super()._row(self._validated(batch.slice(at, 1)), 0, number)
+    def _row_in_place(self, part: int, at: int, number: int) -> Row:
+        assert self._columns
+        column = self._columns[part]
+        with opened(self.path) as file:
+            return self._decoded(lambda: arrow_rows.read_values(file, column, at, at + 1)[0], number)

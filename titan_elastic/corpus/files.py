@@ -1,6 +1,11 @@
-"""Finds the files that a `dataset_path` names, and the format of each."""
+"""Finds the files that a `dataset_path` names, and the format of each, and reads parts of them.
+
+No data file is mapped into memory. A page fault holds the GIL, so a mount that hangs would stop every thread, and a
+file that is cut short or gives an error would end the process with SIGBUS.
+"""
 
 import contextlib
+import errno
 import functools
 import glob
 import json
@@ -8,7 +13,7 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.locations import is_url
@@ -31,12 +36,30 @@ TOKENS = ("megatron", "npy")
 _MEGATRON_PAIR = (".bin", ".idx")
 _COMPRESSIONS = (".gz", ".zst", ".zstd")
 _OTHER_COMPRESSIONS = (".bz2", ".xz")
+_WRONG_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG)
 
 logger = logging.getLogger(__name__)
 
 
 class Unreadable(BadInput):
-    """A data file could not be read. That is bad input at the start, and an outage once training runs."""
+    """A data file could not be read. That is bad input if the run has never read it, and otherwise an outage."""
+
+
+class Outage(Unreadable):
+    """Data is away for now: the run has read it before, or its storage gave an error such as EIO."""
+
+
+def is_storage_failure(error: OSError) -> bool:
+    return error.errno is not None and error.errno not in _WRONG_PATH
+
+
+def unreadable(path: str | Path, error: OSError) -> Unreadable:
+    kind = Outage if is_storage_failure(error) else Unreadable
+    return kind(f"Cannot read the data file {error.filename or path}: {error.strerror or error}")
+
+
+def changed(path: Path) -> Unreadable:
+    return Unreadable(f"The data file {path} has changed since this run began to read it")
 
 
 @contextlib.contextmanager
@@ -45,7 +68,33 @@ def reading(path: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Unreadable(f"Cannot read the data file {error.filename or path}: {error.strerror or error}") from None
+        raise unreadable(path, error) from None
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file for `read_at`. None is kept open: a handle goes stale, and closing it can hang whoever drops it."""
+    with reading(path), open(path, "rb", buffering=0) as file:
+        yield file
+
+
+def read_at(file: IO[bytes], offset: int, length: int) -> bytes:
+    """Gives exactly those bytes, or raises Unreadable."""
+    content = b""
+    while len(content) < length:
+        if not (more := os.pread(file.fileno(), length - len(content), offset + len(content))):
+            raise Unreadable(f"The data file {file.name} is cut short: it ends before byte {offset + length}")
+        content += more
+    return content
+
+
+def check_storage(path: str | Path) -> None:
+    """Raises Outage for the errors that `os.path.exists` and `glob` take for a missing file."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        if is_storage_failure(error):
+            raise unreadable(path, error) from None
 
 
 class Stamp(NamedTuple):
@@ -63,7 +112,7 @@ def stamp_of(path: Path) -> Stamp:
             return Stamp(data.st_size + index.st_size, data.st_mtime_ns + index.st_mtime_ns)
         status = os.stat(name)
     except OSError as error:
-        raise Unreadable(f"Cannot read the data file {error.filename}: {error.strerror}") from None
+        raise unreadable(path, error) from None
     return Stamp(status.st_size, status.st_mtime_ns)
 
 
@@ -118,6 +167,7 @@ def find_files(dataset_path: str) -> list[Path]:
     if is_url(dataset_path):
         raise BadInput(f"The dataset_path {dataset_path!r} is a URL, which needs dataloader.streaming = true")
     path = os.path.expanduser(Path(dataset_path))
+    check_storage(path)
     if os.path.isdir(path):
         files = _text_or_tokens(path, list(_below(Path(path), ())))
     elif os.path.exists(path):
@@ -139,7 +189,8 @@ def find_files(dataset_path: str) -> list[Path]:
 def _whole_pair(file: Path) -> Path:
     """Gives the .bin of the Megatron pair that a file belongs to."""
     for part in map(file.with_suffix, _MEGATRON_PAIR):
-        if not part.exists():
+        check_storage(part)
+        if not os.path.exists(part):
             raise Unreadable(f"Cannot read the data file {file}: Megatron's data is a pair, and {part} is missing")
     return file.with_suffix(".bin")
 

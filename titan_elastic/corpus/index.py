@@ -123,7 +123,7 @@ def _index(file: _Pending, cache: Cache, *, is_checked: bool) -> _Facts:
         largest = _check_rows(first)
     reader = open_reader(file.path, first.field)
     try:
-        attach_table(reader, digest, cache, anew=True)
+        attach_table(reader, digest, file.stamp, cache, anew=True)
         values = _Values(reader, first.kind)
         facts = _Facts(first.kind, first.field, len(values), marks_of(values), digest, largest)
     except DamagedTable:

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.corpus.blocks import BLOCK_BYTES, Block, BlockReader, write_table
+from titan_elastic.corpus.cache import Entry
 from titan_elastic.corpus.files import format_read_as, is_compressed, reading
 from titan_elastic.corpus.reader import Reader
 from titan_elastic.corpus.values import Row, choose_field
@@ -38,7 +39,7 @@ class LineReader(Reader):
     def write_table(self, out: IO[bytes]) -> None:
         write_table(self._blocks(), out, copy=is_compressed(self.path))
 
-    def use_table(self, table: memoryview) -> None:
+    def use_table(self, table: Entry) -> None:
         self._lines = BlockReader(table, None if is_compressed(self.path) else self.path, _split)
 
     def __len__(self) -> int:

@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import IO
 
 import msgspec
 import xxhash
 
-from titan_elastic.corpus.blocks import DamagedTable
 from titan_elastic.corpus.cache import Cache
-from titan_elastic.corpus.files import LINES, format_read_as, is_compressed, parts_of, reading
+from titan_elastic.corpus.files import LINES, Stamp, changed, format_read_as, is_compressed, parts_of, reading, stamp_of
 from titan_elastic.corpus.lines import LineReader
 from titan_elastic.corpus.reader import Reader
 
@@ -49,15 +49,23 @@ def entry_name(ending: str, *key: object) -> str:
     return f"{xxhash.xxh3_128_hexdigest(msgspec.json.encode([INDEX_VERSION, parts]))}.{ending}"
 
 
-def attach_table(reader: Reader, digest: str, cache: Cache, *, anew: bool = False) -> None:
-    """Readies a reader for random access, with the cached table for this content or a new one. Raises DamagedTable."""
-    if not reader.needs_table:
-        return
-    name = entry_name(
-        "blocks", digest, reader.field, format_read_as(reader.path, reader.field), is_compressed(reader.path)
-    )
-    if anew:
-        cache.write(name, reader.write_table)
-    if (table := cache.read(name)) is None:
-        raise DamagedTable
-    reader.use_table(table)
+def table_name(path: Path, field: str | None, digest: str) -> str:
+    return entry_name("blocks", digest, field, format_read_as(path, field), is_compressed(path))
+
+
+def attach_table(reader: Reader, digest: str, stamp: Stamp, cache: Cache, *, anew: bool = False) -> None:
+    """Readies a reader for random access, with the cached table for this content or a new one. Raises DamagedTable.
+
+    `stamp` is the file's when it had that digest.
+    """
+
+    def write(out: IO[bytes]) -> None:
+        reader.write_table(out)
+        if stamp_of(reader.path) != stamp:  # The table of half a file must not be stored as that of the whole.
+            raise changed(reader.path)
+
+    if reader.needs_table:
+        name = table_name(reader.path, reader.field, digest)
+        if anew:
+            cache.write(name, write)
+        reader.use_table(cache.entry(name))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from titan_elastic.corpus.cache import Entry
 from titan_elastic.corpus.values import Row
 
 
@@ -29,7 +30,7 @@ class Reader(ABC):
         """Reads the whole file, and writes its block table."""
         raise NotImplementedError
 
-    def use_table(self, table: memoryview) -> None:
+    def use_table(self, table: Entry) -> None:
         raise NotImplementedError
 
     @abstractmethod

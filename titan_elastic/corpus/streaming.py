@@ -11,15 +11,15 @@ from titan_elastic.corpus.files import format_of, stamp_of
 from titan_elastic.corpus.opening import open_reader
 
 _MARKED_DOCUMENTS = 8
-_MAPPED = {"arrow", "megatron", "npy"}
+_READ_IN_PLACE = {"arrow", "megatron", "npy"}
 
 
 def is_streamed(paths: Sequence[Path]) -> bool:
     """Says whether streaming applies to these files.
 
-    Files that are memory-mapped need no pass to index them, and so are never streamed.
+    Arrow and token files are made for random access, and so are never streamed.
     """
-    return not {format_of(path) for path in paths} <= _MAPPED
+    return not {format_of(path) for path in paths} <= _READ_IN_PLACE
 
 
 def require_one_format(dataset_path: str, paths: Sequence[Path]) -> None:
