@@ -42,7 +42,8 @@ class Reading:
         streams = config.build(dp_world_size=ranks, dp_rank=0, **self.arguments)
         history = SimpleNamespace(emit=lambda name, **fields: self.events.append({"event": name} | fields))
         stops = SimpleNamespace(reason_to_stop_waiting=lambda: None)
-        self.process = SimpleNamespace(settings=settings, history=history, stops=stops)
+        monitor = SimpleNamespace(tick=lambda: None)
+        self.process = SimpleNamespace(settings=settings, history=history, stops=stops, monitor=monitor)
         if self.streams:
             self.streams.close()
             stored = json.loads(json.dumps(self.streams.state_dict()))

@@ -29,6 +29,7 @@ from tests import corpora
 from tests.reading import CONTEXT, Reading, numbered
 from titan_elastic.config.errors import BadInput
 from titan_elastic.protocol import data_accounts
+from titan_elastic.protocol.exits import Stop
 from titan_elastic.titan.data.identities import describe
 from titan_elastic.titan.data.outages import NoBatch
 from titan_elastic.titan.data.readers import batch_hash
@@ -273,8 +274,8 @@ def test_a_source_that_changed_while_it_had_no_weight_does_not_come_back_as_new(
     reading.launch(mix(a=1, b=0)).tokens()
     (tmp_path / "b" / "2.jsonl").unlink()
     reading.launch(mix(a=1, b=0)).tokens()
-    with pytest.raises(BadInput, match=r"includes 2\.jsonl"):
-        reading.launch(mix(a=1, b=1))
+    with pytest.raises(Stop, match=r"includes 2\.jsonl"):
+        reading.launch(mix(a=1, b=1) | {"dataloader.retry_timeout_seconds": 0.01})
 
 
 def test_readers_that_are_epochs_apart_are_accounted_for_and_each_reads_a_new_shard_at_once(reading, tmp_path):
@@ -377,7 +378,6 @@ REPLACED = {
     "other documents": (lambda d: numbered(d / "a.jsonl", [9] * 40, 7000), "a.jsonl was replaced"),
     "another order": (lambda d: rewrite(d / "a.jsonl", reversed), "a.jsonl was replaced"),
     "appended": (lambda d: rewrite(d / "a.jsonl", lambda lines: lines * 2), "a.jsonl has 80 documents, and had 40"),
-    "a file less": (lambda d: (d / "a.jsonl").unlink(), "includes a.jsonl, which is not in"),
 }
 
 

@@ -5,6 +5,7 @@ cache, on any host, and is not changed by a new revision.
 """
 
 import contextlib
+import fnmatch
 import os
 import shutil
 import uuid
@@ -19,8 +20,10 @@ from titan_elastic.config.model_section import Origin
 from titan_elastic.config.schema import Settings
 from titan_elastic.config.shape import parse_shape
 from titan_elastic.config.weights import hf_weights
+from titan_elastic.corpus.files import Outage, check_storage
 from titan_elastic.job.background import brief
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.known_inputs import Input, KnownInputs
 from titan_elastic.protocol.exits import Exit, Stop
 
 ASSETS = [
@@ -42,8 +45,40 @@ def check_origin(origin: Origin) -> None:
         raise BadInput(f"{origin} is no folder, and no OWNER/NAME on Hugging Face{hint}")
 
 
+def local_inputs(settings: Settings) -> list[Input]:
+    """Gives the model's and the tokenizer's own folders."""
+    return [Input(origin.place) for origin in _origins(settings) if os.path.isdir(origin.place)]
+
+
+def has_read_its_folders(settings: Settings) -> bool:
+    """Says whether the model and the tokenizer are both in folders that the run has read before."""
+    return all(_is_expected(origin, settings) for origin in _origins(settings))
+
+
+def require_folders(settings: Settings) -> None:
+    """Raises Outage if such a folder is away or empty, as a mount point is before the mount."""
+    for origin in _origins(settings):
+        _require_folder(origin, settings)
+
+
+def _require_folder(origin: Origin, settings: Settings) -> None:
+    check_storage(origin.place)
+    with contextlib.suppress(OSError):
+        names = os.listdir(origin.place)
+        if any(fnmatch.filter(names, pattern) for pattern in ASSETS):
+            return
+    if _is_expected(origin, settings):
+        raise Outage(f"{origin} holds none of the files that this run has read there")
+
+
+def _is_expected(origin: Origin, settings: Settings) -> bool:
+    known, given = KnownInputs(RunFolder(settings)), Input(origin.place)
+    return known.has(given) if locations.is_hub_name(origin.place) else known.expects(given)
+
+
 def assets_folder(origin: Origin, settings: Settings) -> Path:
     """Gives a folder with the config.json and the tokenizer. It asks the Hub only for what this machine lacks."""
+    _require_folder(origin, settings)
     check_origin(origin)
     if os.path.isdir(origin.place):
         return Path(origin.place)
@@ -132,9 +167,12 @@ def keep_assets(settings: Settings) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _origins(settings: Settings) -> list[Origin]:
+    return list(filter(None, dict.fromkeys((settings.model.shape_origin, settings.model.tokenizer_origin))))
+
+
 def _names(settings: Settings) -> list[Origin]:
-    origins = dict.fromkeys((settings.model.shape_origin, settings.model.tokenizer_origin))
-    return [origin for origin in origins if origin and not os.path.isdir(origin.place)]
+    return [origin for origin in _origins(settings) if not os.path.isdir(origin.place)]
 
 
 def _kept(origin: Origin, settings: Settings) -> Path:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from pathlib import Path
 
 from titan_elastic.config import otlp
@@ -9,6 +10,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import continues
 from titan_elastic.config.schema import Settings
 from titan_elastic.config.versions import check_versions
+from titan_elastic.corpus.files import Outage, is_storage_failure
 from titan_elastic.job import pretrained
 from titan_elastic.job.autoresume import find_autoresume
 from titan_elastic.job.folder import RunFolder
@@ -21,19 +23,24 @@ from titan_elastic.storage.store import check_location
 
 
 def preflight(settings: Settings) -> None:
-    check_files(settings)
-    with contextlib.suppress(Stop):  # The trainer meets an outage of the Hub again, and is restarted for it.
-        pretrained.pretrained_config(settings)
-        pretrained.fetch(settings)
+    """Refuses bad input. Raises OSError if the run folder fails, which says nothing of the input.
+
+    It does not touch data or a model that the run has read before. If those are away, the trainer waits for them.
+    """
+    check_files(settings, only_new=True)
+    if not pretrained.has_read_its_folders(settings):
+        with contextlib.suppress(Stop, Outage):  # The trainer meets an outage again.
+            pretrained.pretrained_config(settings)
+            pretrained.fetch(settings)
 
 
-def check_files(settings: Settings) -> None:
+def check_files(settings: Settings, *, only_new: bool = False) -> None:
     """Checks all but the model, which may take a download."""
     check_versions()
     otlp.targets(settings.telemetry)
     check_writable("job.dump_folder", RunFolder(settings).path)
     secret_from_environment()
-    check_data(settings)
+    check_data(settings, only_new=only_new)
     if settings.resilience.adlr_autoresume:
         find_autoresume()
     if settings.checkpoint.enable:
@@ -41,9 +48,20 @@ def check_files(settings: Settings) -> None:
 
 
 def check_writable(key: str, folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+    """Raises BadInput for a folder that cannot be made or written, and OSError if its storage fails."""
+    existing, mode = next((path, mode) for path in (folder, *folder.parents) if (mode := _mode_of(path)))
+    if not stat.S_ISDIR(mode) or not os.access(existing, os.W_OK | os.X_OK):
+        _mode_of(existing)  # `access` says no for EIO too.
         raise BadInput(f"{key} is {folder}, and {existing} is not a folder that can be written")
+
+
+def _mode_of(path: Path) -> int | None:
+    try:
+        return os.stat(path).st_mode
+    except OSError as error:
+        if is_storage_failure(error):
+            raise
+        return None
 
 
 def _check_checkpoints(settings: Settings) -> None:
@@ -51,8 +69,8 @@ def _check_checkpoints(settings: Settings) -> None:
     check_location("checkpoint.folder", location)
     check_location("checkpoint.initial_load_path", settings.checkpoint.initial_load_path or "")
     if "://" not in location:  # An object store is asked later, where an outage can be waited out.
-        check_writable("checkpoint.folder", Path(location))
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # So is a folder that fails.
+            check_writable("checkpoint.folder", Path(location))
             found = [] if continues(settings) else CheckpointDirectory(location).survey()
             if steps := [checkpoint.step for checkpoint in found if checkpoint.condition != "leftover"]:
                 raise BadInput(refusal_to_continue(location, max(steps)))

@@ -17,10 +17,12 @@ from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import continues, group_size, resolve, with_lighthouse
 from titan_elastic.config.schema import Settings
+from titan_elastic.corpus.files import Outage
 from titan_elastic.history import events
 from titan_elastic.history.events import Event
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.background import brief
+from titan_elastic.job.data_waits import Patience, patience_outside_steps
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.network import address_towards, interface_with
@@ -83,7 +85,7 @@ def _complete_environment() -> None:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Else reading a local file calls home.
 
 
-def _import_trainer() -> Callable[[Settings, Enter], NoReturn]:
+def _import_trainer() -> Callable[[Settings, Enter, Patience], NoReturn]:
     """Imports the trainer. That takes many seconds, so it comes after every check."""
     gc.disable()  # Imports make millions of objects and no garbage. TorchTitan collects by itself, between steps.
     from titan_elastic.titan.run import train
@@ -125,6 +127,8 @@ class Worker:
             report = task()
         except Stop as stop:
             report = Report(why=stop.why, job_over=stop.job_over)
+        except Outage as error:
+            report = Report(why=Exit(outcome="failed", reason="data_unavailable", message=str(error)))
         except BadInput as error:
             report = Report(why=Exit(outcome="fatal", reason="bad_input", message=str(error)))
         except KeyboardInterrupt:
@@ -137,7 +141,7 @@ class Worker:
     def start(self) -> Report:
         preflight(self._settings)
         self._stop_if_finished()
-        index_data(self._settings)
+        index_data(self._settings, self._patience())
         resilience, watchdog_state = self._settings.resilience, WatchdogState()
         self._watcher = start_watcher(self._settings, watchdog_state)
         if not (resilience.enable_ft_package or resilience.inprocess_restart):
@@ -158,7 +162,10 @@ class Worker:
 
     def _train(self, watchdog_state: WatchdogState) -> NoReturn:
         monitor = Monitor(self._settings, self._folder.path, self._rank, watchdog_state)
-        _import_trainer()(self._settings, functools.partial(self._enter, monitor))
+        _import_trainer()(self._settings, functools.partial(self._enter, monitor), self._patience(monitor.tick))
+
+    def _patience(self, tick: Callable[[], None] = lambda: None) -> Patience:
+        return patience_outside_steps(self._settings, self._history.emit, self._signals, self._started, tick)
 
     def _enter(self, monitor: Monitor, shared: dict[str, Any], data: str) -> Process:
         self._folder.data_found = data

@@ -13,9 +13,13 @@ from torchtitan.trainer import Trainer
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import share_tokens
 from titan_elastic.config.schema import Settings
+from titan_elastic.job import pretrained
+from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.known_inputs import KnownInputs, held_out_input
 from titan_elastic.titan import ON_CPU, fields_by_key
 from titan_elastic.titan.data.loaders import build_dataloader, build_validator
+from titan_elastic.titan.data.outages import naming_outages
 from titan_elastic.titan.metrics import ReplicaMetrics
 from titan_elastic.titan.models import building, cpu_model
 from titan_elastic.titan.models.optimizers import build_optimizers
@@ -29,6 +33,26 @@ _BATCH_KEYS = (
     "parallelism.pipeline_parallel_degree",
     "parallelism.pipeline_parallel_microbatch_size",
 )
+
+
+def prepare_launch(settings: Settings, patience: Patience) -> Any:
+    """Builds the config and finds the data, in another thread, and waits out an outage. Raises BadInput and Stop."""
+
+    @naming_outages()
+    def prepare() -> Any:
+        try:
+            config = build_config(settings)
+        except BadInput:
+            pretrained.require_folders(settings)  # They may have gone while they were read.
+            raise
+        corpus = config.dataloader.corpus
+        corpus.find()
+        held_out = filter(None, [held_out_input(settings)])
+        KnownInputs(RunFolder(settings)).note([*corpus.inputs(), *held_out, *pretrained.local_inputs(settings)])
+        config.dataloader.patience = patience
+        return config
+
+    return patience.look(prepare)
 
 
 def build_config(settings: Settings) -> Any:

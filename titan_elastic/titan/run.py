@@ -10,17 +10,18 @@ from torchtitan.observability.logging import init_logger
 
 from titan_elastic.config.schema import Settings
 from titan_elastic.job.background import brief
+from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.process import Enter
 from titan_elastic.protocol.exits import Stop
 from titan_elastic.runtime.ranks import SiblingLost
 from titan_elastic.titan.metrics import name_wandb_run
-from titan_elastic.titan.recipe import build_config
+from titan_elastic.titan.recipe import prepare_launch
 
 logger = logging.getLogger(__name__)
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 
 
-def train(settings: Settings, enter: Enter) -> NoReturn:
+def train(settings: Settings, enter: Enter, patience: Patience) -> NoReturn:
     """Trains until Stop, or an error, is raised. `enter` joins the job, once the input is sound."""
     init_logger()
     logging.captureWarnings(True)
@@ -29,7 +30,7 @@ def train(settings: Settings, enter: Enter) -> NoReturn:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")  # DCP, for a replica of one rank.
     structured_logger.init_structured_logger(source="training", output_dir=settings.job.dump_folder, enable=False)
     warnings.filterwarnings("ignore", "To get the last learning rate")  # TorchTitan, loading a schedule.
-    config = build_config(settings)
+    config = prepare_launch(settings, patience)
     corpus = config.dataloader.corpus
     process = enter({"the data's weights": corpus.weights}, corpus.signature)
     if settings.job.description:

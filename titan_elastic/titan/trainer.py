@@ -109,7 +109,7 @@ class ElasticTrainer(Trainer):
             logger.info("Model: %s", self.engine.model_parts)
         self._has_first_loss = ranks.first(ranks.rank if self.engine.pp_has_last_stage else None) == ranks.rank
         if config.validator is not None:
-            self.validator.watch(process, self.state, has_loss=self._has_first_loss)
+            self.validator.watch(process, self.state, ranks, has_loss=self._has_first_loss)
         process.monitor.at(0, self._me.device)
         process.history.emit(
             events.REPLICA_STARTED,

@@ -69,7 +69,7 @@ def _file_at(location: str) -> File:
 
 def describe(config: Any) -> File:
     """Tells a source by its class, the words in its config, and the local files that those name."""
-    words = [without_credentials(os.fspath(word)) for word in _words(config)]
+    words = [without_credentials(os.fspath(word)) for word in words_of(config)]
     kind = type(config).__qualname__.removesuffix(".Config")
     named = [
         [_file_at(glob.escape(path)) for path in sorted(glob.glob(word)) if os.path.isfile(path)] for word in words
@@ -78,12 +78,13 @@ def describe(config: Any) -> File:
     return File(f"{kind}({os.path.basename(words[0]) if words else ''})", marks=marks_of([repr([kind, content])]))
 
 
-def _words(node: Any) -> Iterator[Any]:
+def words_of(node: Any) -> Iterator[Any]:
+    """Gives the strings and paths in a config, but for those that may be secrets."""
     if isinstance(node, str | os.PathLike):
         yield node
     for name, child in children_of(node):
         if not _CREDENTIAL.search(str(name)):
-            yield from _words(child)
+            yield from words_of(child)
 
 
 def children_of(node: Any) -> list[tuple[Any, Any]]:

@@ -1,6 +1,8 @@
 """Builds the configs of the training and validation loaders, from settings or from a recipe's own."""
 
-from dataclasses import replace
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grain
@@ -9,7 +11,9 @@ from torchtitan.components.data import GrainDataLoader
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import data_ranks, group_size
 from titan_elastic.config.schema import Settings
+from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.known_inputs import KnownInputs, held_out_input, training_inputs
 from titan_elastic.titan.data.named_sources import find_sources
 from titan_elastic.titan.data.recipe_sources import recipe_corpus
 from titan_elastic.titan.data.sources import Corpus
@@ -30,6 +34,34 @@ def _names_data(settings: Settings, section: str, *details: str) -> bool:
     return False
 
 
+@dataclass(frozen=True)
+class _FoundLater:
+    """The config of a data set whose files are looked for when it is first read."""
+
+    find: Callable[[], Any]
+
+    def build(self, **arguments: Any) -> Any:
+        return self.find().build(**arguments)
+
+
+def _held_out_dataset(settings: Settings, vocabulary: int) -> Any:
+    validation = settings.validation
+    data = validation.model_dump(include={"dataset", "dataset_subset", "dataset_split", "dataset_path"})
+    data |= {"dataset_field": validation.dataset_field or settings.training.dataset_field, "dataset_mix": []}
+    as_training = settings.replace("training", **data).replace("dataloader", streaming=False)
+
+    @functools.cache
+    def find() -> Any:
+        (held_out,) = find_sources(as_training, vocabulary)
+        if held_out.problem:
+            raise held_out.problem
+        return held_out.packed()
+
+    # Files that the run has read before must not keep a replica from rejoining. New ones are checked now.
+    named = held_out_input(settings)
+    return _FoundLater(find) if named and KnownInputs(RunFolder(settings)).expects(named) else find()
+
+
 def build_validator(own: Any, settings: Settings, vocabulary: int) -> Any:
     validation = settings.validation
     if not validation.enable:
@@ -37,13 +69,8 @@ def build_validator(own: Any, settings: Settings, vocabulary: int) -> Any:
     if own and not _names_data(settings, "validation"):
         loader = own.dataloader
     else:
-        data = validation.model_dump(include={"dataset", "dataset_subset", "dataset_split", "dataset_path"})
-        data |= {"dataset_field": validation.dataset_field or settings.training.dataset_field, "dataset_mix": []}
-        as_training = settings.replace("training", **data).replace("dataloader", streaming=False)
-        (held_out,) = find_sources(as_training, vocabulary)
-        if held_out.problem:
-            raise BadInput(held_out.problem)
-        loader = GrainDataLoader.Config(dataset=held_out.packed(), shuffle=False, read_options=_READ_OPTIONS)
+        dataset = _held_out_dataset(settings, vocabulary)
+        loader = GrainDataLoader.Config(dataset=dataset, shuffle=False, read_options=_READ_OPTIONS)
     config = MonitoredValidator.Config(freq=validation.freq, steps=validation.steps, dataloader=loader)
     if validation.steps == -1 and data_ranks(settings) > 1:
         raise BadInput(
@@ -58,7 +85,7 @@ def build_validator(own: Any, settings: Settings, vocabulary: int) -> Any:
 def build_dataloader(own: Any, settings: Settings, vocabulary: int) -> Any:
     """Builds the config of the training loader. `vocabulary` is the size of the model's."""
     if _names_data(settings, "training", "dataloader.streaming"):
-        corpus = Corpus(lambda: find_sources(settings, vocabulary))
+        corpus = Corpus(lambda: find_sources(settings, vocabulary), lambda: training_inputs(settings))
         loader = GrainDataLoader.Config(
             dataset=corpus.sources[0].packed(), read_options=_READ_OPTIONS, num_mtp_layers=own.num_mtp_layers
         )
@@ -72,6 +99,7 @@ def build_dataloader(own: Any, settings: Settings, vocabulary: int) -> Any:
         loader=replace(loader, **settings.dataloader.model_dump(include={"seed", "shuffle", "repeat"})),
         corpus=corpus,
         settings=settings.dataloader,
+        patience=Patience(settings.dataloader.retry_timeout_seconds),
         replica=settings.fault_tolerance.replica_id,
         group_size=group_size(settings),
         max_num_documents=loader.max_num_documents,

@@ -18,14 +18,17 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.config.locations import is_url
 from titan_elastic.config.schema import Settings
 from titan_elastic.corpus.documents import Documents, Row
-from titan_elastic.corpus.files import Unreadable, find_files, format_of
+from titan_elastic.corpus.files import Stamp, Unreadable, find_files, format_of
 from titan_elastic.corpus.index import DataFile, check_file, first_value, index_files, marks_of
 from titan_elastic.corpus.newcomers import sound_files
+from titan_elastic.corpus.pinned import PinnedFile
 from titan_elastic.corpus.streaming import is_small, is_streamed, peek_at_stream, require_one_format
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.known_inputs import Input, KnownInputs, Unsuitable
 from titan_elastic.protocol.positions import File, Loading
 from titan_elastic.titan.data import streaming
 from titan_elastic.titan.data.identities import resolve, without_credentials
+from titan_elastic.titan.data.pinned_files import pin
 from titan_elastic.titan.data.processors import RowProcessor
 from titan_elastic.titan.data.sources import Source, identify
 
@@ -34,9 +37,12 @@ def find_sources(settings: Settings, vocabulary: int) -> list[Source]:
     """Finds the sources of the training data. `vocabulary` is the size of the model's."""
     training, folder = settings.training, RunFolder(settings)
     if training.file_sources:
-        streams = settings.dataloader.streaming
-        found = (_at_path(each, vocabulary, folder, streams=streams) for each in training.file_sources)
-        return [replace(source, weight=each.weight) for source, each in zip(found, training.file_sources, strict=True)]
+        sources = []
+        for each in training.file_sources:
+            with KnownInputs(folder).reading(Input(each.path, each.field or "text")):
+                found = _at_path(each, vocabulary, folder, streams=settings.dataloader.streaming)
+            sources.append(replace(found, weight=each.weight))
+        return sources
     name = training.dataset
     if name == "pydoc":
         return [_pydoc()]
@@ -55,11 +61,12 @@ def _at_path(named: MixedSource, vocabulary: int, folder: RunFolder, *, streams:
     paths = find_files(path)
     if streams and is_streamed(paths):
         require_one_format(path, paths)
-        look = functools.partial(_peek, field=field, vocabulary=vocabulary, whole=is_small(paths))
+        whole = is_small(paths)
+        look = functools.partial(_peek, field=field, vocabulary=vocabulary, whole=whole)
         files, problem = sound_files(look, paths, run_exists=folder.has_run)
-        return replace(_streamed(path, files, vocabulary), problem=problem)
+        return replace(_streamed(path, files, vocabulary, whole=whole), problem=problem)
     # A launch makes that folder. A mere check of the settings must not.
-    index = folder.data_index if folder.data_index.exists() else None
+    index = folder.data_index if os.path.exists(folder.data_index) else None
     look = functools.partial(_index, field=field, index=index, vocabulary=vocabulary)
     files, problem = sound_files(look, paths, run_exists=folder.has_run)
     return Source(
@@ -89,14 +96,15 @@ def _peek(paths: Sequence[Path], field: str, vocabulary: int, *, whole: bool) ->
 
 def _check_tokens(path: Path, largest: int | None, vocabulary: int) -> None:
     if (largest or 0) >= vocabulary:
-        raise BadInput(f"{path} holds the token id {largest}, and the model's vocabulary has {vocabulary}")
+        raise Unsuitable(f"{path} holds the token id {largest}, and the model's vocabulary has {vocabulary}")
 
 
 def _at_url(url: str, field: str, vocabulary: int) -> Source:
     found, name = resolve([url], {}), without_credentials(url)
+    pinned = pin([location for location, _ in found], {})
 
     def dataset(numbers: Sequence[int], loading: Loading | None) -> Any:
-        source = streaming.at_urls([found[number][0] for number in numbers])
+        source = streaming.at_urls(found[numbers[0]][0], [pinned[number] for number in numbers])
         return streaming.dataset(source, field, name, vocabulary, loading)
 
     return Source(
@@ -111,16 +119,23 @@ def _at_url(url: str, field: str, vocabulary: int) -> Source:
     )
 
 
-def _streamed(path: str, files: list[DataFile], vocabulary: int) -> Source:
+def _streamed(path: str, files: list[DataFile], vocabulary: int, *, whole: bool) -> Source:
+    pinned = [PinnedFile(file.path, Stamp(file.size, file.modified), whole=whole) for file in files]
+
     def dataset(numbers: Sequence[int], loading: Loading | None) -> Any:
-        paths = [files[number].path for number in numbers]
-        field = "text" if format_of(paths[0]) == "text" else files[numbers[0]].field or "text"
-        return streaming.dataset(streaming.of_files(paths), field, path, vocabulary, loading)
+        first = files[numbers[0]]
+        field = "text" if format_of(first.path) == "text" else first.field or "text"
+        return streaming.dataset(streaming.of_files([pinned[n] for n in numbers]), field, path, vocabulary, loading)
 
     def explain_failure() -> None:
-        for file in files:
+        for file, held in zip(files, pinned, strict=True):
             with contextlib.suppress(Unreadable, OSError):
-                _check_tokens(file.path, check_file(file.path, file.field), vocabulary)
+                modified = held.check()
+                try:
+                    _check_tokens(file.path, check_file(file.path, file.field), vocabulary)
+                except BadInput:
+                    if held.check() == modified:  # Otherwise it was being copied.
+                        raise
 
     def name_in_format_1() -> str:
         names, first = " ".join(file.path.name for file in files), first_value(files[0].path, files[0].field)

@@ -1,17 +1,14 @@
-"""Tells an outage of the data from a broken file and from a bug, and waits out the first."""
+"""Tells an outage of the data from a broken file and from a bug, so that only the first is waited out."""
 
 import contextlib
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.corpus.files import Unreadable
-from titan_elastic.history import events
+from titan_elastic.corpus.files import Outage, Unreadable
 from titan_elastic.job.background import brief
-from titan_elastic.job.process import Process
-from titan_elastic.protocol.exits import Exit, backoff
+from titan_elastic.protocol.exits import Exit
 from titan_elastic.titan.data.sources import Corpus
 
 T = TypeVar("T")
@@ -40,6 +37,17 @@ def is_outage(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
+def naming_outages() -> Iterator[None]:
+    """Turns the errors of storage and of the network into Outage, but for those that a wrong path gives too."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, BadInput | FileNotFoundError | PermissionError) or not is_outage(error):
+            raise
+        raise Outage(brief(error)) from error
+
+
+@contextlib.contextmanager
 def blaming_the_recipe() -> Iterator[None]:
     """Shows the traceback of a bug in a recipe's source, and makes it bad input, which no restart would cure."""
     try:
@@ -53,26 +61,23 @@ def blaming_the_recipe() -> Iterator[None]:
         raise BadInput(f"The recipe's data source failed: {brief(error)}") from None
 
 
-def patiently(read: Callable[[], T], corpus: Corpus, process: Process, *, ever_read: bool) -> T:
-    """Calls `read` until it succeeds, for up to `dataloader.retry_timeout_seconds`. Raises NoBatch."""
-    limit, failures = process.settings.dataloader.retry_timeout_seconds, 0
-    deadline = time.monotonic() + limit
-    while True:
+def sorting_errors(read: Callable[[], T], corpus: Corpus, *, ever_read: bool) -> Callable[[], T | str]:
+    """Wraps `read`, so that it describes an outage in place of a result, and raises NoBatch for any other error."""
+    first = True
+
+    def attempt() -> T | str:
+        nonlocal first
         try:
             return read()
         except (NoBatch, MemoryError):
             raise
         except Exception as error:
-            _refuse_unless_outage(error, corpus, ever_read=ever_read, first=not failures)
-            problem = str(error) if isinstance(error, BadInput) else brief(error)
-        failures += 1
-        process.history.emit(events.DATA_RETRIED, reason=problem, attempt=failures)
-        if why := process.stops.reason_to_stop_waiting():
-            raise NoBatch(why)
-        if (left := deadline - time.monotonic()) <= 0:
-            message = f"The data stayed unreadable for dataloader.retry_timeout_seconds = {limit:g}: {problem}"
-            raise NoBatch(Exit(outcome="failed", reason="data_unavailable", message=message))
-        time.sleep(min(backoff(failures, first=0.25, longest=5), left))
+            if not isinstance(error, Unreadable):
+                _refuse_unless_outage(error, corpus, ever_read=ever_read, first=first)
+                first = False
+            return str(error) if isinstance(error, BadInput) else brief(error)
+
+    return attempt
 
 
 def _refuse_unless_outage(error: Exception, corpus: Corpus, *, ever_read: bool, first: bool) -> None:
@@ -81,7 +86,7 @@ def _refuse_unless_outage(error: Exception, corpus: Corpus, *, ever_read: bool, 
             source.explain_failure()
     except BadInput as explained:
         raise bad_data(str(explained)) from None
-    if isinstance(error, BadInput) and not isinstance(error, Unreadable):
+    if isinstance(error, BadInput):
         raise bad_data(str(error)) from None
     # Hugging Face's streams raise errors of any kind when a download breaks off.
     if not is_outage(error) and not any(source.access == "streamed" for source in corpus.sources):

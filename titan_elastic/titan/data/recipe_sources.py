@@ -25,12 +25,15 @@ from torchtitan.components.data.sources import HuggingFaceStreamingSource, Index
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.corpus.documents import Documents
+from titan_elastic.corpus.files import Outage, check_storage
 from titan_elastic.corpus.index import index_files, marks_of
 from titan_elastic.corpus.newcomers import sound_files
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.known_inputs import Input, KnownInputs
 from titan_elastic.protocol.positions import File
-from titan_elastic.titan.data.identities import children_of, describe, marks_of_source, resolve
+from titan_elastic.titan.data.identities import children_of, describe, marks_of_source, resolve, words_of
 from titan_elastic.titan.data.outages import blaming_the_recipe
+from titan_elastic.titan.data.pinned_files import pin, url_of
 from titan_elastic.titan.data.sources import Corpus, Source, identify
 
 NAME_IN_FORMAT_1 = "the recipe's"
@@ -43,7 +46,7 @@ class _Leaf(NamedTuple):
     source: Callable[[Sequence[int]], Any]
     """Gives a source's config for the files with those numbers."""
     grows: bool = False
-    problem: str = ""
+    problem: BadInput | None = None
 
 
 def recipe_corpus(loader: Any, folder: RunFolder) -> Corpus:
@@ -60,7 +63,22 @@ def recipe_corpus(loader: Any, folder: RunFolder) -> Corpus:
     def undivided() -> Source:
         return _undivided(loader, {id(each): _leaf(each.source, folder) for each in _datasets_in(loader.dataset)})
 
-    return Corpus(find, undivided)
+    def inputs() -> list[Input]:
+        named = (each for dataset in _datasets_in(loader.dataset) for each in _words(dataset.source))
+        return [each for each in named if "://" in each.path or _is_there(each.path)]
+
+    return Corpus(find, inputs, undivided)
+
+
+def _words(config: Any) -> list[Input]:
+    """Gives the words of a source's config, any of which may be a path or a glob."""
+    return [Input(os.fspath(word)) for word in words_of(config)]
+
+
+def _is_there(word: str) -> bool:
+    """Says whether a word names files. A bare one such as `train` may equal a folder's name by chance."""
+    found = glob.iglob(word, recursive=True)
+    return any(os.path.isfile(path) or (os.sep in word and os.path.isdir(path) and os.listdir(path)) for path in found)
 
 
 def _children(dataset: Any) -> list[tuple[Any, float]]:
@@ -119,12 +137,22 @@ def _undivided(loader: Any, leaves: dict[int, _Leaf]) -> Source:
         steps=steps,
         most_documents=loader.max_num_documents,
         processed=processed if alone and files[0].documents else None,
-        problem=max((leaf.problem for leaf in leaves.values()), default=""),
+        problem=next((leaf.problem for leaf in leaves.values() if leaf.problem), None),
         name_in_format_1=lambda: NAME_IN_FORMAT_1,
     )
 
 
 def _leaf(config: Any, folder: RunFolder) -> _Leaf:
+    """Looks at one source of a recipe. Raises Outage if files are away that the run has read."""
+    known = KnownInputs(folder)
+    read = [word for word in _words(config) if known.has(word)]
+    if away := next((path for path, _ in read if "://" not in path and not _is_there(path)), None):
+        raise Outage(f"The recipe's {away!r} matches no file")
+    with known.reading(*(_words(config) if type(config) is IndexedJsonlSource.Config else read)):
+        return _look_at(config, folder)
+
+
+def _look_at(config: Any, folder: RunFolder) -> _Leaf:
     if type(config) is IndexedJsonlSource.Config:
         index = folder.data_index
         look = functools.partial(index_files, field=None, folder=index)
@@ -153,9 +181,10 @@ def _streamed_files(config: Any) -> _Leaf | None:
         return None
     patterns = [os.fspath(each) for each in ([named] if isinstance(named, str | os.PathLike) else named)]
     found = resolve(patterns, options)
+    pinned = pin([location for location, _ in found], options)
 
     def source(numbers: Sequence[int]) -> Any:
-        files = [found[number][0] for number in numbers]
+        files = [url_of(pinned[number]) for number in numbers]
         chosen = {config.split: files} if isinstance(options["data_files"], dict) else files
         return replace(config, load_dataset_kwargs=options | {"data_files": chosen})
 
@@ -166,6 +195,7 @@ def _matched(patterns: Sequence[str]) -> list[Path]:
     """Gives the files of an `IndexedJsonlSource`, in its order."""
     paths = []
     for pattern in patterns:
+        check_storage(pattern)
         if not (matches := sorted(glob.glob(pattern))):
             raise BadInput(f"The recipe's pattern {pattern!r} matches no file")
         paths += [Path(match) for match in matches if os.path.getsize(match)]

@@ -1,7 +1,9 @@
 """Gives a launch its data positions: the first ones, or a checkpoint's, carried over to what has changed."""
 
+import collections
+import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from titan_elastic.config.errors import BadInput
@@ -9,11 +11,12 @@ from titan_elastic.config.resolve import differences
 from titan_elastic.protocol import data_changes
 from titan_elastic.protocol.data_changes import Fitted, Misfit
 from titan_elastic.protocol.dealing import Deal
-from titan_elastic.protocol.positions import Loading, Part, Positions
+from titan_elastic.protocol.positions import File, Loading, Part, Positions
 from titan_elastic.titan.data.identities import processed_marks
 from titan_elastic.titan.data.outages import blaming_the_recipe
 from titan_elastic.titan.data.sources import Corpus, Source
 
+_MARK_DIGITS = 4
 _DATA_IN_FORMAT_1 = "the data"
 _TOKENS_IN_FORMAT_1 = "training.local_batch_size x training.seq_len"
 
@@ -33,6 +36,8 @@ class Launch:
     """Builds the config of some documents, with that source's seed and in their own order."""
     is_text: bool
     """Whether its microbatches are plain runs of tokens, which can be cut anew."""
+    _marked: dict[tuple[int, int, tuple[int, ...]], tuple[Source, str]] = field(default_factory=dict)
+    """The marks that were read, so that a heal or a rollback reads no data. Each source is kept, to keep its id."""
 
     @property
     def readers(self) -> int:
@@ -74,6 +79,19 @@ class Launch:
             if part.processed and data_changes.differing_marks(part.processed, self._marks(part, source, files)) > 1:
                 raise Misfit(f"the recipe's processor makes other tokens of {source.name}")
 
+    def shortfall(self, positions: Positions) -> str:
+        """Names a file of the job that may only be away: it is gone from its usual place, or cut short there."""
+        offers = self.corpus.offers(undivided=positions.undivided)
+        with contextlib.suppress(Misfit):
+            data_changes.locate(positions, offers)
+            return ""
+        for number, name in enumerate(positions.names):
+            wanted = [file for part in positions.parts if part.source == number for file in part.files]
+            for offer in offers:
+                if offer.name == name and offer.weight and (lack := _lacking(wanted, offer)):
+                    return f"{lack} ({offer.problem})" if offer.problem else lack
+        return ""
+
     def _located(self, positions: Positions) -> list[tuple[Part, Source, list[int]]]:
         offers = self.corpus.offers(undivided=positions.undivided)
         found = data_changes.locate(positions, offers).items()
@@ -91,8 +109,10 @@ class Launch:
     def _marks(self, part: Part, source: Source, files: list[int]) -> str:
         if not source.processed:
             return ""
-        with blaming_the_recipe():
-            return processed_marks(self.build(source.processed(files), part.source))
+        if (key := (id(source), part.source, tuple(files))) not in self._marked:
+            with blaming_the_recipe():
+                self._marked[key] = source, processed_marks(self.build(source.processed(files), part.source))
+        return self._marked[key][1]
 
     def _new_loading(self, offers: Sequence[Source]) -> data_changes.NewLoading:
         return lambda offer, files: offers[offer].loading(
@@ -145,6 +165,25 @@ class Launch:
         return positions.model_copy(
             update={"identity": identity, "names": [source.name], "weights": [source.weight], "undivided": undivided}
         )
+
+
+def _lacking(wanted: Sequence[File], offer: Source) -> str:
+    """Names a file that is gone or cut short, unless the offer has nothing of these files and so is other data."""
+    contents = {(file.documents, file.marks, file.size) for file in offer.files}
+    by_name = {file.name: file for file in offer.files}
+    others = [file for file in wanted if (file.documents, file.marks, file.size) not in contents]
+    if cut := next((file for file in others if file.name in by_name and _may_begin(file, by_name[file.name])), None):
+        return f"The job's {cut.name} has {by_name[cut.name].size} bytes in {offer.name}, and had {cut.size}"
+    gone = collections.Counter(file.name for file in wanted) - collections.Counter(file.name for file in offer.files)
+    if (offer.problem or len(others) < len(wanted)) and (names := [file.name for file in others if file.name in gone]):
+        return f"The job's data includes {names[0]}, which is not in {offer.name}"
+    return ""
+
+
+def _may_begin(file: File, part: File) -> bool:
+    """Says whether `part` may be the start of `file`, as it is while that is copied."""
+    alike = part.marks[:_MARK_DIGITS] == file.marks[:_MARK_DIGITS]
+    return part.size < file.size and (alike or part.documents == 1 or not part.size)
 
 
 def batches_read(state: dict[str, Any]) -> int:

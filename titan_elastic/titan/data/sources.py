@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from torchtitan.components.data import ConcatThenSplitPackingConfig, FirstFitPackingConfig
 
+from titan_elastic.config.errors import BadInput
 from titan_elastic.corpus.index import DataFile
+from titan_elastic.job.known_inputs import Input
 from titan_elastic.protocol.data_changes import signature
 from titan_elastic.protocol.positions import File, Loading
 
@@ -43,7 +45,7 @@ class Source:
     """Gives the config of those files' documents, where a recipe's own code makes the tokens."""
     name_in_format_1: Callable[[], str] = lambda: ""
     """Gives what a checkpoint of format 1 calls this data."""
-    problem: str = ""
+    problem: BadInput | None = None
     """What is wrong with a file that was left out. Only a replica that rejoins a job may do without it."""
     explain_failure: Callable[[], None] = lambda: None
     """Raises BadInput if a streamed file is broken: Hugging Face's own errors do not say where."""
@@ -86,25 +88,39 @@ class Source:
 class Corpus:
     """All sources of a launch. They are looked for when they are first needed."""
 
-    def __init__(self, find: Callable[[], list[Source]], undivided: Callable[[], Source] | None = None) -> None:
-        """A recipe also gives `undivided`: its whole pipeline as one source."""
-        self._find = find
-        self._undivided = undivided and functools.cache(undivided)
+    def __init__(
+        self,
+        find: Callable[[], list[Source]],
+        inputs: Callable[[], list[Input]],
+        undivided: Callable[[], Source] | None = None,
+    ) -> None:
+        """`inputs` gives the paths that are read. A recipe also gives `undivided`: its whole pipeline as one source."""
+        self._find, self.inputs = find, inputs
+        self._undivided = functools.cache(undivided) if undivided else None
+        self._sources: list[Source] | None = None
         self.of_recipe = undivided is not None
 
-    @functools.cached_property
+    @property
     def sources(self) -> list[Source]:
-        return self._find()
+        return self.find()
+
+    def find(self) -> list[Source]:
+        """Looks for the sources, unless they were found before."""
+        if self._sources is None:
+            self._sources = self._find()
+        return self._sources
 
     def offers(self, *, undivided: bool) -> list[Source]:
         return [self._undivided()] if undivided and self._undivided and len(self.sources) > 1 else self.sources
 
     def look_again(self) -> None:
-        self.sources = self._find()
+        self._sources = self._find()
+        if self._undivided:
+            self._undivided.cache_clear()
 
     @property
-    def problem(self) -> str:
-        return next((source.problem for source in self.sources if source.problem), "")
+    def problem(self) -> BadInput | None:
+        return next((source.problem for source in self.sources if source.problem), None)
 
     @property
     def weights(self) -> list[float]:

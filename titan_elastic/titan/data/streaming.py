@@ -3,10 +3,8 @@
 import codecs
 import contextlib
 import functools
-import glob
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -18,21 +16,24 @@ from torchtitan.components.loss import IGNORE_INDEX
 
 from titan_elastic.corpus.documents import Row, checked
 from titan_elastic.corpus.files import format_of
+from titan_elastic.corpus.pinned import PinnedFile
 from titan_elastic.protocol.positions import Loading
+from titan_elastic.titan.data.pinned_files import Pinned, url_of
 from titan_elastic.titan.data.processors import RowProcessor
 
 _LOADERS_CHUNK_BYTES = 11 << 20
 
 
-def at_urls(urls: list[str]) -> Any:
-    return _source(format_of(urls[0]), {"data_files": urls})
+def at_urls(first: str, files: Sequence[Pinned | str]) -> Any:
+    """Gives the source for remote files. `first` is the URL of one, and tells their format."""
+    return _source(format_of(first), {"data_files": [url_of(file) for file in files]})
 
 
-def of_files(paths: Sequence[Path]) -> Any:
-    options: dict[str, Any] = {"data_files": [glob.escape(str(path)) for path in paths]}
-    if (kind := format_of(paths[0])) == "json":
-        with open(paths[0], "rb") as raw:
-            unpack = fsspec.compression.compr[fsspec.utils.infer_compression(paths[0].name)]
+def of_files(files: Sequence[PinnedFile]) -> Any:
+    options: dict[str, Any] = {"data_files": [url_of(file) for file in files]}
+    if (kind := format_of(files[0].path)) == "json":
+        with files[0].open() as raw:
+            unpack = fsspec.compression.compr[fsspec.utils.infer_compression(files[0].path.name)]
             lines = unpack(raw, mode="rb").read(_LOADERS_CHUNK_BYTES).removeprefix(codecs.BOM_UTF8).splitlines()
         # The loader looks through its first chunk for fields of mixed types, and fails at a blank line.
         if not all(line.strip() for line in lines):

@@ -1,35 +1,32 @@
 """The job's data: every reader's place, and the microbatches of the next step. A place moves only on a commit."""
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torchtitan.components.data.collators import TextCollator
 from torchtitan.components.data.loader import BaseDataLoader, GrainDataLoader
 
+from titan_elastic.config import environment
 from titan_elastic.config.data_sections import Dataloader
 from titan_elastic.config.errors import BadInput
+from titan_elastic.corpus.files import Outage, Unreadable
 from titan_elastic.history import events
+from titan_elastic.job.data_waits import Patience, Wait
 from titan_elastic.job.peer_server import send_json
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import data_accounts
 from titan_elastic.protocol.data_changes import Misfit, signature
 from titan_elastic.protocol.exits import Stop, refusal
 from titan_elastic.protocol.positions import Order, Place, Positions, Span, extend_spans
-from titan_elastic.titan.data.outages import bad_data, patiently
-from titan_elastic.titan.data.readers import (
-    LoaderReader,
-    Microbatch,
-    PackingReader,
-    Pipelines,
-    build_context,
-    whole_data,
-)
+from titan_elastic.titan.data.outages import NoBatch, bad_data, naming_outages
+from titan_elastic.titan.data.read_ahead import ReadAhead
+from titan_elastic.titan.data.readers import Pipelines, build_context, whole_data
 from titan_elastic.titan.data.resuming import Launch, batches_read
 from titan_elastic.titan.data.sources import Corpus
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -54,12 +51,16 @@ class Taken:
 
 
 class Streams(BaseDataLoader):
+    """Keeps the positions, on the training thread. Whatever looks at the data runs in another, and is waited for."""
+
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):
         loader: GrainDataLoader.Config
         """Gives the order, the collator and the way of reading. Each part of the corpus brings its own dataset."""
         corpus: Corpus
         settings: Dataloader
+        patience: Patience
+        """Governs every wait for the data but that for a batch."""
         replica: int
         group_size: int
 
@@ -100,10 +101,8 @@ class Streams(BaseDataLoader):
             ),
             is_text=type(config.loader.collator) is TextCollator.Config,
         )
-        self._readers: dict[int, PackingReader | LoaderReader] = {}
-        self._background = ThreadPoolExecutor(1, "read-ahead")
-        self._ahead: Future[dict[tuple[int, int], Microbatch]] | None = None
-        self._pipelines = Pipelines(self._launch.first_positions(), config.corpus, self._loader, self._arguments)
+        self._reading: ReadAhead | None = None
+        self._pipelines = self._look(lambda: self._pipelines_for(self._launch.first_positions()))
 
     def __iter__(self) -> Iterator[Any]:
         """Yields nothing: batches come from `take`, since they depend on the step's members."""
@@ -126,7 +125,7 @@ class Streams(BaseDataLoader):
             connection, self.positions.model_dump(mode="json", include=described)
         )
         if process.roster and (theirs := process.roster.ask_a_senior({"op": "data"})):
-            self._find_or_leave(Positions.model_validate(theirs))
+            self._look(lambda: self._find_or_leave(Positions.model_validate(theirs)))
 
     def describe(self, note: Any = None) -> dict[str, int]:
         """Gives the deal of this replica, or of the one that sent `note`."""
@@ -140,28 +139,32 @@ class Streams(BaseDataLoader):
 
     def take(self, shares: Sequence[int], count: int, process: Process, after: Taken | None = None) -> Taken:
         """Gives `count` batches for each of those replicas' shares, `after` any not committed. Raises NoBatch."""
-        order, ready = self._order_of(self._order), self._collect()
-        if (problem := self._config.corpus.problem) and not self.positions.batches:
-            raise bad_data(problem)
-        taken = Taken(places=dict(after.places) if after else {})
-        data_ranks = self._launch.data_ranks
+        seconds, stops = self._config.settings.retry_timeout_seconds, process.stops
+        patience = Patience(seconds, process.history.emit, stops.reason_to_stop_waiting, process.monitor.tick)
+        try:
+            if self._config.corpus.problem and not self.positions.batches:
+                patience.look(self._require_all_files)
+            return self._take(shares, count, Wait(patience), after)
+        except BadInput as error:
+            raise bad_data(str(error)) from None
+        except Stop as stop:
+            self.close()
+            raise NoBatch(stop.why) from None
+
+    def _take(self, shares: Sequence[int], count: int, wait: Wait, after: Taken | None) -> Taken:
+        order, data_ranks = self._order_of(self._order), self._launch.data_ranks
+        reading = self._reading = self._reading or ReadAhead(self._pipelines, order, self._config.corpus)
+        taken, ready = Taken(places=dict(after.places) if after else {}), reading.collect(wait)
         readers = [(share if self._config.group_size else 0) * data_ranks + self._data_rank for share in shares]
-        for reader in self._readers.keys() - set(readers):
-            self._readers.pop(reader).close()
         for reader in readers:
             for _ in range(count):
                 place = taken.places.get(reader) or order.place(reader)
-                one = ready.get((reader, place.batches)) or patiently(
-                    functools.partial(self._read, reader, place),
-                    self._config.corpus,
-                    process,
-                    ever_read=bool(place.batches or order.places or order.earlier_batches),
-                )
+                ever_read = bool(place.batches or order.places or order.earlier_batches)
+                one = ready.get((reader, place.batches)) or reading.read(reader, place, wait, ever_read=ever_read)
                 taken.batches.append(one.batch)
                 taken.count_in(Taken([], [one.read], [one.hash], one.spans))
                 taken.places[reader] = one.after
-        if self.positions.packs:  # A loader reads ahead by itself.
-            self._ahead = self._background.submit(self._read_ahead, {r: taken.places[r] for r in readers}, count)
+        reading.begin({reader: taken.places[reader] for reader in readers}, count)
         return taken
 
     def note(self, taken: Taken) -> Any:
@@ -179,14 +182,14 @@ class Streams(BaseDataLoader):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes over stored positions. Raises Stop if these positions are in data that this replica does not have."""
         self.close()
-        self._pipelines = self._find_or_leave(Positions.model_validate(state_dict))
+        positions = Positions.model_validate(state_dict)
+        self._pipelines = self._look(lambda: self._find_or_leave(positions))
 
     def fitted(self, state: dict[str, Any], process: Process, *, step: int, lineage: str) -> dict[str, Any]:
         """Gives a checkpoint's positions, carried over to this launch, and records what changed. Raises BadInput."""
-        if (problem := self._config.corpus.problem) and not self.positions.batches:
-            raise BadInput(problem)
+        self._wait_for_files(state)
         try:
-            positions, changes = self._launch.fit(state)
+            positions, changes = self._look(lambda: self._launch.fit(state))
         except Misfit as misfit:
             return self._started_again(state, str(misfit), process).model_dump(mode="json")
         if changes:
@@ -197,9 +200,49 @@ class Streams(BaseDataLoader):
         return positions.model_dump(mode="json")
 
     def close(self) -> None:
-        self._collect()
-        while self._readers:
-            self._readers.popitem()[1].close()
+        """Lets go of the readers, and of any read that is under way. It waits for neither."""
+        reading, self._reading = self._reading, None
+        if reading:
+            reading.close()
+
+    def _look(self, call: Callable[[], T]) -> T:
+        """Runs a call that may read the data in another thread, and waits out an outage. Raises Stop."""
+
+        def attempt() -> T:
+            try:
+                with naming_outages():
+                    return call()
+            except Unreadable as error:  # These files were there when the launch looked.
+                raise Outage(str(error)) from None
+
+        return self._config.patience.look(attempt)
+
+    def _wait_for_files(self, state: dict[str, Any]) -> None:
+        """Waits until the files of a checkpoint's positions are back, so that an outage is not taken for a change."""
+        stored = None if "deals" in state else Positions.model_validate(state)
+
+        def require_files() -> None:
+            if stored and self._launch.shortfall(stored):
+                self._config.corpus.look_again()
+                if lack := self._launch.shortfall(stored):
+                    raise Outage(f"{lack}. To start the data again without it, set dataloader.allow_repeated_data")
+
+        try:
+            self._look(require_files)
+        except Stop as stop:
+            consents = self._config.settings.allow_repeated_data and not environment.is_restart()
+            if not consents or stop.why.reason != "data_unavailable":
+                raise
+        if not self.positions.batches:
+            self._look(self._require_all_files)
+
+    def _require_all_files(self) -> None:
+        """Raises what is wrong with a file that was left out, as Outage if it cannot be read."""
+        corpus = self._config.corpus
+        if isinstance(corpus.problem, Unreadable):
+            corpus.look_again()
+        if problem := corpus.problem:
+            raise (Outage if isinstance(problem, Unreadable) else BadInput)(str(problem))
 
     def _started_again(self, state: dict[str, Any], reason: str, process: Process) -> Positions:
         read = batches_read(state)
@@ -210,10 +253,13 @@ class Streams(BaseDataLoader):
                 "To accept that, set dataloader.allow_repeated_data = true"
             )
         process.history.emit(events.DATA_RESTARTED, reason=reason, batches=read)
-        return self._launch.first_positions(restarts=state["restarts"] + 1)
+        return self._look(lambda: self._launch.first_positions(restarts=state["restarts"] + 1))
 
     def _find(self, positions: Positions) -> Pipelines:
         self._launch.check_reading(positions)
+        return self._pipelines_for(positions)
+
+    def _pipelines_for(self, positions: Positions) -> Pipelines:
         return Pipelines(positions, self._config.corpus, self._loader, self._arguments)
 
     def _find_or_leave(self, positions: Positions) -> Pipelines:
@@ -223,8 +269,10 @@ class Streams(BaseDataLoader):
         try:
             return self._find(positions)
         except Misfit as misfit:
+            if lack := self._launch.shortfall(positions):
+                raise Outage(lack) from None
             if problem := self._config.corpus.problem:
-                raise BadInput(problem) from None
+                raise problem from None
             reason = f"the data differs from that of the running job: {misfit}"
             raise Stop(refusal(self._config.replica, reason)) from None
 
@@ -232,27 +280,3 @@ class Streams(BaseDataLoader):
         if number not in self.positions.orders:
             self.positions.orders[number] = Order(readers=self._launch.readers)
         return self.positions.orders[number]
-
-    def _read(self, reader: int, place: Place) -> Microbatch:
-        if reader not in self._readers:
-            kind = PackingReader if self.positions.packs else LoaderReader
-            self._readers[reader] = kind(self._pipelines, self._order_of(self._order), reader)
-        return self._readers[reader].read(place)
-
-    def _read_ahead(self, places: dict[int, Place], count: int) -> dict[tuple[int, int], Microbatch]:
-        """Reads the next microbatches during the passes.
-
-        Whatever goes wrong is met again, and dealt with, when the batch is due.
-        """
-        ready = {}
-        with contextlib.suppress(Exception):
-            for reader, place in places.items():
-                for batches in range(place.batches, place.batches + count):
-                    ready[reader, batches] = self._read(reader, place)
-                    place = ready[reader, batches].after
-        return ready
-
-    def _collect(self) -> dict[tuple[int, int], Microbatch]:
-        """Waits for the read-ahead, so that no two threads use a reader."""
-        ahead, self._ahead = self._ahead, None
-        return ahead.result() if ahead else {}
