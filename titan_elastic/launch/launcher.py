@@ -223,8 +223,11 @@ class Launcher:
                     other.child.kill()
         if self._job_exit or (replica.planned_leave and why.reason != "signal"):
             return
+        # An outage says nothing about the replica, so its restarts do not run out while the job gets further.
+        peers = self._replicas if why.reason in ("storage_unavailable", "data_unavailable") else [replica]
+        step = max(each.standing.step for each in peers)
         # An evicted replica would come back on the same hardware.
-        if why.reason != "evicted" and (delay := replica.restarts.after_failure(replica.standing.step)) is not None:
+        if why.reason != "evicted" and (delay := replica.restarts.after_failure(step)) is not None:
             replica.start_at = now + max(delay, replica.planned_leave)
             return
         self._give_up(

@@ -1,0 +1,84 @@
+"""The launcher's decisions, about replicas that only report, in a run folder with no history."""
+
+import types
+
+import pytest
+
+from titan_elastic.config import environment
+from titan_elastic.config.schema import Settings
+from titan_elastic.job.outcome import Report, tell_launcher
+from titan_elastic.job.standing import Standing
+from titan_elastic.launch import launcher as module
+from titan_elastic.launch.job import LocalJob
+from titan_elastic.protocol.exits import FINISHED, Exit
+from titan_elastic.protocol.restarts import Restarts
+
+
+class Child:
+    def __init__(self, *_):
+        self.code, self.frozen, self.got = None, False, set()
+
+    def terminate(self):
+        self.got.add("TERM")
+
+    def kill(self):
+        self.got.add("KILL")
+
+
+class Launch:
+    def __init__(self, folder, replicas, monkeypatch):
+        self.now, self._folder = 0.0, folder
+        monkeypatch.setattr(module, "Child", Child)
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setenv(environment.LAUNCH_FOLDER, str(folder))
+        settings = Settings().replace("job", dump_folder=str(folder / "run"))
+        self._launcher = module.Launcher(LocalJob(settings, [], 1, [{}] * replicas, [], max_restarts=1))
+        self.replicas = [module._Replica(number, Restarts(1), Standing(folder, number)) for number in range(replicas)]
+        self._launcher._folder, self._launcher._replicas = folder, self.replicas
+        self.after(0)
+
+    def after(self, seconds):
+        self.now += seconds
+        self._launcher._tend()
+
+    def commits(self, replica, step):
+        for event in ("replica.started", "step.committed"):
+            Standing(self._folder, replica).observe({"event": event, "step": step})
+
+    def exits(self, replica, why, **more):
+        tell_launcher(replica, Report(why=why, **more))
+        self.replicas[replica].child.code = 1
+        self.after(0)
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    return lambda replicas: Launch(tmp_path, replicas, monkeypatch)
+
+
+def test_once_the_job_is_over_only_a_replica_that_may_still_be_saving_keeps_its_grace(launch):
+    job = launch(5)
+    _, level, behind, frozen, starting = (replica.child for replica in job.replicas)
+    for replica, step in enumerate([9, 9, 4, 9]):
+        job.commits(replica, step)
+    frozen.frozen = True
+    job.exits(0, FINISHED, job_over=True)
+    assert [child.got for child in (level, behind, frozen, starting)] == [set(), set(), set(), {"KILL"}]
+    job.after(60)
+    job.after(60)
+    assert [child.got for child in (level, behind, frozen)] == [{"TERM"}, {"TERM", "KILL"}, {"TERM", "KILL"}]
+    job.after(600)
+    assert "KILL" in level.got
+
+
+def test_a_replica_that_cannot_start_again_in_an_outage_ends_neither_the_job_nor_its_own_restarts(launch):
+    job = launch(2)
+    job.commits(1, 1)
+    job.exits(1, Exit(outcome="failed", reason="killed"))
+    for step in range(2, 6):
+        job.commits(0, step)
+        job.exits(1, Exit(outcome="failed", reason="storage_unavailable"))
+        assert job.replicas[1].child
+    job.exits(1, Exit(outcome="fatal", reason="bad_input"))
+    job.after(60)
+    assert job.replicas[0].child.got == set()
