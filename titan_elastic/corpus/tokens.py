@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -30,9 +30,12 @@ class _Array(NamedTuple):
     length: int
 
     def read(self, start: int, stop: int) -> Any:
-        stop, width = min(stop, self.length), self.dtype.itemsize
         with opened(self.path) as file:
-            return np.frombuffer(read_at(file, self.offset + start * width, (stop - start) * width), self.dtype)
+            return self.read_from(file, start, stop)
+
+    def read_from(self, file: IO[bytes], start: int, stop: int) -> Any:
+        stop, width = min(stop, self.length), self.dtype.itemsize
+        return np.frombuffer(read_at(file, self.offset + start * width, (stop - start) * width), self.dtype)
 
     def pick(self, indices: range) -> Any:
         width = self.dtype.itemsize
@@ -158,15 +161,18 @@ class MegatronReader(TokenReader):
         return self._bounds.length - 1 + self._lengths.length - self._last_bound
 
     def __getitem__(self, index: int) -> Row:
-        if (beyond := index - (self._bounds.length - 1)) < 0:
-            first, end = self._bounds.read(index, index + 2).tolist()
-        else:
-            first, end = self._last_bound + beyond, self._last_bound + beyond + 1
-        offset = int(self._offsets.read(first, first + 1)[0]) if 0 <= first < end <= self._offsets.length else 0
-        if min(first, offset) < 0:
-            raise self._damaged()
+        with opened(self._idx) as file:
+            if (beyond := index - (self._bounds.length - 1)) < 0:
+                first, end = self._bounds.read_from(file, index, index + 2).tolist()
+            else:
+                first, end = self._last_bound + beyond, self._last_bound + beyond + 1
+            has_tokens = 0 <= first < end <= self._offsets.length
+            offset = int(self._offsets.read_from(file, first, first + 1)[0]) if has_tokens else 0
+            if min(first, offset) < 0:
+                raise self._damaged()
+            length = int(self._lengths.read_from(file, first, end).sum())
         start = offset // self._tokens.dtype.itemsize
-        tokens = self._tokens.read(start, start + int(self._lengths.read(first, end).sum()))
+        tokens = self._tokens.read(start, start + length)
         return Row(tokens.astype(np.int64), f"{self.path}, document {index + 1}")
 
     def _damaged(self) -> BadInput:

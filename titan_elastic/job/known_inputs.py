@@ -43,10 +43,12 @@ class KnownInputs:
         self._run, self._folder = folder, folder.path / "job" / "inputs"
 
     def note(self, inputs: Iterable[Input]) -> None:
+        """Records the inputs. It writes nothing for those on record, so a restart does not wait for a frozen disk."""
+        paths = (self._folder / _name_of(each) for each in inputs)
         with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            for name in {_name_of(each) for each in inputs} - set(os.listdir(self._folder)):
-                (self._folder / name).touch()
+            for path in (path for path in paths if not path.exists()):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                path.touch()
 
     def has(self, given: Input) -> bool:
         """Says whether the run is on record as having read this."""
