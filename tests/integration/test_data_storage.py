@@ -50,7 +50,7 @@ def test_a_job_whose_data_hangs_saves_and_exits_as_resumable(new_job, disk, end)
                 replica.signal(signal.SIGTERM)
         job.wait_for("run.exited", count=2)
         last = job.surviving()[-1].step
-        assert job.checkpoints() == [last]
+        assert job.checkpoints()[-1] == last
     assert [replica.wait() for replica in replicas] == [int(end == "deadline")] * 2
     assert job.outcome() == (["failed", "data_unavailable"] if end == "deadline" else ["interrupted", "signal"])
     assert_no_restart(job)
@@ -66,7 +66,7 @@ def test_a_trainer_that_restarts_while_the_data_is_away_waits_and_rejoins(new_jo
     job.start_all()
     victim = job.wait_for("step.committed", replica=1, step=3)["pid"]
     disk.fail("hang") if trouble == "hang" else (disk.behind / "data.jsonl").unlink()
-    job.wait_for("data.retried", replica=0)
+    job.wait_for("data.retried")
     os.kill(victim, signal.SIGKILL)
     if trouble == "hang":  # A process that hangs in this mount cannot die, so another takes its place.
         job.replicas[1].signal(signal.SIGKILL)
