@@ -100,6 +100,14 @@ def test_a_holder_on_this_host_is_looked_for(story, lost):
     assert lost() == (5, "steps 5 to 9 were")
 
 
+def test_a_supervisor_may_tell_of_the_end_in_a_file_of_its_own(story, lost):
+    for process in story.replicas:
+        story.processes.append(lines := [])
+        end(story, [process | {"files": [lines]}], "failed")
+        lines[0]["pid"] = 2
+    assert lost() == (5, "steps 5 to 9 were")
+
+
 def test_a_member_whose_folder_is_missing_may_hold_them(story, lost):
     end(story, story.replicas)
     del story.processes[1]

@@ -9,6 +9,9 @@ from titan_elastic.history.goodput import logs_by_replica
 from titan_elastic.history.verdict import Verdict
 from titan_elastic.observe.status import Unsaved, is_running
 
+_SEEN_BY_PEERS = (events.REPLICA_DROPPED, events.REPLICA_LEFT)
+_SEEN_BY_SUPERVISOR = (events.RANK_FAILED, events.RANK_HUNG, events.RUN_EXITED)
+
 
 class _Copy(NamedTuple):
     directory: str
@@ -70,10 +73,11 @@ def _may_be_held(tree: Tree, saved: int) -> bool:
 def _was_seen_to_go(tree: Tree, log: Log) -> bool:
     assert log.started
     since = log.times[-1] if log.times else log.started["time"]
-    return any(
-        event.get("subject_incarnation") == log.incarnation
-        if event["event"] in (events.REPLICA_DROPPED, events.REPLICA_LEFT)
-        else event["event"] in (events.RANK_FAILED, events.RANK_HUNG) and event["replica"] == log.started["replica"]
-        for event in tree.others
-        if event["time"] > since
-    )
+    for event in (event for event in tree.others if event["time"] > since):
+        if event["event"] in _SEEN_BY_PEERS and event["subject_incarnation"] == log.incarnation:
+            return True
+        # A process that was refused is a second one with the same id.
+        own = event.get("replica") == log.started["replica"] and event.get("reason") != "refused"
+        if event["event"] in _SEEN_BY_SUPERVISOR and own:
+            return True
+    return False
