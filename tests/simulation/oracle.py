@@ -121,7 +121,11 @@ class Oracle:
             return
         if process.storage.outages.has("error", process.replica) and not process.holds_state:
             raise Violation("audit", f"{process.name} founds the job, though it cannot read the roster")
-        if still := [other for other in self._ahead_of(process) if other in ahead]:
+        if still := [
+            other
+            for other in self._ahead_of(process)
+            if other in ahead and (other.launch is process.launch or not process.spool.is_stuck)
+        ]:
             raise Violation("audit", f"{process.name} does not wait for {still[0].name}, which is ahead and in reach")
         if not self._world.faults.has(*_ROSTER_TROUBLE):
             self.resuming(process, process.trainer.progress.step + self._stride)

@@ -265,10 +265,11 @@ class Process(Owner):
             case effects.Strike(entry):
                 self._struck.add(entry)
                 submit(folder.roster.pop, (entry or self).incarnation, None)
+                submit(folder.peers.pop, (entry or self).incarnation, None)
             case effects.NoteMember():
                 submit(folder.last_members.__setitem__, self.replica, self.incarnation)
             case effects.NotePeers(peers):
-                submit(folder.peers.__setitem__, self.replica, peers)
+                submit(folder.peers.__setitem__, self.incarnation, peers)
             case effects.MarkFinished(step):
                 submit(setattr, folder, "finished_at", step)
             case effects.NoteJob(job):
@@ -389,7 +390,8 @@ class Process(Owner):
         if type(request) is requests.ReadFinished:
             return self.folder.finished_at
         if type(request) is requests.ReadPeers:
-            return self.folder.peers.get(self.replica, [])
+            noted = (peers for name, peers in sorted(self.folder.peers.items()) if name != self.incarnation)
+            return list(dict.fromkeys(peer for peers in noted for peer in peers))
         roster = sorted(self.folder.roster.items())
         return [entry for name, entry in roster if name != self.incarnation and entry not in self._struck]
 

@@ -298,7 +298,7 @@ class LeaveLighthouse(Notice, frozen=True):
 
 
 class Strike(Notice, frozen=True):
-    """Removes an entry from the roster, or with None this process's own."""
+    """Removes an entry from the roster, with the peers that its process noted, or with None this process's own."""
 
     entry: RosterEntry | None
 

@@ -51,6 +51,7 @@ def list_checkpoints(ledger: Ledger, stored: Survey) -> None:
     ledger.inventory = replace(
         ledger.inventory,
         generation=max(ledger.inventory.generation, stored.generation),
+        job=stored.job,
         has_checkpoints=any(found.condition != "leftover" for found in stored.found),
         checkpoints=tuple(each for each in usable if each in newest or each[1] in (wanted, stored.rewind.step)),
         rewind=stored.rewind,
@@ -63,6 +64,13 @@ def keep_fresh(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[None
     apart = any(state.location != ledger.location for state in present)
     if apart and ledger.inventory and ledger.now > ledger.hearsay.inventory_at + _FRESH_SECONDS:
         yield from take_inventory(ledger)
+
+
+def job_to_found(founder: MemberState, present: Sequence[MemberState]) -> str:
+    """Names a job that has no id yet, so that it outlives its founder. Empty where checkpoints may yet name it."""
+    found = [state.inventory for state in (founder, *present) if state.inventory]
+    named = next((each.job for each in found if each.job), "")
+    return named or ("" if any(each.unreadable for each in found) else founder.location.folder)
 
 
 def remember(ledger: Ledger, present: Sequence[MemberState]) -> None:

@@ -155,7 +155,9 @@ class Node:
         ledger, me, waits = self._ledger, self._ledger.me, self._ledger.waits
         ledger.join_job(max(state.job for state in present))
         inventory.remember(ledger, present)
-        ledger.hearsay.saw_founding |= plan.action == "audit" and not plan.holders
+        if plan.action == "audit" and not plan.holders:
+            ledger.join_job(inventory.job_to_found(plan.busy[0], present))
+            ledger.hearsay.saw_founding = True
         if plan.cause != "start":
             waits.impatient_at = -math.inf  # The wait for the whole group happens once.
         if plan.cause == "late_member":

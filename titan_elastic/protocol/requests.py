@@ -132,7 +132,7 @@ class ReadRoster(Request):
 
 @dataclass(eq=False)
 class ReadPeers(Request):
-    """Gives what this replica's last `NotePeers` stored."""
+    """Gives what other processes have stored in this run folder by `NotePeers`."""
 
 
 @dataclass(eq=False)

@@ -231,6 +231,7 @@ class Driver:
                 self.close()
             case effects.Strike(entry) if process.roster:
                 process.roster.strike(entry) if entry else process.roster.withdraw()
+                known_peers.remove(process.folder.path, entry.incarnation if entry else self.incarnation)
             case effects.NoteMember():
                 process.folder.note_member(self.incarnation)
             case effects.NoteJob(job) if self._identity:
@@ -238,7 +239,7 @@ class Driver:
             case effects.RestoreSecret() if self._identity:
                 self._identity.insist_on_secret()
             case effects.NotePeers(peers):
-                known_peers.write(process.folder.path, process.replica, peers)
+                known_peers.write(process.folder.path, self.incarnation, peers)
             case effects.MarkFinished(step):
                 process.folder.unmark_finished() if step is None else process.folder.mark_finished(step)
 

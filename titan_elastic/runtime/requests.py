@@ -70,7 +70,7 @@ class Requests:
             case requests.ReadFinished():
                 return self._process.folder.finished_at()
             case requests.ReadPeers():
-                return known_peers.read(self._process.folder.path, self._process.replica)
+                return known_peers.read(self._process.folder.path, but_of=self._process.incarnation)
             case requests.SurveyCheckpoints() if self._identity and not self._process.location.directory:
                 self._identity.name_directory()
         assert self._directory
