@@ -57,7 +57,9 @@ class Oracle:
         self.tree = None
         """What `verify` made of the history."""
         self._donors_tried = {}
-        self.ended_for_good = False
+        self.ended_for_good = self._two_jobs = False
+        self.cancelled_a_holder = False
+        """The operator has ended a replica that missed the end of the run, and that was training the rest again."""
         self._on_purpose = False
         """A guard or a dispute has called for a rollback."""
         self._disturbed_at = 0.0
@@ -299,6 +301,12 @@ class Oracle:
             return
         if why.reason == "storage_unavailable" and _is_healthy(process) and not self._on_purpose:
             raise Violation("healthy", f"{process.name} throws its state away: {why.message}")
+        if "another job" in why.message and world.job.storage != "shared" and world.faults.has("replace_host"):
+            # An empty host has trained from scratch, which takes an operator. It must have had no way to know better.
+            if len({folder.job for folder in world.storage.folders} - {""}) > 1:
+                world.reached["a second job was founded"] += 1
+                self.ended_for_good = self._two_jobs = True
+                return
         if why.reason != "refused":
             self._disturbed_at = world.scheduler.now
         self.ended_for_good |= why.outcome == "fatal" and why.reason != "refused"
@@ -406,6 +414,8 @@ class Oracle:
     def at_the_end(self):
         world = self._world
         self.tree, verdict = check(world.storage.logs, self._traces())
+        if self._two_jobs:
+            return
         if self._finishers and not verdict.doubts and self.tree.surviving():
             ends = {process.trainer.progress.lineage for process in self._finishers}
             last = self.tree.surviving()[-1]
@@ -417,7 +427,7 @@ class Oracle:
                 if event["generation"] > last.generation
             }
             unseen = unseen and not saved & ends
-            if last.lineage not in ends and not (unseen or self.ended_for_good):
+            if last.lineage not in ends and not (unseen or self.ended_for_good or self.cancelled_a_holder):
                 raise Violation("verify", f"it takes {last.lineage} for the end of the run, and no finisher holds that")
         if world.faults.has(*_SPOILERS):
             # That is true where a member died before the digests were compared. `applying` holds the job to the rest.

@@ -130,7 +130,7 @@ class World:
             self.job.storage == "bucket" and self.job.interval and not self.job.batches
         )
         if why.outcome == "finished" and process.storage is self.storage and not told:
-            self.scheduler.later(_CANCEL_SECONDS, self.cancel)
+            self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)
         if why.outcome in ("interrupted", "failed") or why.reason == "refused":
             self.start(process.launch, process.replica, _RESTART_SECONDS * (1 + self.random()), new_allocation=True)
 
@@ -178,6 +178,10 @@ class World:
         if self.timeline is not None:
             who = f"{process.name}{'' if process.storage is self.storage else ' (rival)'}" if process else "FAULT"
             self.timeline.append((self.scheduler.now, who, what))
+
+    def _end_the_latecomers(self):
+        self.oracle.cancelled_a_holder |= any(process.holds_state for process in self.living)
+        self.cancel()
 
     def _remove(self, process):
         process.alive = False

@@ -58,7 +58,7 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
     restored, stored = Restored(), None
     if ledger.rules.interval is not None and (founding or stale):
         stored = yield from restoring.survey(ledger)
-        _name_the_job(ledger, stored.job)
+        ledger.join_job(stored.job or (ledger.location.folder if stored.found else ""))
         # The claim comes first: whoever wakes now can save nothing more, so the choice of a checkpoint stays right.
         yield from _begin_generation(ledger, max(newest, stored.generation))
         stored = yield from restoring.survey(ledger)
@@ -73,7 +73,6 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
             return None
         ahead = yield from _with_newer_entries(ledger, ahead, present)
     elif founding or stale:
-        _name_the_job(ledger, "")
         yield from _begin_generation(ledger, newest)
     lost, step = max([restored.passed_over, *(entry.step for entry in ahead)]), ledger.progress.step
     if lost > step:
@@ -213,11 +212,6 @@ def _do_without_checkpoint(ledger: Ledger, cause: Cause) -> None:
         ledger.record(events.RUN_WARNING, message="There is no checkpoint to roll back to, so it is a skip")
         ledger.move_to(own.replace(wants_rollback=False, skips=own.skips + 1, detour=fingerprint(own.detour)))
         ledger.adopt()
-
-
-def _name_the_job(ledger: Ledger, of_the_checkpoints: str) -> None:
-    """Gives a founder's job an id, if it has none. Founders that share checkpoints or a run folder choose the same."""
-    ledger.join_job(of_the_checkpoints or ledger.location.folder)
 
 
 def _begin_generation(ledger: Ledger, newest: str) -> Procedure[None]:

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from titan_elastic.history import events
 from titan_elastic.protocol.effects import NotePeers, Procedure, Strike
 from titan_elastic.protocol.ledger import Ledger
-from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.members import UNSOUND, MemberState
+from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.requests import Failure, ReadPeers, ReadRoster, Request, Survey, SurveyCheckpoints
 from titan_elastic.protocol.stored import Inventory, RosterEntry
 from titan_elastic.protocol.waiting import ask
@@ -51,7 +52,6 @@ def list_checkpoints(ledger: Ledger, stored: Survey) -> None:
     ledger.inventory = replace(
         ledger.inventory,
         generation=max(ledger.inventory.generation, stored.generation),
-        job=stored.job,
         has_checkpoints=any(found.condition != "leftover" for found in stored.found),
         checkpoints=tuple(each for each in usable if each in newest or each[1] in (wanted, stored.rewind.step)),
         rewind=stored.rewind,
@@ -59,18 +59,18 @@ def list_checkpoints(ledger: Ledger, stored: Survey) -> None:
     )
 
 
-def keep_fresh(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[None]:
-    """Takes the inventory again during a long wait for the job to be founded."""
-    apart = any(state.location != ledger.location for state in present)
-    if apart and ledger.inventory and ledger.now > ledger.hearsay.inventory_at + _FRESH_SECONDS:
+def keep_fresh(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> Procedure[None]:
+    """Takes the inventory again during a wait for the whole group, and after an audit that had to wait.
+
+    Such an audit waited for a replica that was still training, and that may have saved here meanwhile.
+    """
+    if plan.action == "audit" and plan.busy[0].audit_waits:
+        due = plan.busy[0].location.directory != ledger.location.directory
+    else:
+        apart = any(state.location != ledger.location for state in present)
+        due = plan.cause == "start" and apart and ledger.now > ledger.hearsay.inventory_at + _FRESH_SECONDS
+    if due and ledger.inventory:
         yield from take_inventory(ledger)
-
-
-def job_to_found(founder: MemberState, present: Sequence[MemberState]) -> str:
-    """Names a job that has no id yet, so that it outlives its founder. Empty where checkpoints may yet name it."""
-    found = [state.inventory for state in (founder, *present) if state.inventory]
-    named = next((each.job for each in found if each.job), "")
-    return named or ("" if any(each.unreadable for each in found) else founder.location.folder)
 
 
 def remember(ledger: Ledger, present: Sequence[MemberState]) -> None:
@@ -89,7 +89,7 @@ def remember(ledger: Ledger, present: Sequence[MemberState]) -> None:
 
 def heard_of(ledger: Ledger, present: Sequence[MemberState], *, blind: bool) -> list[RosterEntry]:
     """Gives the processes outside the quorum that this replica's roster cannot show. `blind`: it could not be read."""
-    folder, here = ledger.location.folder, {state.incarnation for state in present}
+    folder, here = ledger.location.folder, {state.incarnation for state in present if state.digest != UNSOUND}
     told = [
         entry
         for state in present

@@ -158,7 +158,7 @@ def admit(states: Sequence[MemberState]) -> tuple[list[MemberState], dict[str, O
     first = min(states, key=_seniority)
     with_a_job = [first] if first.job else [state for state in states if state.job and not _misfit(first, state)]
     job = min(with_a_job, key=_seniority).job if with_a_job else ""
-    ours = [state for state in states if state.job == job]
+    ours = [state for state in states if state.job == job and (job or state.secret == first.secret)]
     newest = max(state.generation for state in ours)
     senior = min((state for state in ours if state.generation == newest), key=_seniority)
     admitted: dict[int, MemberState] = {}

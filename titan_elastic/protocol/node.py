@@ -131,8 +131,8 @@ class Node:
             ledger.record(events.HEAL_SERVED, 0, **fields, seconds=round(ledger.now - began, 4))
         if plan.cause == "too_few" and me in plan.holders:
             yield from audit.make_way_for_another_launch(ledger, present)
-        if plan.cause == "start":
-            yield from inventory.keep_fresh(ledger, present)
+        if ledger.inventory:
+            yield from inventory.keep_fresh(ledger, plan, present)
         yield from self._keep_deadline(plan, blocked_by, ledger.now - began)
         return None
 
@@ -153,11 +153,11 @@ class Node:
 
     def _learn(self, plan: Plan, present: Sequence[MemberState]) -> None:
         ledger, me, waits = self._ledger, self._ledger.me, self._ledger.waits
-        ledger.join_job(max(state.job for state in present))
+        # A job gets its id with its first step. Until then it has nothing to defend against one that has trained.
+        new_id = plan.busy[0].location.folder if plan.action == "train" else ""
+        ledger.join_job(max(state.job for state in present) or new_id)
         inventory.remember(ledger, present)
-        if plan.action == "audit" and not plan.holders:
-            ledger.join_job(inventory.job_to_found(plan.busy[0], present))
-            ledger.hearsay.saw_founding = True
+        ledger.hearsay.saw_founding |= plan.action == "audit" and not plan.holders
         if plan.cause != "start":
             waits.impatient_at = -math.inf  # The wait for the whole group happens once.
         if plan.cause == "late_member":

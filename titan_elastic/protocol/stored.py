@@ -44,8 +44,6 @@ class Inventory(Struct, frozen=True, omit_defaults=True, gc=False):
     """The furthest processes in its roster, and some peers that its last incarnation knew."""
     generation: str = ""
     """The newest that its roster or its directory shows."""
-    job: str = ""
-    """The one that last claimed its directory."""
     has_checkpoints: bool = False
     checkpoints: tuple[tuple[int, int], ...] = ()
     """The era and the step of some that it could resume from: the newest, and those that a rewind names."""

@@ -123,6 +123,8 @@ class CheckpointDirectory:
         self._saved_here = saved_here
         self._generation = self._job = ""
         """Of the last claim or save."""
+        self._named = ""
+        """The generation whose claim is known to hold the job's id."""
         self._inherited: set[str] | None = None
         """The writers that are this run's, though they name no job."""
         self._suffixes: dict[int, int] = {}
@@ -208,6 +210,10 @@ class CheckpointDirectory:
             self.store.write(f"{_GENERATIONS}/{generation}", self._job.encode())
             for older in claims:
                 self.store.remove(f"{_GENERATIONS}/{older}")
+        elif generation and self._job and self._named != generation:  # It was claimed before the job had an id.
+            if not self.store.read(f"{_GENERATIONS}/{generation}"):
+                self.store.write(f"{_GENERATIONS}/{generation}", self._job.encode())
+        self._named = generation if self._job else ""
 
     def open_save(
         self, manifest: Manifest, order: Save, tell: Callable[[int, str, str], None], exports: Collection[str] = ()
