@@ -301,12 +301,11 @@ class Oracle:
             return
         if why.reason == "storage_unavailable" and _is_healthy(process) and not self._on_purpose:
             raise Violation("healthy", f"{process.name} throws its state away: {why.message}")
-        if "another job" in why.message and world.job.storage != "shared" and world.faults.has("replace_host"):
-            # An empty host has trained from scratch, which takes an operator. It must have had no way to know better.
-            if len({folder.job for folder in world.storage.folders} - {""}) > 1:
-                world.reached["a second job was founded"] += 1
-                self.ended_for_good = self._two_jobs = True
-                return
+        jobs = {folder.job for folder in world.storage.folders} - {""}
+        if why.reason == "refused" and len(jobs) > 1 and world.faults.has("replace_host"):
+            world.reached["a second job was founded"] += 1  # By an empty host. It takes an operator to mend that.
+            self.ended_for_good = self._two_jobs = True
+            return
         if why.reason != "refused":
             self._disturbed_at = world.scheduler.now
         self.ended_for_good |= why.outcome == "fatal" and why.reason != "refused"

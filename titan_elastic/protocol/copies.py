@@ -89,12 +89,14 @@ def founder_among(states: Sequence[MemberState]) -> MemberState:
     return max(states, key=rank)
 
 
-def ahead_on_disk(behind: Sequence[MemberState], holders: Sequence[MemberState], stride: int) -> MemberState | None:
+def ahead_on_disk(states: Sequence[MemberState], holders: Sequence[MemberState], stride: int) -> MemberState | None:
     """Gives a replica that has come back with a checkpoint beyond the holders' state, which they cannot read."""
+    if not any(state.inventory for state in states):
+        return None
     rewind, directories = newest_rewind(holders), by_directory(holders)
     able = [
         state
-        for state in behind
+        for state in states
         if state.inventory
         and state.inventory.load_step in (None, rewind.load_step)
         and state.location.directory not in (*directories, "")

@@ -37,7 +37,7 @@ def heal(ledger: Ledger, plan: Plan) -> Procedure[None]:
     for rank, size in enumerate(fetched):
         ledger.record(events.REPLICA_HEALED, rank, **fields, bytes=size, seconds=round(ledger.now - began, 4))
     ledger.adopt()
-    inventory.settle_after_heal(ledger, plan.holders)
+    inventory.clear_own_entries(ledger, plan.holders)
     yield from restore_own(ledger)
 
 

@@ -70,6 +70,7 @@ def keep_fresh(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> Pr
         apart = any(state.location != ledger.location for state in present)
         due = plan.cause == "start" and apart and ledger.now > ledger.hearsay.inventory_at + _FRESH_SECONDS
     if due and ledger.inventory:
+        ledger.audit_waits = False  # The reason of its own last audit may have passed too.
         yield from take_inventory(ledger)
 
 
@@ -102,12 +103,12 @@ def heard_of(ledger: Ledger, present: Sequence[MemberState], *, blind: bool) -> 
     return [entry for entry in furthest.values() if entry.incarnation not in here]
 
 
-def settle_after_heal(ledger: Ledger, holders: Sequence[MemberState]) -> None:
+def clear_own_entries(ledger: Ledger, holders: Sequence[MemberState]) -> None:
     """Clears this replica's earlier entries from a roster that no holder audits, and tells of steps that they show."""
     known, own = ledger.hearsay, ledger.progress
     entries = [entry for entry in known.own_entries if entry.replica == ledger.replica]
     known.own_entries = []
-    if any(state.location.folder == ledger.location.folder for state in holders):
+    if any(state.has_state and state.location.folder == ledger.location.folder for state in holders):
         return
     ledger.notices.extend(Strike(entry) for entry in entries)
     furthest = max((entry.step for entry in entries if entry.era >= own.era), default=0)

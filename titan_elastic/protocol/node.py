@@ -187,6 +187,7 @@ class Node:
             ledger.rewind = max(plan.holders, key=lambda state: state.generation).rewind
             ledger.generation = generation
             ledger.adopt()
+            inventory.clear_own_entries(ledger, plan.holders)
         ledger.learn_of(copies.saved_for(ledger.me, plan.saved))
 
     def _leave(self, plan: Plan) -> NoReturn:

@@ -165,8 +165,10 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
 
     if any(s.awaits and s.awaits > sum(other.group == s.group for other in states) for s in staying):
         return replace(base, cause="late_member", message="a member that is alive is missing from the quorum")
-    if staying and behind and (founder := copies.ahead_on_disk(behind, holders, rules.stride)):
-        return replace(_without_leavers(base), action="audit", busy=(founder,))
+    # At step 0, those with no state count as holders, since their initial weights are the same.
+    with_state = tuple(state for state in holders if state.has_state)
+    if staying and (founder := copies.ahead_on_disk(states, with_state, rules.stride)):
+        return replace(_without_leavers(replace(base, holders=with_state)), action="audit", busy=(founder,))
     fenced = max(state.fenced_by for state in holders) > max(state.generation for state in holders)
     if staying and (fenced or not any(state.audited == quorum for state in holders)):
         return _audit(base, staying)

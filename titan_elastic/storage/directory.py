@@ -206,13 +206,13 @@ class CheckpointDirectory:
         claims = self._check_fence(generation)
         if self._job and self._inherited is None:
             self._inherited = self._inherit()
+        own = f"{_GENERATIONS}/{generation}"
         if max(claims, default="") < generation:
-            self.store.write(f"{_GENERATIONS}/{generation}", self._job.encode())
+            self.store.write(own, self._job.encode())
             for older in claims:
                 self.store.remove(f"{_GENERATIONS}/{older}")
-        elif generation and self._job and self._named != generation:  # It was claimed before the job had an id.
-            if not self.store.read(f"{_GENERATIONS}/{generation}"):
-                self.store.write(f"{_GENERATIONS}/{generation}", self._job.encode())
+        elif generation and self._job and self._named != generation and not self.store.read(own):
+            self.store.write(own, self._job.encode())  # It was claimed before the job had an id.
         self._named = generation if self._job else ""
 
     def open_save(
