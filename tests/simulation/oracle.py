@@ -21,6 +21,7 @@ _STOP_SECONDS = 30.0
 _SPOILERS = ("nan_weights", "flip_bit")
 _ROSTER_TROUBLE = ("folder_error", "folder_full", "folder_hang", "lose_roster_entry")
 _CHECKPOINT_TROUBLE = ("checkpoint_error", "disk_full", "checkpoint_hang")
+_CUTS = ("cut", "isolate", "firewall", "slow_link")
 _MOST_TRIES, _TRIES_SECONDS = 8, 30.0
 """Of a heal or a periodic save that fails again and again."""
 _EXCUSES = {
@@ -278,6 +279,8 @@ class Oracle:
         writers = {name: [f for f in folders[name] if f.endswith(".distcp")] for name in before}
         yield
         launches = self._world.launches
+        if self._world.job.storage != "shared" and self._world.faults.has(*_CUTS, "replace_host"):
+            return  # Launches that share no roster know of one another only by a dial.
         for name, files in writers.items():
             if files and NAME not in folders.get(name, ()):
                 writer = self._world.processes[files[0].partition(".")[0]]
