@@ -253,6 +253,7 @@ class Oracle:
         if (
             self._on_purpose
             or world.faults.has("lose_file", "short_reads", "rewind")
+            or (world.job.storage != "shared" and world.faults.has("freeze_and_relaunch") and process.holds_state)
             or process.storage is not world.storage
         ):
             return

@@ -75,9 +75,9 @@ def keep_fresh(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> Pr
 
 
 def remember(ledger: Ledger, present: Sequence[MemberState]) -> None:
-    """Notes the holders in a quorum. Those with another run folder go on disk, for this replica's next incarnation."""
+    """Notes who is in a quorum. Those with another run folder go on disk, for this replica's next incarnation."""
     known, me = ledger.hearsay, ledger.me
-    known.met.update((state.replica, state) for state in present if state.has_state and state is not me)
+    known.met.update(((state.replica, state.has_state), state) for state in present if state is not me)
     apart = [state for state in present if state.location.folder != me.location.folder]
     if apart and (names := [state.incarnation for state in apart]) != known.noted:
         known.noted = names

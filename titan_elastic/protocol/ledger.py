@@ -69,8 +69,8 @@ class Saves:
 class Hearsay:
     """What stands in for the parts of the roster that lie in other run folders."""
 
-    met: dict[int, MemberState] = field(default_factory=dict)
-    """By replica, the last holder that this one saw."""
+    met: dict[tuple[int, bool], MemberState] = field(default_factory=dict)
+    """Of each replica, the last that this one saw of it with state, and without."""
     noted: list[str] = field(default_factory=list)
     own_entries: list[RosterEntry] = field(default_factory=list)
     inventory_at: float = -math.inf
