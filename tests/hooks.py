@@ -197,6 +197,28 @@ def count_passes(path):
     _during(count)
 
 
+def count_commits(folder):
+    """Adds a byte to a file of this replica for each commit, which shows its pace while its history cannot."""
+
+    @_around(Driver, "commit")
+    def _(original, self, **fields):
+        original(self, **fields)
+        with Path(folder, f"commits-{self._process.replica}").open("a") as file:
+            file.write(".")
+
+
+def print_to(path):
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+
+
+def read_in_step(step, path, rank=0):
+    """As a lazy import or a recipe's own code might."""
+    _during(lambda current: current == step and _rank() == rank and Path(path).read_text())
+
+
 def large_data():
     """Too large to be checked at the start."""
     index.CHECKED_AT_START_BYTES = 0

@@ -53,6 +53,29 @@ class Mount:
         self._server.wait()
 
 
+class Disk:
+    """An ext4 file system in an image. Its "hang" is fsfreeze, which stalls writes and lets reads through."""
+
+    def __init__(self, path):
+        self._freeze, image = need("fsfreeze", root=True), path.with_suffix(".image")
+        self.path = self.behind = path
+        path.mkdir(parents=True)
+        subprocess.run([need("mkfs.ext4"), "-q", image, "512M"], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([need("mount"), "-o", "loop", image, path], check=True)
+
+    @contextlib.contextmanager
+    def failing(self, trouble):
+        assert trouble == "hang"
+        subprocess.run([self._freeze, "--freeze", self.path], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([self._freeze, "--unfreeze", self.path], check=True)
+
+    def close(self):
+        subprocess.run([need("umount"), "--lazy", self.path], check=False)
+
+
 class _PassThrough:
     use_ns = True
     _CHANGES = frozenset({"chmod", "create", "mkdir", "rename", "rmdir", "symlink", "truncate", "unlink", "write"})

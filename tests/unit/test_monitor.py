@@ -3,7 +3,7 @@ import json
 from titan_elastic.config.schema import Monitor, Settings
 from titan_elastic.job import monitor
 from titan_elastic.job.watchdog_state import WatchdogState
-from titan_elastic.protocol.deadlines import Deadlines, Stall
+from titan_elastic.protocol.deadlines import Deadlines, Stall, StorageStall
 from titan_elastic.protocol.restarts import Restarts
 from titan_elastic.protocol.stragglers import Pace
 
@@ -46,6 +46,20 @@ def test_silence_is_timed_from_the_last_sign_and_a_paused_machine_adds_little():
     assert [stall.seconds("a", now) for now in (0.5, 1, 1.5)] == [0, 0.5, 1]
     assert stall.seconds("a", 3600) == 2
     assert stall.seconds("b", 3600.5) == 0
+
+
+def test_only_one_long_wait_for_storage_counts_and_not_a_loop_of_short_ones():
+    storage = StorageStall(now=0)
+    for tick in range(20):
+        storage.observe(1, "/polled" if tick % 2 else None, tick / 2)
+    assert storage.total == 0
+    for tick in range(20, 27):
+        storage.observe(1, "/stuck", tick / 2)
+    assert storage.seconds == storage.total == 3
+    storage.observe(1, None, 13.5)
+    assert (storage.seconds, storage.total) == (0, 3)
+    storage.observe(2, None, 14)
+    assert storage.total == 0
 
 
 def test_timeouts_of_format_1_are_read_for_the_same_model_only_and_damage_is_ignored(tmp_path, monkeypatch):

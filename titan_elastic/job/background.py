@@ -1,10 +1,13 @@
 """Runs blocking calls that the caller may have to abandon."""
 
+import logging
+import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -29,3 +32,38 @@ def brief(error: BaseException) -> str:
     """Describes an error in one line, for an event."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+class SideWork:
+    """Runs calls in order in a daemon thread. The caller never waits for one, and never sees its error."""
+
+    def __init__(self, name: str, most_waiting: int) -> None:
+        self._name = name
+        self._calls: queue.Queue[Callable[[], object]] = queue.Queue(most_waiting)
+        self._warned = False
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def submit(self, call: Callable[[], object]) -> bool:
+        """Gives False, and drops the call, if too many wait."""
+        try:
+            self._calls.put_nowait(call)
+        except queue.Full:
+            self._warn("it does not keep up")
+            return False
+        return True
+
+    def wait(self, seconds: float) -> None:
+        wait([in_background(self._calls.join, self._name)], seconds)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._calls.get()()
+            except Exception as error:
+                self._warn(brief(error))
+            self._calls.task_done()
+
+    def _warn(self, why: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("Some of %s is lost: %s. Training goes on", self._name, why)

@@ -1,19 +1,23 @@
 """Works out what follows from the measured time of a save, such as the `auto` interval."""
 
 import time
+from concurrent.futures import Future, wait
 
 from titan_elastic.config import environment
 from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.history.failures import Lifetime, lifetime
+from titan_elastic.job.background import in_background
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import exits, saves
+
+_READ_SECONDS = 5.0
 
 
 class Cadence:
     def __init__(self, process: Process) -> None:
         self._process = process
-        self._lifetime: Lifetime | None = None
+        self._lifetime: Future[Lifetime] | None = None
         self._lifetime_read = 0.0
         self._warned = False
 
@@ -24,10 +28,9 @@ class Cadence:
         self._check_grace(seconds, step_seconds)
         if settings.interval != "auto" or not step_seconds:
             return 0
-        if self._lifetime is None:  # Once: no whole-job failure can pass while this process holds the state.
-            self._lifetime, self._lifetime_read = lifetime(process.folder.path), time.monotonic()
-        trained = self._lifetime.seconds + time.monotonic() - self._lifetime_read
-        mtbf = saves.mean_time_between_failures(settings.mtbf_hours * 3600, trained, self._lifetime.failures)
+        past = self._read_lifetime()
+        trained = past.seconds + time.monotonic() - self._lifetime_read
+        mtbf = saves.mean_time_between_failures(settings.mtbf_hours * 3600, trained, past.failures)
         steps = saves.optimal_steps(blocked_seconds, seconds, step_seconds, mtbf)
         process.history.emit(
             events.CHECKPOINT_INTERVAL,
@@ -36,9 +39,21 @@ class Cadence:
             save_seconds=round(blocked_seconds, 4),
             step_seconds=round(step_seconds, 4),
             mtbf_seconds=round(mtbf, 1),
-            failures=self._lifetime.failures,
+            failures=past.failures,
         )
         return steps
+
+    def _read_lifetime(self) -> Lifetime:
+        """Reads the history once: no whole-job failure can pass while this process holds the state.
+
+        While the run folder does not answer, the run counts as new.
+        """
+        if self._lifetime is None or (self._lifetime.done() and self._lifetime.exception()):
+            self._lifetime = in_background(lambda: lifetime(self._process.folder.path), "lifetime")
+            self._lifetime_read = time.monotonic()
+            wait([self._lifetime], _READ_SECONDS)
+        is_known = self._lifetime.done() and not self._lifetime.exception()
+        return self._lifetime.result() if is_known else Lifetime(0.0, 0, 0.0)
 
     def _check_grace(self, save_seconds: float, step_seconds: float) -> None:
         resilience = self._process.settings.resilience

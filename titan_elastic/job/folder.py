@@ -1,27 +1,30 @@
 """The small files in the run folder that make several processes one job."""
 
 import contextlib
+import errno
 import json
-import os
-import uuid
+import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from titan_elastic import spool
 from titan_elastic.config.resolve import shared_settings
 from titan_elastic.config.schema import Settings
+from titan_elastic.spool.files import write_whole
+
+__all__ = ["OWN_WRITE_SECONDS", "RunFolder", "damaged", "write_whole"]
+
+OWN_WRITE_SECONDS = 0.2
+"""How long a reader waits for this process's own writes, before it goes by what they will leave."""
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_waiting_marks: dict[Path, str] = {}
+"""The finished marks that this process has handed to the spool; empty for one that it removes."""
 
 
-def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
-    """Replaces a file atomically: a reader sees the old content or the new, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "w") as file:
-            file.write(text)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def damaged(path: Path) -> OSError:
+    """Gives the error for a file that exists and cannot be parsed. What it said is unknown, which is not absent."""
+    return OSError(errno.EIO, "This file is damaged. If it stays so, delete it", str(path))
 
 
 class RunFolder:
@@ -39,18 +42,19 @@ class RunFolder:
 
     @property
     def has_run(self) -> bool:
-        """Says whether a replica has ever been a member of this run."""
-        return os.path.isdir(self._member.parent)
+        """Says whether a replica has ever been a member of this run. Raises OSError where that is unknown."""
+        with contextlib.suppress(*_ABSENT):
+            return stat.S_ISDIR(self._member.parent.stat().st_mode)
+        return False
 
     def last_member(self) -> str:
-        """Gives the incarnation in which this replica last joined the job."""
-        with contextlib.suppress(OSError, ValueError):
+        """Gives the incarnation in which this replica last joined the job. Raises OSError where that is unknown."""
+        with contextlib.suppress(*_ABSENT, ValueError):
             return self._member.read_text()
         return ""
 
     def note_member(self, incarnation: str) -> None:
-        with contextlib.suppress(OSError):
-            write_whole(self._member, incarnation)
+        spool.replace(self._member, incarnation)
 
     def claim(self, name: str) -> bool:
         """Says whether this process is the first to claim `name`. Where the folder cannot tell, every process is."""
@@ -63,19 +67,30 @@ class RunFolder:
         return True
 
     def mark_finished(self, step: int) -> None:
-        with contextlib.suppress(OSError):
-            write_whole(self._finished, json.dumps({"step": step, "data": self.data_in_use(), **self._intent()}))
+        _waiting_marks[self._finished] = json.dumps({"step": step, "data": self.data_in_use(), **self._intent()})
+        spool.replace(self._finished, _waiting_marks[self._finished])
 
     def unmark_finished(self) -> None:
-        with contextlib.suppress(OSError):
-            self._finished.unlink()
+        _waiting_marks[self._finished] = ""
+        spool.remove(self._finished)
 
     def finished_at(self) -> int | None:
-        """Gives the last step, if the run has already done what these settings ask for."""
+        """Gives the last step, if the run has already done what these settings ask for.
+
+        Raises OSError where the mark cannot be read.
+        """
         try:
-            mark = json.loads(self._finished.read_text())
-        except (OSError, ValueError):
+            if self._finished in _waiting_marks and not spool.flush(OWN_WRITE_SECONDS):
+                text = _waiting_marks[self._finished]
+                return self._last_step(json.loads(text)) if text else None
+            _waiting_marks.pop(self._finished, None)
+            return self._last_step(json.loads(self._finished.read_text()))
+        except _ABSENT:
             return None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise damaged(self._finished) from None
+
+    def _last_step(self, mark: dict[str, Any]) -> int | None:
         intent = self._intent()
         if intent["load_step"] not in (-1, mark["load_step"]):
             return None

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from titan_elastic import spool
 from titan_elastic.config.resolve import accumulation, data_ranks
 from titan_elastic.config.schema import Settings
-from titan_elastic.job.folder import write_whole
 from titan_elastic.job.watchdog_state import Activity, WatchdogState
 from titan_elastic.protocol.deadlines import LEARNED, Deadlines, SectionName
 
@@ -92,8 +92,7 @@ class Monitor:
         longest = self._deadlines.longest if self._keeps else {}
         if any(not 0.8 < seconds / self._kept.get(name, 1e-9) < 1.2 for name, seconds in longest.items()):
             self._kept = longest
-            with contextlib.suppress(OSError):
-                write_whole(self._path, json.dumps({"format": FORMAT_VERSION, "key": self._key, "longest": longest}))
+            spool.replace(self._path, json.dumps({"format": FORMAT_VERSION, "key": self._key, "longest": longest}))
 
     def _name(self) -> SectionName:
         """Gives the section whose deadline applies.

@@ -7,9 +7,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from titan_elastic import spool
 from titan_elastic.config import environment
+from titan_elastic.job.background import in_background
 from titan_elastic.job.folder import write_whole
 from titan_elastic.protocol.exits import Exit
+
+_READ_SECONDS = 2.0
 
 
 class Report(BaseModel):
@@ -19,6 +23,8 @@ class Report(BaseModel):
     """Whether the rank left without its siblings' agreement."""
     recorded: bool = False
     """Whether the history and the outcome file have this report already."""
+    outage: str = ""
+    """The trouble with storage that ended a trainer's start. Its supervisor waits that out, and forks another."""
 
 
 class OutcomeFile:
@@ -40,14 +46,19 @@ class OutcomeFile:
             self._write(why)
 
     def failed_since_start(self) -> bool:
+        """Says whether the file tells of a rank's failure. Gives False where storage does not answer soon."""
+        with contextlib.suppress(TimeoutError):
+            return spool.flush(_READ_SECONDS) and in_background(self._says_failed, "outcome").result(_READ_SECONDS)
+        return False
+
+    def _says_failed(self) -> bool:
         with contextlib.suppress(OSError, ValueError):
             outcome, reason = self._path.read_text().split("\n")[:2]
             return outcome in ("failed", "fatal") and reason != "unknown" and self._path.stat().st_mtime > self._started
         return False
 
     def _write(self, why: Exit) -> None:
-        with contextlib.suppress(OSError):
-            write_whole(self._path, f"{why.outcome}\n{why.reason}\n{' '.join(why.message.split())}\n")
+        spool.replace(self._path, f"{why.outcome}\n{why.reason}\n{' '.join(why.message.split())}\n")
 
 
 def tell_launcher(replica: int, report: Report) -> None:

@@ -122,6 +122,10 @@ class PeerServer:
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name="peer-server", daemon=True).start()
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
     def ask(self, address: str, request: dict[str, Any], timeout: float) -> Any:
         with dial(address, self.secret, request, timeout) as connection:
             return receive_json(connection)

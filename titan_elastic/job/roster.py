@@ -1,26 +1,30 @@
 """Who is, or last was, in the job, and how far each got. It outlives the processes, which a quorum does not.
 
 Each replica's rank 0 keeps one file in `RUN_DIR/job/roster/`. Its first line has a fixed width, and is overwritten in
-place after every commit.
+place after every commit. The spool does the writing, so an entry may lag behind its process.
 """
 
 import contextlib
 import json
 import os
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from titan_elastic import spool
 from titan_elastic.config.resolve import differences
-from titan_elastic.job.folder import write_whole
+from titan_elastic.job.folder import OWN_WRITE_SECONDS, damaged
 from titan_elastic.job.peer_server import PeerServer, send_json
 from titan_elastic.protocol.requests import RosterEntry
 
 _MOST_ASKED = 2
 _PING_SECONDS = 2.0
 _DYING_SECONDS = 2.0
+_ENTER_SECONDS = 1.0
+_CHECK_SECONDS = 2.0
 
 
 class Entry(BaseModel):
@@ -42,9 +46,14 @@ class Roster:
         self._me = me
         self._server = server
         server.handlers["ping"] = lambda connection, _: send_json(connection, me.incarnation)
-        self._written = ""
-        """The generation that this process's roster file has."""
+        self._lock = threading.Lock()
+        self._text = ""
+        """What this process's file should hold; empty once it has withdrawn."""
+        self._struck: dict[Path, tuple[int, int]] = {}
+        """The era and step of each entry whose removal may still wait in the spool."""
         self.record(0, 0)
+        spool.flush(_ENTER_SECONDS)  # Of two that enter at once, one should see the other.
+        threading.Thread(target=self._keep_entry, name="roster", daemon=True).start()
 
     @property
     def lighthouse(self) -> str:
@@ -52,12 +61,9 @@ class Roster:
 
     def record(self, era: int, step: int, generation: str = "") -> None:
         self._me.era, self._me.step, self._me.generation = era, step, generation
-        first_line, path = f"{era:10} {step:20}\n", self._path(self._me)
-        with contextlib.suppress(OSError):
-            # The overwrite comes first, since it works on a full disk too.
-            if not _overwrite(path, first_line) or generation != self._written:
-                write_whole(path, first_line + self._me.model_dump_json(exclude={"era", "step"}))
-                self._written = generation
+        with self._lock:
+            self._text = f"{era:10} {step:20}\n{self._me.model_dump_json(exclude={'era', 'step'})}"
+            spool.update(self._path(self._me), self._text)
 
     def read(self) -> list[RosterEntry]:
         """Gives the other processes' entries. Raises OSError where some may be missing."""
@@ -65,13 +71,13 @@ class Roster:
             RosterEntry(
                 each.replica, each.incarnation, each.door, each.lighthouse, each.era, each.step, each.generation
             )
-            for each in self._read()
+            for each in self._read(strict=True)
         ]
 
     def others(self) -> list[Entry]:
-        """Gives the other processes' entries, or none where the roster cannot be read."""
+        """Gives the other processes' entries, or none where the roster cannot be read. Nothing may rest on that."""
         with contextlib.suppress(OSError):
-            return self._read()
+            return self._read(strict=False)
         return []
 
     def is_live(self, entry: Entry) -> bool:
@@ -81,15 +87,20 @@ class Roster:
             return False
 
     def strike(self, entry: Entry | RosterEntry) -> None:
-        """Removes an entry. A process that was only frozen enters itself again with its next `record`."""
-        with contextlib.suppress(OSError):
-            self._path(entry).unlink()
+        """Removes an entry. A process that was only frozen enters itself again once it wakes."""
+        self._struck[self._path(entry)] = entry.era, entry.step
+        spool.remove(self._path(entry))
 
     def withdraw(self) -> None:
-        self.strike(self._me)
+        with self._lock:
+            self._text = ""
+            spool.remove(self._path(self._me))
 
     def objection(self) -> str | None:
-        """Says why this process may not join. Found here, it costs the job nothing; the quorum would find it too."""
+        """Says why this process may not join. Raises OSError where the roster cannot be read.
+
+        Found here, it costs the job nothing; the quorum would find it too.
+        """
         me = self._me
         for entry in self._seniors():
             if entry.replica == me.replica:
@@ -101,27 +112,54 @@ class Roster:
         return None
 
     def ask_a_senior(self, request: dict[str, Any]) -> Any:
-        """Gives the answer of a live replica that was here first, the furthest one if it can. None if there is none."""
+        """Gives the answer of a live replica that was here first, the furthest one if it can. None if there is none.
+
+        Raises OSError where the roster cannot be read.
+        """
         peers = [entry for entry in self._seniors() if entry.replica != self._me.replica]
         for entry in sorted(peers, key=lambda entry: -entry.step)[:_MOST_ASKED]:
             with contextlib.suppress(OSError, ValueError):
                 return self._server.ask(entry.door, request, _PING_SECONDS)
         return None
 
-    def _read(self) -> list[Entry]:
-        entries, names = [], []
+    def _read(self, *, strict: bool) -> list[Entry]:
+        """Reads the others' entries. A damaged one raises OSError if `strict`, and else is left out."""
+        struck = dict(self._struck)
+        if struck and spool.flush(OWN_WRITE_SECONDS):
+            for path in struck:
+                self._struck.pop(path, None)
+            struck = {}
+        entries, paths = [], []
         with contextlib.suppress(FileNotFoundError):
-            names = [name for name in os.listdir(self._folder) if name.startswith("replica-")]
-        for name in sorted(names):
-            with contextlib.suppress(FileNotFoundError, ValueError):
-                first_line, rest = (self._folder / name).read_text().split("\n", 1)
-                era, step = first_line.split()
-                entries.append(Entry(**json.loads(rest), era=int(era), step=int(step)))
-        return [entry for entry in entries if entry.incarnation != self._me.incarnation]
+            paths = [self._folder / name for name in os.listdir(self._folder) if name.startswith("replica-")]
+        for path in sorted(set(paths) - {self._path(self._me)}):
+            with contextlib.suppress(FileNotFoundError):
+                if (entry := _parse(path)) is None:
+                    if strict:
+                        raise damaged(path)
+                elif struck.get(path) != (entry.era, entry.step):
+                    entries.append(entry)
+        return entries
+
+    def _keep_entry(self) -> None:
+        """Writes this process's entry again if it was deleted or damaged, however long the next commit takes.
+
+        It must be missing twice running: a rollback strikes the entries of those that are about to heal.
+        """
+        path, misses = self._path(self._me), 0
+        while not self._server.is_closed:
+            time.sleep(_CHECK_SECONDS)
+            try:
+                misses = 0 if _parse(path) else misses + 1
+            except OSError as error:
+                misses += isinstance(error, FileNotFoundError)
+            with self._lock:
+                if misses > 1 and self._text:
+                    spool.update(path, self._text)
 
     def _seniors(self) -> list[Entry]:
         me = (self._me.started, self._me.incarnation)
-        return [entry for entry in self.others() if entry.step or (entry.started, entry.incarnation) < me]
+        return [entry for entry in self._read(strict=False) if entry.step or (entry.started, entry.incarnation) < me]
 
     def _stays_live(self, entry: Entry) -> bool:
         """Says whether a process keeps answering. A replica's rank 0 can outlast its crashed sibling by a moment."""
@@ -136,14 +174,10 @@ class Roster:
         return self._folder / f"replica-{entry.replica}-{entry.incarnation}"
 
 
-def _overwrite(path: Path, beginning: str) -> bool:
-    """Overwrites the beginning of a file, and gives False if there is no such file.
-
-    Closing the file is what makes a network file system show the write to other hosts.
-    """
-    try:
-        with path.open("r+b", buffering=0) as file:
-            file.write(beginning.encode())
-    except FileNotFoundError:
-        return False
-    return True
+def _parse(path: Path) -> Entry | None:
+    """Gives a file's entry, or None if it is damaged. Raises OSError."""
+    with contextlib.suppress(ValueError, TypeError):
+        first_line, rest = path.read_text().split("\n", 1)
+        era, step = first_line.split()
+        return Entry(**json.loads(rest), era=int(era), step=int(step))
+    return None

@@ -9,6 +9,8 @@ import threading
 import traceback
 from pathlib import Path
 
+from titan_elastic import spool
+
 DUMP = signal.SIGRTMIN + 2
 
 
@@ -30,6 +32,8 @@ def dump_on_signal(path: Path) -> None:
     The dump reads frames without a lock, so it is only safe then.
     """
     signal.signal(DUMP, signal.SIG_IGN)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
-        faulthandler.register(DUMP, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), all_threads=True)
+    spool.replace(path, "", 0o600)
+    with contextlib.suppress(OSError), spool.output_to(path) as output:
+        pipe = os.dup(output)
+        os.set_blocking(pipe, False)
+        faulthandler.register(DUMP, pipe, all_threads=True)

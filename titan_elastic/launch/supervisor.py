@@ -14,16 +14,19 @@ from titan_elastic.history import events
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.background import brief
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.outages import StorageWait, unavailable
 from titan_elastic.job.outcome import Report
 from titan_elastic.job.signals import Signals
 from titan_elastic.job.watchdog_state import Activity, WatchdogState
 from titan_elastic.launch.trainer_process import Trainer, TrainerExit, TrainerProcess
-from titan_elastic.protocol.deadlines import Stall
-from titan_elastic.protocol.exits import Exit
+from titan_elastic.protocol.deadlines import Stall, StorageStall
+from titan_elastic.protocol.exits import Exit, Stop
 from titan_elastic.protocol.restarts import Restarts
 
 _LATE_IMPORT = "_TITAN_ELASTIC_LATE_IMPORT"
+_WARN_SECONDS = 10.0
 _WORTH_A_RESTART = ("error", "killed", "crashed", "hung", "diverged")
+_NOT_CAUSED_BY_A_SIBLING = ("killed", "crashed", "hung", "storage_unavailable")
 
 
 class Supervisor:
@@ -38,6 +41,7 @@ class Supervisor:
         # The trainer's own end wakes it at once. A sibling's has to be polled for.
         self._poll_seconds = 0.2 if os.environ["WORLD_SIZE"] == "1" else 0.05
         self._restarts = Restarts(settings.resilience.max_restarts, settings.resilience.max_identical_failures)
+        self._outage = StorageWait(settings)
 
     def run(self, preload: Callable[[], object], trainer: Trainer) -> Report:
         if not os.environ.get(_LATE_IMPORT):
@@ -50,14 +54,15 @@ class Supervisor:
         self._siblings = siblings.Siblings(self._settings.comm.init_timeout_seconds)
         while True:
             try:
-                exits = self._run_once(trainer)
+                process, exits = self._run_once(trainer)
+                if not self._start_met_outage(exits) and (report := self._restart_or_report(exits)):
+                    return report
+                self._wait_for_storage(process)
             except RuntimeError as error:
                 message = f"A sibling's supervisor was lost, or late for comm.init_timeout_seconds: {brief(error)}"
                 return Report(why=Exit(outcome="failed", reason="error", message=message))
-            if report := self._restart_or_report(exits):
-                return report
 
-    def _run_once(self, trainer: Trainer) -> list[TrainerExit]:
+    def _run_once(self, trainer: Trainer) -> tuple[TrainerProcess, list[TrainerExit]]:
         environ = self._siblings.begin_attempt()
         environ[environment.RESTARTS] = str(int(environment.number(environment.RESTARTS) or 0) + self._restarts.total)
         name = f"replica-{self._settings.fault_tolerance.replica_id}-rank-{self._rank}-{time.time():.0f}.txt"
@@ -67,7 +72,7 @@ class Supervisor:
         )
         try:
             overdue = self._watch(process)
-            self._siblings.count("hung", int(overdue is not None))
+            self._siblings.count("hung", int(overdue is not None and overdue.reason == "hung"))
             order = self._siblings.count("failed", 1) if overdue or process.failed else 0
             # All stand still before any is killed: a rank's death would change what its siblings' stacks show.
             process.hold()
@@ -80,19 +85,30 @@ class Supervisor:
         ended.order, ended.signalled = order, bool(self._signals.number)
         if overdue:
             ended.report = Report(why=overdue)
-        return [TrainerExit.model_validate_json(text) for text in self._siblings.share("end", ended.model_dump_json())]
+        texts = self._siblings.share("end", ended.model_dump_json())
+        return process, [TrainerExit.model_validate_json(text) for text in texts]
 
     def _watch(self, process: TrainerProcess) -> Exit | None:
         """Waits until the trainer ends, a sibling fails, or the trainer is overdue. Gives an exit in the last case."""
         stall, excuses, forwarded = Stall(time.monotonic()), 0, False
+        storage, warned = StorageStall(time.monotonic()), False
         while not process.over(self._poll_seconds) and not self._siblings.count("failed"):
             activity = process.activity
             if self._signals.number and activity.beats and not forwarded:  # It has its handlers once it has reported.
                 forwarded = True
                 process.signal(self._signals.number)
-            # Its siblings wait for a rank that collects garbage, and are no more hung than it is.
-            seen = self._siblings.count("collecting", int(activity.collecting))
-            excuses = excuses if activity.collecting else seen
+            waits_for = process.waits_for
+            storage.observe(activity.beats, waits_for, time.monotonic())
+            if storage.seconds >= min(_WARN_SECONDS, activity.limit or _WARN_SECONDS) and not warned:
+                message = f"Rank {self._rank} waits for storage, in {waits_for}. That does not count as a hang"
+                self._history.emit(events.RUN_WARNING, step=activity.committed, message=message)
+                warned = True
+            warned &= bool(storage.total)
+            if storage.seconds and (why := self._stalled_too_long(activity, storage, f"no answer from {waits_for}")):
+                return why
+            # Its siblings wait for a rank that collects garbage or waits for storage, and are no more hung than it is.
+            seen = self._siblings.count("excused", int(activity.collecting or bool(storage.seconds)))
+            excuses = excuses if activity.collecting and not storage.seconds else seen
             silent = stall.seconds((activity.beats, excuses), time.monotonic())
             if self._settings.resilience.enable_ft_package and activity.limit:
                 if silent > activity.limit:
@@ -104,6 +120,42 @@ class Supervisor:
                         activity, f"was stopped in section {activity.section} for {activity.stopped_limit:.1f} s"
                     )
         return None
+
+    def _stalled_too_long(self, activity: Activity, storage: StorageStall, trouble: str) -> Exit | None:
+        settings = self._settings
+        if not activity.committed and storage.seconds > settings.fault_tolerance.quorum_timeout_seconds:
+            return unavailable(trouble)
+        if not activity.beats and self._signals.received:  # It has no handlers yet, and nothing to save.
+            return self._signals.received
+        limit = max(settings.monitor.checkpoint_timeout_seconds, activity.limit)
+        if settings.resilience.enable_ft_package and storage.total > limit:
+            return unavailable(trouble, "monitor.checkpoint_timeout_seconds")
+        return None
+
+    def _start_met_outage(self, exits: list[TrainerExit]) -> bool:
+        """Says whether storage ended the trainers' start, and pauses if so. That is no failure, and no restart."""
+        trouble = next((e.report.outage for e in exits if e.report and e.report.outage), None)
+        if not trouble or any(e.committed or e.lingers for e in exits):
+            self._outage = StorageWait(self._settings)
+            return False
+        if self._signals.received:
+            raise Stop(self._signals.received)
+        self._signals.holds_state = False
+        self._outage.back_off(trouble)
+        return True
+
+    def _wait_for_storage(self, last: TrainerProcess) -> None:
+        """Waits until the run folder answers on every host, and has let go of the last trainers. Raises Stop."""
+        while not last.gone():
+            self._outage.note("it keeps the last trainer from ending")
+            time.sleep(self._poll_seconds)
+        self._outage.outlast(lambda: None)
+        ready, since = self._siblings.count("ready", 1), time.monotonic()
+        while ready < int(os.environ["WORLD_SIZE"]):
+            if time.monotonic() > since + self._settings.fault_tolerance.quorum_timeout_seconds:
+                raise Stop(unavailable("another rank still waits for it"))
+            time.sleep(self._poll_seconds)
+            ready = self._siblings.count("ready")
 
     @staticmethod
     def _hung(activity: Activity, what: str) -> Exit:
@@ -153,7 +205,7 @@ def blame(exits: list[TrainerExit]) -> tuple[list[TrainerExit], Report]:
     def gravity(ended: TrainerExit) -> tuple[int, int, int]:
         assert ended.report
         why = ended.report.why
-        kinds = [why.outcome == "fatal", why.outcome == "finished", why.reason in ("killed", "crashed", "hung")]
+        kinds = [why.outcome == "fatal", why.outcome == "finished", why.reason in _NOT_CAUSED_BY_A_SIBLING]
         kinds += [ended.report.abrupt, why.outcome == "failed", True]
         return kinds.index(True), ended.order, ended.rank
 

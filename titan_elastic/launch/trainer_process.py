@@ -18,6 +18,8 @@ from typing import NoReturn
 import psutil
 from pydantic import BaseModel
 
+from titan_elastic import spool
+from titan_elastic.job import stalls
 from titan_elastic.job.outcome import Report
 from titan_elastic.job.signals import die_with_parent
 from titan_elastic.job.watchdog_state import Activity, WatchdogState
@@ -27,6 +29,8 @@ Trainer = Callable[[WatchdogState, Callable[[Report], None]], NoReturn]
 _DUMP = signal.SIGPROF  # Ends a process by default, and nothing else here uses it.
 _DUMP_SECONDS = 2.0
 _DYING_SECONDS = 60.0
+_HELD_SECONDS = 1.0
+_LOOK_SECONDS = 0.5
 _IN_COLLECTIVE = re.compile(r'File "[^"]*/(torch/distributed/|torch/_ops\.py|titan_elastic/runtime/ranks\.py)')
 
 
@@ -60,7 +64,12 @@ class TrainerProcess:
         self._reports, report_end = os.pipe()
         self._dumps, dump_end = os.pipe()
         self._status: int | None = None
-        self._was_stopped = False
+        self._reaped = False
+        self._report: Report | None = None
+        self._held_since: float | None = None
+        self._looked = time.monotonic()
+        self._waits_for: str | None = None
+        self._killed = self._was_stopped = False
         supervisor = os.getpid()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -89,16 +98,32 @@ class TrainerProcess:
         return False
 
     @property
+    def waits_for(self) -> str | None:
+        """Names the storage in which the training thread was stuck at the last look."""
+        if time.monotonic() > self._looked + _LOOK_SECONDS:
+            self._looked, self._waits_for = time.monotonic(), stalls.training_wait(self.pid)
+        return self._waits_for
+
+    @property
     def failed(self) -> bool:
         return bool(self._status)
 
     def over(self, wait: float = 0.0) -> bool:
+        """Says whether the trainer has ended, though storage may still keep it from being `gone`."""
         if self._status is None:
-            if select.select([self._reports], [], [], wait)[0]:
+            if self._report or select.select([self._reports], [], [], wait)[0]:
                 time.sleep(0.001)  # It is on its way out.
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
-            self._status = os.waitstatus_to_exitcode(status) if pid else None
+            if not self.gone():
+                self._status = self._status_if_held()
         return self._status is not None
+
+    def gone(self) -> bool:
+        if not self._reaped:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            self._reaped = bool(pid)
+            if pid and self._status is None:
+                self._status = os.waitstatus_to_exitcode(status)
+        return self._reaped
 
     def signal(self, number: int) -> None:
         if self._status is None:
@@ -128,13 +153,12 @@ class TrainerProcess:
             if dump:
                 self._dump(ended)
             self.signal(signal.SIGKILL)
+            self._killed = True
             deadline = time.monotonic() + _DYING_SECONDS
             while not self.over(0.05) and time.monotonic() < deadline:
                 pass
             ended.lingers = self._status is None
-        if line := _read(self._reports, 0).partition(b"\n")[0]:
-            with contextlib.suppress(ValueError):
-                ended.report = Report.model_validate_json(line)
+        ended.report = self._take_report()
         if by_itself and not ended.report:
             status = self._status or 0
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
@@ -143,6 +167,23 @@ class TrainerProcess:
         os.close(self._reports)
         os.close(self._dumps)
         return ended
+
+    def _take_report(self) -> Report | None:
+        if not self._report and (line := _read(self._reports, 0).partition(b"\n")[0]):
+            with contextlib.suppress(ValueError):
+                self._report = Report.model_validate_json(line)
+        return self._report
+
+    def _status_if_held(self) -> int | None:
+        """Gives the exit code of a trainer that has ended but for a thread that storage does not let go."""
+        status = -signal.SIGKILL if self._killed else stalls.status_of_dying(self.pid)
+        if status is None and (report := self._take_report()):
+            status = report.why.code or int(report.abrupt)
+        if status is None or not stalls.any_wait(self.pid):
+            self._held_since = None
+            return None
+        self._held_since = self._held_since or time.monotonic()
+        return status if time.monotonic() > self._held_since + _HELD_SECONDS else None
 
     def _dump(self, ended: TrainerExit) -> None:
         # To the main thread itself, which then takes no further step. Any other thread would dump while it ran on.
@@ -154,10 +195,8 @@ class TrainerProcess:
         # The main thread is printed last, and its innermost frame first.
         frames = text.rpartition("(most recent call first):")[2].strip().splitlines()
         ended.in_collective = bool(frames and _IN_COLLECTIVE.search(frames[0]))
-        with contextlib.suppress(OSError):
-            self._stacks.parent.mkdir(parents=True, exist_ok=True)
-            self._stacks.write_text(text or "The process wrote no stacks: it may be stuck in the kernel or a driver.\n")
-            ended.stacks = str(self._stacks)
+        spool.replace(self._stacks, text or "The process wrote no stacks: it may be stuck in the kernel or a driver.\n")
+        ended.stacks = str(self._stacks)
 
 
 def _send(descriptor: int, report: Report) -> None:

@@ -26,6 +26,7 @@ from titan_elastic.job.data_waits import Patience, patience_outside_steps
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.network import address_towards, interface_with
+from titan_elastic.job.outages import StorageWait, outage_behind
 from titan_elastic.job.outcome import OutcomeFile, Report, tell_launcher
 from titan_elastic.job.peer_server import reserve_port
 from titan_elastic.job.process import Enter, Process
@@ -63,6 +64,7 @@ def work(read: Callable[[], Settings]) -> NoReturn:
         if os.environ["LOCAL_RANK"] == "0":
             print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    spool.route_output()
     worker.run(worker.start)
 
 
@@ -129,19 +131,14 @@ class Worker:
             report = Report(why=stop.why, job_over=stop.job_over)
         except Outage as error:
             report = Report(why=Exit(outcome="failed", reason="data_unavailable", message=str(error)))
-        except BadInput as error:
-            report = Report(why=Exit(outcome="fatal", reason="bad_input", message=str(error)))
         except KeyboardInterrupt:
             report = Report(why=Exit(outcome="failed", reason="signal", message="Received SIGINT"))
         except Exception as error:
-            traceback.print_exc()
-            report = Report(why=Exit(outcome="failed", reason="error", message=brief(error)))
+            report = self._explain(error)
         self._exit(report)
 
     def start(self) -> Report:
-        preflight(self._settings)
-        self._stop_if_finished()
-        index_data(self._settings, self._patience())
+        StorageWait(self._settings).outlast(self._prepare)
         resilience, watchdog_state = self._settings.resilience, WatchdogState()
         self._watcher = start_watcher(self._settings, watchdog_state)
         if not (resilience.enable_ft_package or resilience.inprocess_restart):
@@ -151,6 +148,21 @@ class Worker:
         return Supervisor(self._settings, self._history, self._signals, watchdog_state).run(
             _import_trainer, self._be_trainer
         )
+
+    def _prepare(self) -> None:
+        preflight(self._settings)
+        self._stop_if_finished()
+        index_data(self._settings, self._patience())
+
+    def _explain(self, error: Exception) -> Report:
+        """Gives the report for an error. One that an outage caused before there was any state is nobody's fault."""
+        if not self._signals.holds_state and (outage := outage_behind(error, self._folder.path)):
+            why = Exit(outcome="failed", reason="storage_unavailable", message=f"Storage failed at the start: {outage}")
+            return Report(why=why, outage=outage)
+        if isinstance(error, BadInput):
+            return Report(why=Exit(outcome="fatal", reason="bad_input", message=str(error)))
+        traceback.print_exc()
+        return Report(why=Exit(outcome="failed", reason="error", message=brief(error)))
 
     def _stop_if_finished(self) -> None:
         if continues(self._settings) and (step := self._folder.finished_at()) is not None:
@@ -169,7 +181,9 @@ class Worker:
 
     def _enter(self, monitor: Monitor, shared: dict[str, Any], data: str) -> Process:
         self._folder.data_found = data
-        self._stop_if_finished()  # A run that ended with its data goes on only if there is more.
+        with monitor.waiting(self._settings.fault_tolerance.quorum_timeout_seconds):
+            # A run that ended with its data goes on only if there is more.
+            StorageWait(self._settings).outlast(self._stop_if_finished)
         self._stops = Stops(self._settings.resilience, self._signals, self._started)
         process = Process(self._settings, self._history, self._stops, monitor, shared)
         process.folder.data_found = data
@@ -194,14 +208,16 @@ class Worker:
         self._exiting.acquire()
         why = report.why
         try:
-            if not report.recorded:
+            records = not (self._supervisor and report.outage)  # The supervisor may yet outlast the outage.
+            if records and not report.recorded:
                 self._record(report)
-            spool.flush(spool.EXIT_SECONDS)
             if self._supervisor:
-                self._supervisor(report.model_copy(update={"recorded": True}))
+                spool.hand_over(spool.EXIT_SECONDS)  # The supervisor has the same writer, and waits for it.
+                self._supervisor(report.model_copy(update={"recorded": records}))
             else:
                 tell_launcher(self._replica, report)
                 self._say(why)
+                spool.flush(spool.EXIT_SECONDS)
             if why.reason == "autoresume" and self._stops and self._rank == 0:
                 self._stops.request_resume()
             if self._watcher:

@@ -71,3 +71,23 @@ class Stall:
         self._seconds = self._seconds + gap if mark == self._mark else 0.0
         self._mark = mark
         return self._seconds
+
+
+class StorageStall:
+    """Times a trainer's waits for storage. A wait counts once it has lasted a second, which a healthy call does not."""
+
+    _SHORTEST_SECONDS = 1.0
+
+    def __init__(self, now: float) -> None:
+        self.seconds = 0.0
+        """The length of the wait that goes on now, or 0."""
+        self.total = 0.0
+        """The length of all waits since the trainer's last sign of progress."""
+        self._wait = Stall(now)
+        self._beats = 0
+
+    def observe(self, beats: int, waits_for: str | None, now: float) -> None:
+        seconds = self._wait.seconds((beats, waits_for), now)
+        seconds = seconds if waits_for and seconds >= self._SHORTEST_SECONDS else 0.0
+        self.total = self.total + max(seconds - self.seconds, 0.0) if beats == self._beats else 0.0
+        self.seconds, self._beats = seconds, beats

@@ -1,7 +1,7 @@
 """Hands writes to a writer process, so that the caller never waits for a file system or sees its errors.
 
 The writer starts with the first call, and serves this process and its forks. What it was handed survives their
-SIGKILL. It keeps what it cannot write, and tries again. Only `flush` blocks, and nothing raises.
+SIGKILL. It keeps what it cannot write, and tries again. Only `flush` and `hand_over` wait, and nothing raises.
 """
 
 import atexit
@@ -12,6 +12,7 @@ import socket
 import stat
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -53,9 +54,7 @@ def remove(path: Path) -> None:
 
 def flush(seconds: float) -> bool:
     """Waits until all that was handed over or printed so far is written. Gives False if that takes over `seconds`."""
-    for stream in (sys.stdout, sys.stderr) if _channel.routes_output else ():
-        with contextlib.suppress(OSError, ValueError, RuntimeError):
-            stream.flush()
+    _flush_streams()
     if not _channel.is_open:
         return True
     with contextlib.suppress(OSError):
@@ -66,6 +65,14 @@ def flush(seconds: float) -> bool:
             poll.register(ours, select.POLLIN)
             return bool(poll.poll(max(seconds, 0.0) * 1000) and ours.recv(1))
     return False
+
+
+def hand_over(seconds: float) -> None:
+    """Waits until the writer has all that this process gave or printed. A fork calls it before `os._exit`."""
+    _flush_streams()
+    deadline = time.monotonic() + seconds
+    while _channel.has_backlog and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def route_output() -> None:
@@ -105,6 +112,12 @@ def output_to(path: Path) -> Iterator[int]:
         yield pipe
     finally:
         os.close(pipe)
+
+
+def _flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr) if _channel.routes_output else ():
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            stream.flush()
 
 
 def _encoded(data: bytes | str) -> bytes:

@@ -58,6 +58,10 @@ class Channel:
     def is_open(self) -> bool:
         return self._ends is not None
 
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
+
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         """Sends a message now, or else as soon as the writer reads again. It closes `descriptors`."""
         packet = _Packet(message[0], marshal.dumps(message), descriptors)

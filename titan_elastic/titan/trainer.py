@@ -39,6 +39,7 @@ from titan_elastic.titan.data.streams import Taken
 from titan_elastic.titan.measuring import Measurer
 from titan_elastic.titan.models import cpu_model
 from titan_elastic.titan.models.routing import Routing
+from titan_elastic.titan.profiles import StagedProfiler
 from titan_elastic.titan.state import TrainingState
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,13 @@ class ElasticEngine(TrainingEngine):
             ) from None
         if ON_CPU:
             cpu_model.adapt_model(self.model_parts)
+
+    def start_profiler(self) -> None:
+        config = self.config.profiler
+        if config.enable_profiling or config.enable_memory_snapshot:
+            self.profiler = StagedProfiler(config, self.num_completed_steps, self.output_dir)
+        else:
+            super().start_profiler()
 
     def forward_backward(self, **arguments: Any) -> ForwardBackwardResult:
         passes, tokens = super().forward_backward, arguments["global_loss_token_counts"]

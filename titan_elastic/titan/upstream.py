@@ -65,6 +65,17 @@ def undated_metrics_folder() -> Iterator[None]:
         metrics.datetime = clock
 
 
+@contextlib.contextmanager
+def metric_loggers(tensorboard: type, wandb: type) -> Iterator[None]:
+    """Has TorchTitan build its TensorBoard and W&B loggers from these classes."""
+    own = metrics.TensorBoardLogger, metrics.WandBLogger
+    metrics.TensorBoardLogger, metrics.WandBLogger = tensorboard, wandb
+    try:
+        yield
+    finally:
+        metrics.TensorBoardLogger, metrics.WandBLogger = own
+
+
 def routing_counts(modules: list[Any]) -> list[Any]:
     """Gives the counts that forward passes add to, and that hooks on the optimizer turn into the experts' bias."""
     counts = [m.router.tokens_per_expert_E for m in modules if getattr(m, "load_balance_coeff", None) is not None]
