@@ -137,7 +137,7 @@ def test_the_training_thread_touches_no_file_and_sigkill_loses_no_line(new_job, 
     with running([need("strace", root=True), "-p", trainer, "-y", "-s0", "-e", "trace=%file,%desc,sendmsg"], log):
         wait_until(lambda: "sendmsg" in log.read_text(), "strace")
         job.wait_for("checkpoint.saved", count=len(job.events("checkpoint.saved")) + 3)
-    paths = set(re.findall(r'[<"](/[^>"]*)', log.read_text()))
+    paths = set(re.findall(r'(?:\d<|")(/[^>"]*)', log.read_text()))
     assert not {path for path in paths if not path.startswith(("/proc/", "/sys/", "/dev/", "/memfd:"))}
     replica.kill()
     printed = [int(step) for step in re.findall(r"step: *(\d+) .*loss", replica.output)]
