@@ -12,7 +12,7 @@ import pytest
 
 from tests.harness import FOREVER, TINY, wait_until, writers_of
 from tests.mounts import Disk
-from tests.programs import need, running
+from tests.programs import get, need, running
 
 pytestmark = pytest.mark.system
 SOAK = pytest.mark.soak
@@ -157,6 +157,7 @@ def test_a_step_that_is_stuck_in_storage_is_waited_for_and_a_real_hang_is_not(ne
         replica = job.start(hooks=hooks)
         job.wait_for("run.warning", rank=ranks - 1, message=lambda text: str(storage.path / "module") in text)
         time.sleep(2)  # It has been stuck for twice the deadline.
+        assert get(job.wait_for("inspector.started")["url"] + "/healthz")[0] == 200
     assert replica.wait() == 1
     assert {event["step"] for event in job.events("rank.hung", **ANY)} == {5}
 
@@ -204,7 +205,7 @@ def test_an_error_of_storage_inside_a_trainers_start_is_no_failure(new_job, moun
 @pytest.mark.parametrize("signalled", [False, pytest.param(True, marks=SOAK)])
 def test_a_start_gives_up_on_the_folder_at_its_deadline_or_a_signal(new_job, mount, tmp_path, signalled):
     storage = mount()
-    deadline = {"fault_tolerance.quorum_timeout_seconds": 900 if signalled else 1}
+    deadline = {"fault_tolerance.quorum_timeout_seconds": 900 if signalled else 3}
     job = job_on(new_job, tmp_path, storage, size=0, settings=deadline)
     with storage.failing("ESTALE"):
         replica = start(job, storage)

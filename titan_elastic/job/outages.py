@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
+from titan_elastic.corpus.files import Outage
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.stalls import storage_wait
@@ -75,6 +76,8 @@ class StorageWait:
             try:
                 self._run(lambda: _probe(self._run_dir), is_quick=True)
                 return self._run(call, is_quick=False)
+            except Outage:  # Of the data, which has had its own wait.
+                raise
             except (OSError, BadInput) as error:
                 if not (trouble := outage_behind(error, self._run_dir)):
                     raise

@@ -6,6 +6,7 @@ import struct
 from typing import NamedTuple
 
 _LAYOUT = struct.Struct("=Qqqdd?16s48s16s")
+_EXCUSES = struct.Struct("=Q")
 
 
 class Activity(NamedTuple):
@@ -29,12 +30,22 @@ class WatchdogState:
     def __init__(self, descriptor: int | None = None) -> None:
         """Makes new shared memory, or with the `descriptor` of another WatchdogState maps the same."""
         self.descriptor = os.memfd_create("watchdog_state") if descriptor is None else descriptor
-        os.ftruncate(self.descriptor, _LAYOUT.size)
-        self._memory = mmap.mmap(self.descriptor, _LAYOUT.size)
+        os.ftruncate(self.descriptor, _LAYOUT.size + _EXCUSES.size)
+        self._memory = mmap.mmap(self.descriptor, _LAYOUT.size + _EXCUSES.size)
+
+    @property
+    def signs_of_life(self) -> tuple[int, int]:
+        """Gives a value that changes for as long as the trainer moves, or its supervisor excuses its silence."""
+        return self.read().beats, _EXCUSES.unpack_from(self._memory, _LAYOUT.size)[0]
+
+    def excuse(self, count: int) -> None:
+        _EXCUSES.pack_into(self._memory, _LAYOUT.size, count)
 
     def write(self, activity: Activity) -> None:
-        self._memory[:] = _LAYOUT.pack(*(value.encode() if isinstance(value, str) else value for value in activity))
+        self._memory[: _LAYOUT.size] = _LAYOUT.pack(
+            *(value.encode() if isinstance(value, str) else value for value in activity)
+        )
 
     def read(self) -> Activity:
-        values = _LAYOUT.unpack(self._memory[:])
+        values = _LAYOUT.unpack(self._memory[: _LAYOUT.size])
         return Activity._make(v.rstrip(b"\0").decode(errors="replace") if isinstance(v, bytes) else v for v in values)

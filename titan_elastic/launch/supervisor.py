@@ -109,6 +109,7 @@ class Supervisor:
             # Its siblings wait for a rank that collects garbage or waits for storage, and are no more hung than it is.
             seen = self._siblings.count("excused", int(activity.collecting or bool(storage.seconds)))
             excuses = excuses if activity.collecting and not storage.seconds else seen
+            self._watchdog_state.excuse(excuses)
             silent = stall.seconds((activity.beats, excuses), time.monotonic())
             if self._settings.resilience.enable_ft_package and activity.limit:
                 if silent > activity.limit:

@@ -124,7 +124,7 @@ class Inspector:
         in_background(self._server.serve_forever, "inspector")
 
     def sample_activity(self) -> None:
-        self._silent = self._stall.seconds(self._watchdog_state.read().beats, time.monotonic())
+        self._silent = self._stall.seconds(self._watchdog_state.signs_of_life, time.monotonic())
 
     def close(self) -> None:
         """Closes the port at once, since the replica's successor may want it."""
