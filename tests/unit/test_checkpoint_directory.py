@@ -116,3 +116,15 @@ def test_a_stray_file_among_the_generations_fences_nobody(tmp_path, stray):
     assert directory.look().generation == ""
     directory.claim("00000001-abc")
     assert directory.look().generation == "00000001-abc"
+
+
+def test_a_save_that_begins_and_ends_during_a_look_is_not_taken_for_damage(tmp_path):
+    slow, other = CheckpointDirectory(str(tmp_path)), CheckpointDirectory(str(tmp_path))
+
+    def read(name):
+        del slow.store.read
+        save(other, 1)
+        return slow.store.read(name)
+
+    slow.store.read = read
+    assert slow.inspect(1).condition == "whole"

@@ -367,7 +367,9 @@ class CheckpointDirectory:
         return claims
 
     def _read(self, step: int) -> StepFolder:
-        return read_folder(self.store, self.folder(step), step, self._owns)
+        """Looks twice before it says `damaged`: another replica may have saved between the listing and the read."""
+        read = functools.partial(read_folder, self.store, self.folder(step), step, self._owns)
+        return read() if (found := read()).condition == "damaged" else found
 
     def _owns(self, writer: str) -> bool:
         if not self._job or writer == _DELETER:
