@@ -159,3 +159,21 @@ def test_what_a_requeue_cannot_mend_is_not_requeued(slurm, tmp_path, settings, c
     slurm.wait(run, "FAILED")
     assert (slurm.field(run.id, "ExitCode"), slurm.field(run.id, "Restarts")) == (f"{code}:0", "0")
     assert message in run.output
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("trouble", ["EIO", "hang"])
+def test_a_warning_during_an_outage_of_the_run_folder_saves_and_requeues(slurm, mount, tmp_path, trouble):
+    disk, saves = mount(), tmp_path / "saves"
+    if "run" not in slurm("sh", "-c", f"mkdir {disk.path}/run; ls {disk.behind}"):
+        pytest.skip("a new mount does not reach Slurm's namespace")
+    settings = {"training.steps": FOREVER, "checkpoint.interval": FOREVER, "checkpoint.folder": saves}
+    settings["job.dump_folder"] = disk.path / "run"
+    run = slurm.submit("single.sbatch", tmp_path / "unused", settings=settings)
+    run.folder = disk.behind / "run"
+    run.wait_for("step.committed", step=3)
+    with disk.failing(trouble):
+        slurm("scancel", "--batch", "--signal=USR1", run.id)
+        wait_until(lambda: "Requeueing" in run.output, lambda: run.output[-4000:])
+    assert "Outcome: interrupted" in run.output and list(saves.glob("step-*/manifest.json"))
+    assert run.wait_for("checkpoint.loaded")["step"] >= 3

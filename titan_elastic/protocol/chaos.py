@@ -3,11 +3,12 @@
 import random
 
 from titan_elastic.config.schema import Settings
-from titan_elastic.protocol.faults import LIGHTHOUSE, SUDDEN, Fault
+from titan_elastic.protocol.faults import LIGHTHOUSE, OF_STORAGE, SUDDEN, Fault
 
 # A replica that is told to stop has to do its imports again, so that is rare.
 _WEIGHTS = {"kill": 30, "raise": 10, "freeze": 7, "hang": 6, "term": 3, "slow": 4, "spike": 10, "nan": 10, "poison": 10}
 _LIGHTHOUSE_SHARE = 0.05
+_STORAGE_SHARE = 0.1
 _OVERLAP_SHARE = 0.2
 _QUIET_STEPS = 20
 """The first steps have no fault, so that the monitor can learn its deadlines, and the guards fill their window."""
@@ -26,4 +27,18 @@ def plan_chaos(seed: int, settings: Settings, every: int) -> list[Fault]:
             replica, moment = rng.randrange(replicas), rng.choice([*moments, "warm"])
             faults.append(Fault(kind, 0 if moment == "save" else replica, step, moment))  # The first member writes.
         step += 0 if rng.random() < _OVERLAP_SHARE else rng.randint(1, round(2 * every / (1 - _OVERLAP_SHARE)) - 1)
-    return list(dict.fromkeys(faults))
+    faults += _plan_outages(seed, faults, replicas, every)
+    return list(dict.fromkeys(sorted(faults, key=lambda fault: fault.step)))
+
+
+def _plan_outages(seed: int, others: list[Fault], replicas: int, every: int) -> list[Fault]:
+    """Plans faults of storage, each shortly before another fault, which then often strikes during it.
+
+    They have their own generator, so that they do not change which other faults a seed gives.
+    """
+    rng, outages = random.Random(f"storage {seed}"), []
+    for other in others:
+        if rng.random() < _STORAGE_SHARE:
+            step = max(other.step - rng.randrange(every), others[0].step)
+            outages.append(Fault(rng.choice(OF_STORAGE), rng.choice([None, rng.randrange(replicas)]), step))
+    return outages
