@@ -27,7 +27,8 @@ def take_inventory(ledger: Ledger) -> Procedure[None]:
     for request in asked:
         results.append((yield from ask(ledger, request, deadline - ledger.now)))
     known.inventory_at = ledger.now
-    entries, peers = ([] if isinstance(result, Failure) else result for result in results[:2])
+    entries: list[RosterEntry] = [] if isinstance(results[0], Failure) else results[0]
+    peers: list[RosterEntry] = [] if isinstance(results[1], Failure) else results[1]
     known.own_entries = entries
     furthest = sorted((each for each in entries if each.generation), key=lambda each: (-each.era, -each.step))
     ledger.inventory = Inventory(

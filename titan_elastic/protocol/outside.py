@@ -42,7 +42,7 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
         return f"the run folder cannot be read, so nobody knows who is ahead: {entries.message}"
     heard = heard_of(ledger, present, blind=isinstance(entries, Failure))
     if not missed_nothing and isinstance(peers := (yield from ask(ledger, ReadPeers(), ROSTER_SECONDS)), list):
-        named = {each.incarnation for each in (*heard, *present)}
+        named = {each.incarnation for each in heard} | {state.incarnation for state in present}
         heard += [peer for peer in peers if peer.incarnation not in named]
     entries = [] if isinstance(entries, Failure) else entries
     heard = [entry for entry in heard if all(entry.incarnation != each.incarnation for each in entries)]
@@ -67,7 +67,7 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     # Nobody can strike hearsay. A loss that was recorded is told apart by the generation that began with it.
     heard = [entry for entry in heard if entry.generation and entry.generation >= ledger.generation]
     ahead += [entry for entry in heard if is_far_ahead(ledger, entry) or not ledger.has_state]
-    generations = [each.generation for each in (*entries, *heard, *present)]
+    generations = [each.generation for each in (*entries, *heard)] + [state.generation for state in present]
     generations += [s.inventory.generation for s in present if s.inventory and s.location != ledger.location]
     findings = Findings(ahead, max(ledger.fenced_by, ledger.generation, *generations))
     if not missed_nothing and ledger.has_state and _shares_checkpoints_with_one_outside(ledger, here):

@@ -123,8 +123,10 @@ def check_deadline(ledger: Ledger, reason: str) -> Procedure[None]:
         return
     # Members that take inner steps come to the lighthouse only after their interval, however long that is.
     entries = yield from ask(ledger, ReadRoster(), PROBE_SECONDS)
-    known = [*ledger.hearsay.met.values(), *(ledger.inventory.entries if ledger.inventory else ())]
-    peers = {Peer(each.incarnation, each.address) for each in known + ([] if isinstance(entries, Failure) else entries)}
+    listed = [] if isinstance(entries, Failure) else entries
+    told = ledger.inventory.entries if ledger.inventory else ()
+    peers = {Peer(each.incarnation, each.address) for each in ledger.hearsay.met.values()}
+    peers |= {Peer(each.incarnation, each.address) for each in (*told, *listed)}
     present = yield from look_at(ledger, sorted(peers))
     if (idle := min((each.idle for each in present if each), default=math.inf)) < limit:
         ledger.waits.since = ledger.now - idle
