@@ -9,7 +9,7 @@ from titan_elastic.protocol.effects import Loaded, SaveOutcome
 from titan_elastic.protocol.progress import generation_number
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.saves import Saved
-from titan_elastic.storage.directory import CheckpointDirectory, Fenced, damage, folder_of
+from titan_elastic.storage.directory import CheckpointDirectory, Fenced, damage
 from titan_elastic.storage.manifest import Manifest, Part
 from titan_elastic.storage.step_folder import writer_name
 
@@ -30,13 +30,13 @@ class Checkpointer:
 
     @property
     def saving(self):
-        if self._under_way and not self._abandoned and self._world.scheduler.now >= self._deadline:
+        if self.is_writing and not self._abandoned and self._world.scheduler.now >= self._deadline:
             self._abandoned = True
             self._fail("it outlasted checkpoint.timeout_seconds")
-        return self._under_way and not self._abandoned
+        return self.is_writing and not self._abandoned
 
     @property
-    def _under_way(self):
+    def is_writing(self):
         return self._task is not None and not self._task.done
 
     def name_directory(self):
@@ -73,7 +73,7 @@ class Checkpointer:
 
     def save(self, order):
         yield from self.drain()
-        if self._under_way:
+        if self.is_writing:
             self._fail("an earlier save is still stuck in the storage")
             return
         trainer = self._process.trainer
@@ -83,11 +83,12 @@ class Checkpointer:
             yield from self.drain()
 
     def load(self, order):
-        process, folder = self._process, folder_of(order.step)
+        process = self._process
         self._world.faults.enter(process, "load")
         try:
             yield from self._reach(0.1)
-            found = self.directory.inspect(order.step)
+            self.directory.steps()
+            found, folder = self.directory.inspect(order.step), self.directory.folder(order.step)
             if not (manifest := found.manifest):
                 return Loaded(None, failure=Failure("damaged", found.problem or "it has gone"))
             ((name, part),) = manifest.files.items()
@@ -141,7 +142,7 @@ class Checkpointer:
                 self.outcomes.append(SaveOutcome(progress.era, Saved(step, time=process.wall_time, last=order.last)))
                 return
             yield from self._reach(SAVE_SECONDS * world.random())
-            self.store.write(f"{folder_of(step)}/{name}", data)
+            self.store.write(f"{directory.folder(step)}/{name}", data)
             manifest.files = {name: Part.of(data)}
             yield from self._reach(0.01)
             if self._abandoned:

@@ -2,7 +2,7 @@
 
 import math
 
-from tests.simulation.storage import Crash, Storage
+from tests.simulation.storage import Crash, Link, Storage
 from titan_elastic.storage.manifest import NAME
 
 WEIGHTS = {}
@@ -337,11 +337,31 @@ def short_reads(world, fault):
 @_kind(2)
 def lose_file(world, fault):
     """The newest checkpoint loses a file."""
-    folders = world.storage.disk_of[max(fault.replica, 0)].folders
-    if steps := [int(name[5:]) for name, files in folders.items() if NAME in files]:
-        files = folders[f"step-{max(steps)}"]
-        del files[NAME if fault.other % 2 else next((name for name in files if name.endswith(".distcp")), NAME)]
+    disk = world.storage.disk_of[max(fault.replica, 0)]
+    if folder := _newest_checkpoint(disk):
+        files = disk.folders[folder]
+        lost = NAME if fault.other % 2 else next((name for name in files if name.endswith(".distcp")), NAME)
+        del files[lost]
+        disk.foreign.get(folder, {}).pop(lost, None)
     yield 0.0
+
+
+@_kind(2)
+def foreign_files(world, fault):
+    """A user moves the newest checkpoint elsewhere and links it back, or puts notes into it."""
+    disk = world.storage.disk_of[max(fault.replica, 0)]
+    if (folder := _newest_checkpoint(disk)) and folder not in disk.foreign:
+        if fault.other % 2 and not any(process.checkpointer.is_writing for process in world.living):
+            disk.folders[folder], disk.foreign[folder] = Link(disk.folders[folder]), dict(disk.folders[folder])
+        else:
+            disk.foreign[folder] = {"notes.txt": b"A user's"}
+            disk.folders[folder] |= disk.foreign[folder]
+    yield 0.0
+
+
+def _newest_checkpoint(disk):
+    names = [name for name, files in disk.folders.items() if NAME in files and name.startswith("step-")]
+    return max(names, key=lambda name: float(name.removeprefix("step-")), default=None)
 
 
 def _break_store(world, fault, error):

@@ -4,6 +4,7 @@ import math
 
 from msgspec.structs import replace
 
+from tests.simulation.storage import MemoryStore
 from titan_elastic.protocol import (
     audit,
     copies,
@@ -90,6 +91,14 @@ def the_lowest_id_founds(patch):
     patch(copies, "founder_among", lambda states: states[0])
     patch(copies, "best_elsewhere", lambda _, __, rewind: (0, rewind))
     patch(copies, "ahead_on_disk", lambda *_: None)
+
+
+def a_link_is_taken_for_a_folder(patch):
+    patch(MemoryStore, "irregular", lambda *_: set())
+
+
+def a_holder_does_not_look_into_the_bucket(patch):
+    patch(outside, "_shares_checkpoints_with_one_outside", lambda *_: False)
 
 
 def no_peers_are_noted(patch):

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import Counter, defaultdict
 
-from tests.simulation.storage import MemoryStore, Outages
+from tests.simulation.storage import Link, MemoryStore, Outages
 from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.history.traces import Trace
@@ -414,8 +414,16 @@ class Oracle:
             yield Trace("finished", folder.finished_at or 0)
         yield from (Trace("manifest", f.step, f.manifest.lineage) for f in self._whole(self._world.storage.disks))
 
+    def _check_foreign_files(self):
+        for disk in self._world.storage.disks:
+            for folder, theirs in disk.foreign.items():
+                now = disk.folders.get(folder, {})
+                if now != theirs if type(now) is Link else not theirs.items() <= now.items():
+                    raise Violation("foreign", f"the run changed files in {folder} that it did not write")
+
     def at_the_end(self):
         world = self._world
+        self._check_foreign_files()
         self.tree, verdict = check(world.storage.logs, self._traces())
         if self._two_jobs:
             return

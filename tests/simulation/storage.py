@@ -22,6 +22,10 @@ class Crash(BaseException):
     """The process dies between two operations of the store."""
 
 
+class Link(dict):
+    """The files of a folder that is a link."""
+
+
 class MemoryStore:
     """One host's view of the files that all share. It has the methods of `Store` that the directory calls."""
 
@@ -81,7 +85,7 @@ class MemoryStore:
             del self._folders[folder]
 
     def irregular(self, folder):
-        return set()
+        return {""} if type(self._folders.get(folder)) is Link else set()
 
     def rename(self, name, target):
         """What is set aside is never read again, so it is dropped."""
@@ -124,6 +128,8 @@ class Disk:
         self.name = name
         self.named = False
         self.folders = {}
+        self.foreign = {}
+        """By folder, the files that a user put there."""
 
 
 class Storage:

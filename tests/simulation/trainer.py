@@ -14,7 +14,7 @@ from titan_elastic.protocol.requests import Failure
 
 FIRST = Progress(lineage="first")
 HEAL_SECONDS = 1.0
-VALIDATION_INTERVAL, VALIDATION_WAIT_SECONDS = 10, 30.0
+VALIDATION_INTERVAL, VALIDATION_WAIT_SECONDS = 10, 10.0
 _TOKENS = 256
 _NO_DATA = Exit(outcome="finished", reason="data_exhausted", message="The data has ended")
 _DATA_AWAY = Exit(outcome="failed", reason="data_unavailable", message="The data stayed out of reach")
