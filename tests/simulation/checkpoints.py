@@ -3,11 +3,11 @@
 import contextlib
 import math
 
-from tests.simulation.storage import Crash, MemoryStore
+from tests.simulation.storage import SLOW_SECONDS, Crash, MemoryStore
 from titan_elastic.history import events
 from titan_elastic.protocol.effects import Loaded, SaveOutcome
 from titan_elastic.protocol.progress import generation_number
-from titan_elastic.protocol.requests import Failure
+from titan_elastic.protocol.requests import Failure, SurveyCheckpoints
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.storage.directory import CheckpointDirectory, Fenced, damage
 from titan_elastic.storage.manifest import Manifest, Part
@@ -57,7 +57,8 @@ class Checkpointer:
         self._process.emit(event, rank, step=step, **where, **fields)
 
     def serve(self, request):
-        yield from self._reach(0.01)
+        is_slow = type(request) is SurveyCheckpoints and self._outages.has("slow", self._process.replica)
+        yield from self._reach(SLOW_SECONDS if is_slow else 0.01)
         self.name_directory()
         try:
             with self._world.oracle.watching_checkpoints(self._process):

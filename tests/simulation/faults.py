@@ -324,6 +324,13 @@ def checkpoint_hang(world, fault):
 
 
 @_kind(1)
+def slow_storage(world, fault):
+    """The roster and the list of checkpoints take longer to read than an audit allows at first."""
+    outages = world.storage.outages if fault.other % 2 else world.storage.checkpoint_outages
+    yield from _outage(outages, "slow", fault)
+
+
+@_kind(1)
 def disk_full(world, fault):
     """Reads work and writes fail, as on a file system that has turned read-only."""
     yield from _outage(world.storage.checkpoint_outages, "full", fault)

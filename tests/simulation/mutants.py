@@ -15,6 +15,7 @@ from titan_elastic.protocol import (
     outside,
     plans,
     restoring,
+    saving,
     waiting,
 )
 from titan_elastic.protocol.requests import Failure
@@ -99,6 +100,10 @@ def a_link_is_taken_for_a_folder(patch):
 
 def a_holder_does_not_look_into_the_bucket(patch):
     patch(outside, "_shares_checkpoints_with_one_outside", lambda *_: False)
+
+
+def every_exit_save_is_hurried(patch):
+    patch(saving, "retry_timeout", lambda *_, **__: 60.0)
 
 
 def no_peers_are_noted(patch):

@@ -19,7 +19,7 @@ _PACE = 0.7
 _SUPERSEDED_SECONDS = 15.0
 _STOP_SECONDS = 30.0
 _SPOILERS = ("nan_weights", "flip_bit")
-_ROSTER_TROUBLE = ("folder_error", "folder_full", "folder_hang", "lose_roster_entry")
+_ROSTER_TROUBLE = ("folder_error", "folder_full", "folder_hang", "lose_roster_entry", "slow_storage")
 _CHECKPOINT_TROUBLE = ("checkpoint_error", "disk_full", "checkpoint_hang")
 _CUTS = ("cut", "isolate", "firewall", "slow_link")
 _MOST_TRIES, _TRIES_SECONDS = 8, 30.0
@@ -239,10 +239,22 @@ class Oracle:
         called_for = self._on_purpose or self._world.faults.has("rewind")
         condemned = (called_for and progress.era > old.era) or process in self._disputed
         self._disputed.discard(process)
+        if not process.holds_state and process.node.plan.action == "heal":
+            self._check_no_better_checkpoint_is_given_up(process, progress)
         if healthy and progress.era < old.era:
             raise Violation("backwards", f"{process.name} takes state from before a rollback")
         if healthy and progress.step < old.step and not condemned:
             raise Violation("backwards", f"{process.name} gives up a healthy step {old.step} for step {progress.step}")
+
+    def _check_no_better_checkpoint_is_given_up(self, process, progress):
+        """Holds that a short outage of its disk does not make a replica that comes back heal to an older step."""
+        world = self._world
+        outage = sum(fault.seconds for fault in world.faults.struck if fault.kind in _CHECKPOINT_TROUBLE)
+        excuses = (*_ROSTER_TROUBLE, *_SPOILERS, "lose_file", "short_reads", "rewind", "freeze_and_relaunch")
+        if world.job.storage != "disks" or not 0 < outage < 30 or self._on_purpose or world.faults.has(*excuses):
+            return
+        if (newest := max(self.whole_checkpoints([process.disk]), default=0)) > progress.step + self._stride:
+            raise Violation("newest", f"{process.name} heals to step {progress.step}, and has {newest} on its disk")
 
     def _has_two_copies(self, process, state):
         return sum(other.trainer.state == state for other in self._world.processes.values() if other is not process) > 1
@@ -305,6 +317,8 @@ class Oracle:
             return
         if why.reason == "storage_unavailable" and _is_healthy(process) and not self._on_purpose:
             raise Violation("healthy", f"{process.name} throws its state away: {why.message}")
+        if why.reason == "save_failed" and world.job.save_timeout > 1000 and self._nobody_hurries():
+            raise Violation("healthy", f"{process.name} gives up a save, though nothing hurries it")
         jobs = {folder.job for folder in world.storage.folders} - {""}
         if why.reason == "refused" and len(jobs) > 1 and world.faults.has("replace_host"):
             world.reached["a second job was founded"] += 1  # By an empty host. It takes an operator to mend that.
@@ -330,6 +344,9 @@ class Oracle:
             raise Violation("displaced", f"{process.name} is turned away for a job that has no state")
         if why.outcome == "interrupted" or why.reason == "no_quorum":
             self._check_nothing_is_lost(process, others)
+
+    def _nobody_hurries(self):
+        return not (self._world.job.time_limit or self._world.faults.has(*_EXCUSES["signal"], "nan_once", "data_error"))
 
     def _one_spoiler_ended_the_job(self, process):
         kinds = [fault.kind for fault in self._world.faults.struck if fault.kind in _EXCUSES["diverged"]]

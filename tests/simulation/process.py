@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tests.simulation.checkpoints import Checkpointer
 from tests.simulation.network import LATENCY, Connection, Group
 from tests.simulation.scheduler import Owner, Signal
-from tests.simulation.storage import Spool
+from tests.simulation.storage import SLOW_SECONDS, Spool
 from tests.simulation.trainer import FIRST, Trainer
 from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
@@ -383,7 +383,8 @@ class Process(Owner):
     def _read_folder(self, request):
         if type(request) is requests.ReadRoster and self.node.plan:
             self._world.faults.enter(self, "audit")
-        yield LATENCY
+        is_slow = type(request) is requests.ReadRoster and self.storage.outages.has("slow", self.replica)
+        yield SLOW_SECONDS if is_slow else LATENCY
         yield from self._reach_folder()
         if self.storage.outages.has("error", self.replica):
             return _FOLDER_ERROR

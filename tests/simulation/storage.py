@@ -7,6 +7,8 @@ from collections import Counter
 
 from titan_elastic.storage.manifest import Part
 
+SLOW_SECONDS = 12.0
+
 
 class Outages:
     """What is wrong with one kind of storage, by host. Host -1 stands for all."""

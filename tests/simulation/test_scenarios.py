@@ -27,6 +27,8 @@ def facts(world):
     found |= {f"{e['replica']} heals from {e['donor']}" for e in tree.named("replica.healed")}
     found |= {f"rollback from {e['from_step']} to {e['step']}" for e in tree.named("run.rolled_back")}
     found |= {f"{e['replica']} exits: {e['reason']}" for e in tree.named("run.exited")}
+    for each in tree.named("run.exited"):
+        found |= {f"{each['replica']} exits within {limit} s" for limit in range(10, 200, 10) if each["time"] <= limit}
     found |= {f"{e['replica']} is refused" for e in tree.named("replica.refused")}
     found |= {f"{e['replica']} saves step {e['step']}" for e in tree.named("checkpoint.saved")}
     return found | {f"ends within {limit} s" for limit in range(10, 2000, 10) if world.scheduler.now <= limit}

@@ -1,13 +1,15 @@
 """Replicas that share no file system, and a shared one that loses files or has no hard links."""
 
+import contextlib
 import json
 import shutil
 import subprocess
 
 import pytest
 
-from tests.harness import FOREVER, wait_until
+from tests.harness import FOREVER, semi_sync, wait_until
 from tests.launching import BIN
+from tests.s3 import S3
 from titan_elastic.history.verify import examine
 
 pytestmark = pytest.mark.system
@@ -91,7 +93,52 @@ def test_the_folder_of_another_job_is_refused_though_it_has_the_secret(new_job):
     intruder = sites.start(other, 1)
     assert intruder.wait() == 2 and "serves another job" in intruder.output
     assert job_of(other) == its_own != job_of(ours)
+
+    (other.folder / "job" / "id").unlink()  # Its checkpoints still tell whose it is.
+    intruder = sites.start(other, 1)
+    assert intruder.wait() == 2 and "serves another job" in intruder.output
     ours.wait_for_members([0])
+    assert not ours.events("replica.healed")
+
+
+def test_one_bucket_gets_one_copy_and_an_empty_host_founds_the_job_from_it(new_job, tmp_path):
+    (tmp_path / "s3").mkdir()
+    with contextlib.closing(S3(tmp_path / "s3")) as s3:
+        s3.up()
+        sites = Sites(new_job, {"checkpoint.folder": "s3://bucket/run", "checkpoint.keep_latest_k": 2}, s3.environ)
+        first, second, empty = sites.add(), sites.add(), sites.add()
+        replicas = [sites.start(first, 0), sites.start(second, 1)]
+        first.wait_for("checkpoint.saved")
+        assert not second.events("checkpoint.saved")
+        replicas[0].kill()
+        newest = second.wait_for("checkpoint.saved")["step"]
+        replicas[1].kill()
+
+        sites.start(empty, 0), sites.start(second, 1)
+        assert empty.wait_for("checkpoint.loaded")["step"] >= newest
+        empty.wait_for_members([0, 1])
+        empty.wait_for("checkpoint.deleted", reason="checkpoint.keep_latest_k")
+        empty.stop(), second.stop()
+    assert job_of(first) == job_of(second) == job_of(empty)
+    verified = sites.command("verify")
+    assert verified.returncode == 0, verified.stdout
+
+
+@pytest.mark.soak
+def test_diloco_on_two_ranks_outlasts_a_total_loss_with_disks_of_its_own(new_job):
+    sites = Sites(new_job, semi_sync() | {"checkpoint.interval": 8})
+    first, second, empty = sites.add(), sites.add(), sites.add()
+    replicas = [sites.start(first, 0, ranks=2), sites.start(second, 1, ranks=2)]
+    step = first.wait_for("checkpoint.saved")["step"]
+    replicas[0].kill()
+    newest = second.wait_for("checkpoint.saved", step=lambda saved: saved > step + 8)["step"]
+    replicas[1].kill()
+    sites.start(empty, 0, ranks=2), sites.start(second, 1, ranks=2)
+    assert second.wait_for("checkpoint.loaded")["step"] >= newest
+    empty.wait_for("checkpoint.saved", count=2)
+    empty.stop(), second.stop()
+    verified = sites.command("verify")
+    assert verified.returncode == 0, verified.stdout
 
 
 def test_a_replica_that_missed_the_end_leaves_the_result_in_a_common_directory_alone(new_job, tmp_path):
@@ -139,3 +186,21 @@ def test_a_run_folder_that_was_copied_to_a_second_site_gets_checkpoints_of_its_o
     first.stop(), second.stop()
     verified = sites.command("verify")
     assert verified.returncode == 0, verified.stdout
+
+
+@pytest.mark.soak
+def test_a_copied_run_folder_with_a_common_directory_gets_an_id_of_its_own_and_the_directory_does_not(
+    new_job, tmp_path
+):
+    sites = Sites(new_job, {"checkpoint.folder": tmp_path / "all"})
+    first, second = sites.add(), sites.add()
+    sites.start(first, 0), sites.start(first, 1)
+    first.wait_for("checkpoint.saved")
+    first.stop()
+    shutil.copytree(first.folder, second.folder)
+    directory = (tmp_path / "all" / ".id").read_text()
+    sites.start(first, 0), sites.start(second, 1)
+    wait_until(lambda: all(list(site.folder.glob("job/peers/*")) for site in sites.all), "the peers' addresses", 200)
+    first.stop(), second.stop()
+    assert len({(site.folder / "job" / "folder-id").read_text() for site in sites.all}) == 2
+    assert (tmp_path / "all" / ".id").read_text() == directory

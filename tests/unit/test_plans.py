@@ -6,6 +6,7 @@ from titan_elastic.protocol.exits import FINISHED, Exit
 from titan_elastic.protocol.members import UNSOUND, VERSION, MemberState, admit, decode, encode
 from titan_elastic.protocol.plans import Rules, plan_round
 from titan_elastic.protocol.saves import Saved
+from titan_elastic.protocol.stored import Inventory, Location
 
 RULES = Rules(group_size=3, min_members=1, interval=10)
 SIGNAL = Exit(outcome="interrupted", reason="signal")
@@ -83,6 +84,20 @@ def test_the_end_waits_for_the_last_save():
     assert plan(state(0, job_exit=FINISHED, saved=Saved(step=5))).exit == FINISHED
     assert plan(state(0, job_exit=FINISHED), rules=replace(RULES, save_last=False)).exit == FINISHED
     assert plan(state(0, job_exit=FINISHED, save_hopeless=True)).exit.reason == "save_failed"
+
+
+def test_a_failing_last_save_is_given_up_early_only_if_every_holder_has_to_stop():
+    overdue = state(0, job_exit=FINISHED, replica_exit=SIGNAL, save_overdue=True)
+    assert plan(overdue).exit.reason == "save_failed"
+    assert plan(overdue, state(1, job_exit=FINISHED)).action == "save"
+
+
+def test_only_a_checkpoint_of_this_job_moves_it_forward():
+    def newcomer(job):
+        return blank(1, location=Location("other", "other"), inventory=Inventory(job=job, checkpoints=((0, 400),)))
+
+    holder = state(0, job="ours", location=Location("here", "here"))
+    assert [plan(holder, newcomer(job)).action for job in ("ours", "theirs", "")] == ["audit", "heal", "heal"]
 
 
 def test_only_a_finished_run_makes_the_last_save_and_it_exports_even_a_step_that_is_saved():

@@ -89,6 +89,13 @@ def connect_timeout(ft: FaultTolerance) -> float:
     return (ft.timeout_ms or ft.process_group_timeout_ms) / 1000
 
 
+def retry_timeout(settings: Settings, *, unhurried_save: bool = False) -> float:
+    """Gives the seconds for which checkpoint storage is tried again, from its first failure."""
+    if (given := settings.checkpoint.retry_timeout_seconds) is not None:
+        return given
+    return max(60.0, settings.checkpoint.timeout_seconds if unhurried_save else 0.0)
+
+
 def heartbeat_timeout(ft: FaultTolerance) -> float:
     """Gives the seconds for which the lighthouse waits for a silent replica."""
     return (ft.heartbeat_timeout_ms or STOCK_HEARTBEAT_TIMEOUT_MS) / 1000

@@ -130,8 +130,9 @@ class Checkpoint(Section):
     """Type of the weights in a checkpoint that holds only weights, and in Hugging Face's format."""
     timeout_seconds: Seconds = 1800
     """Deadline of one save or load."""
-    retry_timeout_seconds: Annotated[float, Field(ge=0, le=1e7)] = 60
-    """How long a load, or the save before an exit, is tried again while the storage fails."""
+    retry_timeout_seconds: Annotated[float, Field(ge=0, le=1e7)] | None = None
+    """How long a load, or the save before an exit, is tried again while the storage fails. Unset, it is 60 s, and
+    `timeout_seconds` for a save that no signal or time limit hurries."""
 
 
 class Resilience(Section):

@@ -80,6 +80,10 @@ class Roster:
             return self._read(strict=False)
         return []
 
+    def has(self, replica: int, incarnation: str) -> bool:
+        """Says whether a process has an entry. Raises OSError."""
+        return (self._folder / f"replica-{replica}-{incarnation}").exists()
+
     def is_live(self, entry: Entry) -> bool:
         try:
             return bool(self._server.ask(entry.door, {"op": "ping"}, _PING_SECONDS) == entry.incarnation)

@@ -6,7 +6,7 @@ from typing import Literal
 from titan_elastic.protocol import saves
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.saves import Saved
-from titan_elastic.protocol.stored import Rewind
+from titan_elastic.protocol.stored import Inventory, Rewind
 
 
 def by_directory(states: Sequence[MemberState]) -> dict[str, list[MemberState]]:
@@ -98,12 +98,37 @@ def ahead_on_disk(states: Sequence[MemberState], holders: Sequence[MemberState],
         state
         for state in states
         if state.inventory
+        and holders[0].job in (state.inventory.job, "")
         and state.inventory.load_step in (None, rewind.load_step)
         and state.location.directory not in (*directories, "")
         and not (state.replica_exit or state.audit_waits)
         and any(era >= holders[0].era and step > holders[0].step + stride for era, step in state.inventory.checkpoints)
     ]
     return max(able, key=lambda state: best_on_disk(state, rewind), default=None)
+
+
+def with_unread_storage(states: Sequence[MemberState]) -> MemberState | None:
+    """Gives a replica for whose storage a founding waits: it may have the best checkpoint, or know of a loss.
+
+    The wait ends with that replica's retries, unless the job has trained and would start again from nothing.
+    """
+    if len({state.location.folder for state in states}) == len(by_directory(states)) == 1:
+        return None
+    found = [(state, state.inventory or Inventory()) for state in states]
+    read = [state.location for state, inventory in found if not inventory.unreadable]
+    from_nothing = not any(inventory.has_checkpoints for _, inventory in found)
+    awaited = (state for state, inventory in found if inventory.retrying or (inventory.may_hold and from_nothing))
+    return next((state for state in awaited if state.location not in read), None)
+
+
+def may_be_ahead(state: MemberState, states: Sequence[MemberState], stride: int) -> bool:
+    """Says whether a replica has to stand by, since the checkpoints that it cannot read yet may be ahead of the job."""
+    if not (found := state.inventory) or not found.may_hold or state.replica_exit:
+        return False
+    holders = [each for each in states if each.has_state]
+    step = max(holder.step for holder in holders)
+    apart = all(holder.location.folder != state.location.folder for holder in holders)
+    return apart and found.may_hold > step + stride and (found.retrying or not step)
 
 
 def best_elsewhere(me: MemberState, present: Sequence[MemberState], own: Rewind) -> tuple[int, Rewind]:

@@ -1,10 +1,10 @@
 """Lets replicas that share no storage tell one another what theirs shows, and remember whom they have met."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
+from titan_elastic.config.resolve import retry_timeout
 from titan_elastic.history import events
 from titan_elastic.protocol.effects import NotePeers, Procedure, Strike
 from titan_elastic.protocol.ledger import Ledger
@@ -12,32 +12,58 @@ from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.requests import Failure, ReadPeers, ReadRoster, Request, Survey, SurveyCheckpoints
 from titan_elastic.protocol.stored import Inventory, RosterEntry
-from titan_elastic.protocol.waiting import ask
+from titan_elastic.protocol.waiting import wait
 
 _READ_SECONDS = _FRESH_SECONDS = 10.0
+_RETRY_SECONDS, _GLANCE_SECONDS = 1.0, 0.02
 _MOST_TOLD = 3
 """Of roster entries, of peers and of checkpoints. Every replica gets every other's inventory, in each round."""
 
 
-def take_inventory(ledger: Ledger) -> Procedure[None]:
-    """Reads this replica's storage. It comes before the first round, so that no member waits for it."""
-    deadline, known = ledger.now + _READ_SECONDS, ledger.hearsay
+def take_inventory(ledger: Ledger, seconds: float = _READ_SECONDS) -> Procedure[None]:
+    """Reads this replica's storage, for up to `seconds`. The next call waits on for what has not answered.
+
+    The first comes before the first round, so that no member waits for it.
+    """
+    deadline, known = ledger.now + seconds, ledger.hearsay
     asked: list[Request] = [ReadRoster(), ReadPeers(), *([SurveyCheckpoints()] if ledger.rules.interval else [])]
-    results: list[Any] = []
-    for request in asked:
-        results.append((yield from ask(ledger, request, deadline - ledger.now)))
-    known.inventory_at = ledger.now
-    entries: list[RosterEntry] = [] if isinstance(results[0], Failure) else results[0]
-    peers: list[RosterEntry] = [] if isinstance(results[1], Failure) else results[1]
-    known.own_entries = entries
+    reading = known.reading or dict.fromkeys(asked)
+    for request, reply in reading.items():
+        reading[request] = reply or (yield from wait(ledger, request, max(deadline - ledger.now, 0.0)))
+    known.reading, known.inventory_at = {} if all(reading.values()) else reading, ledger.now
+    results = [reply.result if reply else Failure("storage", "it gives no answer") for reply in reading.values()]
+    failure = next((result for result in results if isinstance(result, Failure)), None)
+    if failure and not ledger.inventory:
+        known.unread_since = ledger.now
+        message = f"Replica {ledger.replica} cannot read its storage yet: {failure.message}"
+        ledger.record(events.RUN_WARNING, message=message)
+    if not (failure and ledger.inventory):  # Else what it read before is the best that it knows.
+        _list_all(ledger, *results)
+    assert ledger.inventory
+    retrying = ledger.inventory.unreadable and ledger.now < known.unread_since + retry_timeout(ledger.settings)
+    ledger.inventory = replace(ledger.inventory, retrying=retrying)
+
+
+def _list_all(
+    ledger: Ledger,
+    roster: list[RosterEntry] | Failure,
+    peers: list[RosterEntry] | Failure,
+    stored: Survey | Failure | None = None,
+) -> None:
+    entries = ledger.hearsay.own_entries = [] if isinstance(roster, Failure) else roster
     furthest = sorted((each for each in entries if each.generation), key=lambda each: (-each.era, -each.step))
+    reached = (
+        ledger.settings.training.steps if isinstance(roster, Failure) else max((e.step for e in entries), default=0)
+    )
     ledger.inventory = Inventory(
-        unreadable=any(isinstance(result, Failure) for result in results),
-        entries=(*furthest[:_MOST_TOLD], *peers[:_MOST_TOLD]),
+        unreadable=any(isinstance(result, Failure) for result in (roster, peers, stored)),
+        may_hold=reached if isinstance(stored, Failure) else 0,
+        entries=(*furthest[:_MOST_TOLD], *([] if isinstance(peers, Failure) else peers[:_MOST_TOLD])),
         generation=max((entry.generation for entry in entries), default=""),
     )
-    if isinstance(results[-1], Survey):
-        list_checkpoints(ledger, results[-1])
+    if isinstance(stored, Survey):
+        ledger.join_job(stored.job)  # A folder that has lost its id is still the job's whose checkpoints it uses.
+        list_checkpoints(ledger, stored)
 
 
 def list_checkpoints(ledger: Ledger, stored: Survey) -> None:
@@ -53,6 +79,7 @@ def list_checkpoints(ledger: Ledger, stored: Survey) -> None:
     ledger.inventory = replace(
         ledger.inventory,
         generation=max(ledger.inventory.generation, stored.generation),
+        job=stored.job or ledger.setup.job,
         has_checkpoints=any(found.condition != "leftover" for found in stored.found),
         checkpoints=tuple(each for each in usable if each in newest or each[1] in (wanted, stored.rewind.step)),
         rewind=stored.rewind,
@@ -61,10 +88,14 @@ def list_checkpoints(ledger: Ledger, stored: Survey) -> None:
 
 
 def keep_fresh(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> Procedure[None]:
-    """Takes the inventory again during a wait for the whole group, and after an audit that had to wait.
+    """Takes the inventory again: while it is unreadable, in a wait for the whole group, and after an audit that waited.
 
     Such an audit waited for a replica that was still training, and that may have saved here meanwhile.
     """
+    if ledger.inventory and ledger.inventory.unreadable:
+        if ledger.now > ledger.hearsay.inventory_at + _RETRY_SECONDS:
+            yield from take_inventory(ledger, _GLANCE_SECONDS)  # The members wait for this replica's next round.
+        return
     if plan.action == "audit" and plan.busy[0].audit_waits:
         due = plan.busy[0].location.directory != ledger.location.directory
     else:

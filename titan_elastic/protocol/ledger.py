@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from titan_elastic.config.resolve import connect_timeout, group_size, heartbeat_timeout, rolls_back, stride
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol import exits, members, saves
-from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report
+from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Reply, Report
 from titan_elastic.protocol.eviction import EvictionPolicy
 from titan_elastic.protocol.exits import FINISHED, Exit
 from titan_elastic.protocol.guards import Origin
@@ -18,7 +18,7 @@ from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.membership import Membership
 from titan_elastic.protocol.plans import Rules
 from titan_elastic.protocol.progress import Progress
-from titan_elastic.protocol.requests import Presence, ReadFinished, ReadRoster, Stage
+from titan_elastic.protocol.requests import Presence, ReadFinished, ReadRoster, Request, Stage
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.stored import Inventory, Location, Rewind, RosterEntry
 
@@ -57,6 +57,7 @@ class Saves:
     backoff_until: float = -math.inf
     final_since: float | None = None
     """When the save before an exit first failed."""
+    overdue: bool = False
     hopeless: bool = False
     seconds_before_exit: float = 0.0
 
@@ -74,6 +75,9 @@ class Hearsay:
     noted: list[str] = field(default_factory=list)
     own_entries: list[RosterEntry] = field(default_factory=list)
     inventory_at: float = -math.inf
+    reading: dict[Request, Reply | None] = field(default_factory=dict)
+    """The requests of an inventory that storage has not yet answered in full."""
+    unread_since: float = math.inf
     tried: set[int] = field(default_factory=set)
     """The steps that did not load from this replica's directory."""
     saw_founding: bool = False
@@ -149,6 +153,8 @@ class Ledger:
         self.audited: str | None = None
         """The last quorum in which its state was audited, if it has been in every quorum since."""
         self.blind_audits, self.audit_waits = 0, False
+        self.late_reads = 0
+        """Those that an audit gave up on, since it last had one in time."""
 
         self.round, self.stage, self.quorum = 0, Stage.DONE, ""
         self.quorum_number = 0
@@ -323,6 +329,7 @@ class Ledger:
             saving=self.saves.in_flight,
             save_failures=self.saves.failures,
             save_backoff=now < self.saves.backoff_until,
+            save_overdue=self.saves.overdue,
             save_hopeless=self.saves.hopeless,
             replica_exit=self.replica_exit,
             job_exit=(FINISHED if finished else self.job_exit or progress.job_exit) if self.sound else self.job_exit,

@@ -114,7 +114,10 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     saving: bool = False
     save_failures: int = 0
     save_backoff: bool = False
+    save_overdue: bool = False
+    """The save before its exit has failed for as long as a replica tries that has to stop."""
     save_hopeless: bool = False
+    """And for as long as any replica tries."""
 
     replica_exit: Exit | None = None
     """It stops, whatever the others do."""

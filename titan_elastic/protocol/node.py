@@ -36,6 +36,7 @@ from titan_elastic.protocol.waiting import NoQuorum
 
 _LATE_MEMBER_SECONDS = 2.0
 _LONG_AUDIT_SECONDS = 30.0
+_OTHER_COPIES_SECONDS = 10.0
 _REJECTIONS_TO_PAUSE = 2
 
 
@@ -158,7 +159,7 @@ class Node:
         ledger.join_job(max(state.job for state in present) or new_id)
         inventory.remember(ledger, present)
         ledger.hearsay.saw_founding |= plan.action == "audit" and not plan.holders
-        if plan.cause != "start":
+        if plan.cause not in ("start", "unread"):
             waits.impatient_at = -math.inf  # The wait for the whole group happens once.
         if plan.cause == "late_member":
             waits.late_member_until = min(waits.late_member_until, ledger.now + _LATE_MEMBER_SECONDS)
@@ -238,9 +239,12 @@ class Node:
         )
         others = [state for state in plan.busy if state != ledger.me and state.incarnation not in ledger.me.cut_from]
 
+        has_its_copy = plan.final and ledger.saves.saved.step >= ledger.progress.step
+        stop_at = ledger.now if heals else ledger.now + _OTHER_COPIES_SECONDS if has_its_copy else math.inf
+
         def gives_up() -> bool:
             ledger.check_time_limit()
-            return ledger.now >= deadline or (heals and ledger.replica_exit is not None)
+            return ledger.now >= (min(deadline, stop_at) if ledger.replica_exit else deadline)
 
         yield from waiting.wait_for_peers(ledger, others, gives_up)
 
@@ -263,8 +267,12 @@ class Node:
             if reason != ledger.waits.told:
                 yield from waiting.still_waiting(ledger, reason)
             yield from waiting.check_deadline(ledger, reason)
-        elif plan.action in ("audit", "rollback") and ledger.me not in plan.busy and seconds < _LONG_AUDIT_SECONDS:
-            # An audit that comes back at once may have found only a reason to wait. A long one loaded a checkpoint.
+        elif plan.action in ("audit", "rollback") and ledger.me not in plan.busy and _was_idle(plan.busy[0], seconds):
             yield from waiting.check_deadline(ledger, f"replica {plan.busy[0].replica} waits for newer state elsewhere")
         else:
             waiting.made_progress(ledger)
+
+
+def _was_idle(auditor: MemberState, seconds: float) -> bool:
+    """Says whether an audit may have found only a reason to wait. A long one loaded a checkpoint, or storage hung."""
+    return seconds < _LONG_AUDIT_SECONDS or auditor.blind_audits > 0

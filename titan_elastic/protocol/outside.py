@@ -1,7 +1,7 @@
 """Looks beyond a quorum for better state, in the roster and among the replicas that its members have heard of."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from titan_elastic.protocol.effects import Procedure, Strike
 from titan_elastic.protocol.exits import Exit, Stop, already_finished, refusal
@@ -15,13 +15,15 @@ from titan_elastic.protocol.requests import (
     ReadFinished,
     ReadPeers,
     ReadRoster,
+    Request,
     SurveyCheckpoints,
 )
 from titan_elastic.protocol.stored import RosterEntry
-from titan_elastic.protocol.waiting import NoQuorum, ask, look_at
+from titan_elastic.protocol.waiting import NoQuorum, ask, look_at, wait
 
 ROSTER_SECONDS = 10.0
 _GLANCE_SECONDS = 0.5
+_MOST_DOUBLINGS = 4
 
 
 class Findings(NamedTuple):
@@ -36,7 +38,7 @@ class Findings(NamedTuple):
 def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Findings | str]:
     """Reads the roster, and asks those who might have better state. Gives the reason to wait, if there is one."""
     missed_nothing = _has_missed_nothing(ledger, present)
-    entries = yield from _read_run_folder(ledger, _GLANCE_SECONDS if missed_nothing else ROSTER_SECONDS)
+    entries = yield from _read_run_folder(ledger, needed=not missed_nothing)
     if isinstance(entries, Failure) and not missed_nothing:
         ledger.blind_audits += 1
         return f"the run folder cannot be read, so nobody knows who is ahead: {entries.message}"
@@ -58,7 +60,7 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
         entry for entry, later in zip(heard, since, strict=True) if not missed_nothing or _may_matter(ledger, later)
     ]
     if reason := (yield from _reason_to_wait_for(ledger, asked, ids, entries)):
-        ledger.blind_audits = 0
+        ledger.blind_audits = ledger.late_reads = 0
         return reason
     lost = [entry for entry in entries if entry in outside or here[entry.incarnation].digest == UNSOUND]
     ahead = [entry for entry in lost if (entry.era, entry.step) > own]
@@ -72,7 +74,7 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     findings = Findings(ahead, max(ledger.fenced_by, ledger.generation, *generations))
     if not missed_nothing and ledger.has_state and _shares_checkpoints_with_one_outside(ledger, here):
         return (yield from _with_checkpoints(ledger, findings))
-    ledger.blind_audits = 0
+    ledger.blind_audits = ledger.late_reads = 0
     return findings
 
 
@@ -93,11 +95,25 @@ def _has_missed_nothing(ledger: Ledger, present: Sequence[MemberState]) -> bool:
     return whole or ledger.audited is not None
 
 
-def _read_run_folder(ledger: Ledger, seconds: float) -> Procedure[list[RosterEntry] | Failure]:
-    finished_at = yield from ask(ledger, ReadFinished(), seconds)
+def _read_run_folder(ledger: Ledger, *, needed: bool) -> Procedure[list[RosterEntry] | Failure]:
+    def read(request: Request) -> Procedure[Any]:
+        return _read_needed(ledger, request) if needed else ask(ledger, request, _GLANCE_SECONDS)
+
+    finished_at = yield from read(ReadFinished())
     if isinstance(finished_at, int):
         raise Stop(already_finished(finished_at), job_over=True)
-    return finished_at or (yield from ask(ledger, ReadRoster(), seconds))  # type: ignore[no-any-return]
+    return finished_at or (yield from read(ReadRoster()))  # type: ignore[no-any-return]
+
+
+def _read_needed(ledger: Ledger, request: Request) -> Procedure[Any]:
+    """Reads what the audit cannot do without. Storage may be merely slow, so each late read doubles the time."""
+    began = ledger.now
+    seconds = ROSTER_SECONDS * 2 ** min(ledger.late_reads, _MOST_DOUBLINGS)
+    while not (reply := (yield from wait(ledger, request, ROSTER_SECONDS))):
+        if ledger.replica_exit or ledger.now >= began + seconds:
+            ledger.late_reads += 1
+            return Failure("storage", "it gives no answer")
+    return reply.result
 
 
 def _reason_to_wait_for(
@@ -127,11 +143,11 @@ def _shares_checkpoints_with_one_outside(ledger: Ledger, here: dict[str, MemberS
 
 
 def _with_checkpoints(ledger: Ledger, findings: Findings) -> Procedure[Findings | str]:
-    stored = yield from ask(ledger, SurveyCheckpoints(), ROSTER_SECONDS)
+    stored = yield from _read_needed(ledger, SurveyCheckpoints())
     if isinstance(stored, Failure):
         ledger.blind_audits += 1
         return f"the checkpoints cannot be read, so nobody knows who is ahead: {stored.message}"
-    ledger.blind_audits = 0
+    ledger.blind_audits = ledger.late_reads = 0
     saved = [f.step for f in stored.found if f.condition == "whole" and not stored.rewind.undid(f.era, f.step)]
     return Findings(findings.ahead, max(findings.generation, stored.generation), max(saved, default=0))
 

@@ -16,7 +16,7 @@ from titan_elastic.protocol.selection import connected, is_cut, pair_with_donors
 
 Action = Literal["wait", "audit", "digest", "rollback", "heal", "save", "drain", "train", "end"]
 Role = Literal["train", "audit", "digest", "rollback", "catch_up", "serve", "save", "drain", "stand_by", "leave"]
-Cause = Literal["", "start", "late_member", "too_few", "all_left", "guard", "unsound", "disputed"]
+Cause = Literal["", "start", "unread", "late_member", "too_few", "all_left", "guard", "unsound", "disputed"]
 """Why a plan is to wait, or to roll back."""
 States = tuple[MemberState, ...]
 
@@ -76,6 +76,7 @@ def plan_round(states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan
     unsound = tuple(state for state in states if state.digest == UNSOUND)
     if not any(state.has_state for state in states):
         return _start(states, rules)
+    states = [state for state in states if not copies.may_be_ahead(state, states, rules.stride)]
     if not (newest := _newest(states)):
         return _roll_back_deviants(states, unsound, "unsound")
     if len({state.digest for state in newest} - {None}) < 2 and not any(state.disputed for state in newest):
@@ -100,18 +101,12 @@ def _start(states: Sequence[MemberState], rules: Rules) -> Plan:
         message = f"the first step waits for {_absent(staying, rules)}, up to fault_tolerance.start_timeout_seconds"
     elif len(staying) < rules.group_size and any(s.suspects_members for s in staying) and not staying[0].job:
         message = "the lighthouse hears from a replica that has not asked it yet, and that may hold the job's state"
-    elif not impatient and (unread := _with_unread_storage(staying)):
-        message = f"replica {unread.replica} cannot read its storage yet, up to fault_tolerance.start_timeout_seconds"
+    elif unread := copies.with_unread_storage(staying):
+        message = f"replica {unread.replica} cannot read its storage, which may hold the best checkpoint"
+        return Plan("wait", "unread", message, leavers=leavers)
     else:
         return Plan("audit", busy=(copies.founder_among(staying),), leavers=leavers)
     return Plan("wait", "start", message, leavers=leavers)
-
-
-def _with_unread_storage(states: Sequence[MemberState]) -> MemberState | None:
-    """Gives a replica that may have the best checkpoint, or know of a loss, and that no other can read it for."""
-    read = [state.location for state in states if not (state.inventory and state.inventory.unreadable)]
-    shared = len({state.location.folder for state in states}) == len(copies.by_directory(states)) == 1
-    return None if shared else next((state for state in states if state.location not in read), None)
 
 
 def _newest(states: Sequence[MemberState]) -> States:
@@ -230,10 +225,12 @@ def _finish(base: Plan, job_exit: Exit | None, rules: Rules) -> Plan:
     groups = copies.by_directory(holders)
     owed = [name for name in groups if saves.is_owed(holders[0].step, base.saved[name], exports=exports)]
     owed = owed if rules.interval is not None and not skip_last else []
+    hurried = all(state.replica_exit for state in holders) or len(owed) < len(groups)
     writers = tuple(
         copies.writer_among(group)
         for name, group in groups.items()
-        if any(s.saving for s in group) or (name in owed and not any(s.save_hopeless for s in group))
+        if any(s.saving for s in group)
+        or (name in owed and not any(s.save_hopeless or (hurried and s.save_overdue) for s in group))
     )
     if writers:
         return replace(base, action="save" if owed else "drain", busy=writers, final=True, last=last)

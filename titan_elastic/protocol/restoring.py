@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from titan_elastic.config.resolve import retry_timeout
 from titan_elastic.history import events
 from titan_elastic.protocol import copies
 from titan_elastic.protocol.effects import Effect, Load, Loaded, Procedure, RestoreOwn, StartAfresh
@@ -242,7 +243,7 @@ def _patiently(ledger: Ledger, attempt: Callable[[], Procedure[Any]]) -> Procedu
         if not failures:  # A large load may outlast the time for retries before its first error.
             since = ledger.now
         stopping = ledger.sound and ledger.replica_exit
-        if stopping or ledger.now >= since + ledger.settings.checkpoint.retry_timeout_seconds:
+        if stopping or ledger.now >= since + retry_timeout(ledger.settings):
             raise OutOfReach(result.message)
         failures += 1
         ledger.record(events.RUN_WARNING, message=f"Cannot reach the checkpoints yet: {result.message}")

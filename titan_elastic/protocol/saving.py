@@ -1,5 +1,6 @@
 """Examines the state and saves it: when a plan says so, or alone on the way out."""
 
+from titan_elastic.config.resolve import retry_timeout
 from titan_elastic.protocol import saves
 from titan_elastic.protocol.effects import Digest, Drain, MarkFinished, Procedure, Save, SaveOwn
 from titan_elastic.protocol.exits import FINISHED, Exit, Stop, backoff, diverged, save_failed
@@ -46,11 +47,12 @@ def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False) -> Pro
         rewind=ledger.rewind,
     )
     if not final:
-        known.final_since = None
+        known.final_since, known.overdue, known.hopeless = None, False, False
     elif known.failures > failures:
         # A large save may outlast the time for retries before its first error.
         known.final_since = ledger.now if known.final_since is None else known.final_since
-        known.hopeless = ledger.now >= known.final_since + settings.retry_timeout_seconds
+        known.overdue = ledger.now >= known.final_since + retry_timeout(ledger.settings)
+        known.hopeless = ledger.now >= known.final_since + retry_timeout(ledger.settings, unhurried_save=True)
 
 
 def save_own(ledger: Ledger, *, final: bool, last: bool) -> Procedure[None]:
@@ -74,7 +76,7 @@ def save_alone(ledger: Ledger, why: Exit) -> Procedure[None]:
         while saves.is_owed(step, ledger.saves.saved, exports=last and ledger.me.exports):
             if ledger.fenced_by > ledger.generation:
                 return
-            if ledger.saves.hopeless:
+            if ledger.saves.hopeless or (ledger.saves.overdue and ledger.replica_exit):
                 raise Stop(save_failed(step))
             yield from save(ledger, final=True, last=last, alone=True)
     if why.outcome == "finished":

@@ -40,6 +40,12 @@ class Inventory(Struct, frozen=True, omit_defaults=True, gc=False):
     """What a replica with no state has found in its own storage, which the others may not be able to read."""
 
     unreadable: bool = False
+    retrying: bool = False
+    """It is unreadable, and has not been so for `checkpoint.retry_timeout_seconds` yet."""
+    may_hold: int = 0
+    """Where its checkpoints cannot be read, the highest step that they may have."""
+    job: str = ""
+    """The job whose checkpoints they are, if that is known."""
     entries: tuple[RosterEntry, ...] = ()
     """The furthest processes in its roster, and some peers that its last incarnation knew."""
     generation: str = ""

@@ -220,6 +220,8 @@ class Driver:
                     self._identity.generation = generation
             case effects.JoinGroup(group, members):
                 self._peers.expect(group, members)
+                if self._identity:
+                    self._identity.members = members
             case effects.LeaveGroup():
                 self._reduction.settle()
                 self._peers.give_up()
