@@ -122,7 +122,7 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         shape = Shape(options.hosts_per_replica, options.nproc_per_host, options.master_port)
         if options.command == "replica":
             return run_host(settings, shape, options.hosts)
-        return BatchJob(settings, shape, options.max_requeues, options.lighthouse_port).run()
+        return BatchJob(settings, shape, options.max_requeues).run(options.lighthouse_port)
     if options.command == "doctor":
         from titan_elastic.launch.doctor import examine_setup
 

@@ -17,6 +17,16 @@ COMMANDS = {
 }
 
 
+def batch_script(folder, config, run_dir, code=0):
+    for name, text in COMMANDS.items():
+        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (folder / name).chmod(0o755)
+    environ = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "HOME": str(folder), "TASK_CODE": str(code)}
+    environ |= {"SLURM_JOB_ID": "1", "SLURM_TASKS_PER_NODE": "1", "SLURM_JOB_NODELIST": "node"}
+    command = [BIN / "titan-elastic", "slurm", f"--job.config_file={config}", f"--job.dump_folder={run_dir}"]
+    return running([*command, "--fault_tolerance.advertise_address=127.0.0.1"], folder / "log", env=environ)
+
+
 @pytest.mark.parametrize(
     ("trouble", "code"),
     [
@@ -27,16 +37,20 @@ COMMANDS = {
 )
 def test_a_warning_reaches_the_tasks_and_their_exit_code_decides_on_the_requeue(mount, tmp_path, trouble, code):
     disk, log = mount(), tmp_path / "log"
-    for name, text in COMMANDS.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
-        (tmp_path / name).chmod(0o755)
-    environ = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path), "TASK_CODE": str(code)}
-    environ |= {"SLURM_JOB_ID": "1", "SLURM_TASKS_PER_NODE": "1", "SLURM_JOB_NODELIST": "node"}
-    command = [BIN / "titan-elastic", "slurm", f"--job.config_file={DEMO}", f"--job.dump_folder={disk.path}"]
-    with running([*command, "--fault_tolerance.advertise_address=127.0.0.1"], log, env=environ) as script:
+    with batch_script(tmp_path, DEMO, disk.path, code) as script:
         wait_until(lambda: (tmp_path / "running").exists() and (disk.behind / "job/lighthouse").exists(), log.read_text)
         with disk.failing(trouble):
             script.send_signal(signal.SIGUSR1)
             wait_until(lambda: script.poll() is not None or (tmp_path / "requeued").exists(), log.read_text)
         assert script.wait(60) == code, log.read_text()
     assert (tmp_path / "requeued").exists() == bool(code)
+
+
+@pytest.mark.system
+def test_a_script_that_cannot_read_its_config_file_waits_and_requeues_on_a_warning(mount, tmp_path):
+    disk, log = mount(), tmp_path / "log"
+    with disk.failing("EIO"), batch_script(tmp_path, disk.path / "train.toml", tmp_path / "run") as script:
+        wait_until(lambda: "s for storage:" in log.read_text() or script.poll() is not None, log.read_text)
+        script.send_signal(signal.SIGUSR1)
+        assert script.wait(60) == 75, log.read_text()
+    assert (tmp_path / "requeued").exists() and not (tmp_path / "running").exists()

@@ -43,10 +43,10 @@ def outage_behind(error: BaseException, run_dir: Path) -> str | None:
     """Describes the outage that may have caused an error. Much code takes a failing file for a missing one."""
     if found := storage_error(error):
         return brief(found)
-    probe = in_background(lambda: _probe(run_dir), "run-folder")
-    if not wait([probe], _SLOW_SECONDS).done:
+    answer = in_background(lambda: probe(run_dir), "run-folder")
+    if not wait([answer], _SLOW_SECONDS).done:
         return f"{run_dir} does not answer"
-    return brief(failure) if (failure := probe.exception()) else None
+    return brief(failure) if (failure := answer.exception()) else None
 
 
 def unavailable(trouble: str, setting: str = "fault_tolerance.quorum_timeout_seconds") -> Exit:
@@ -74,7 +74,7 @@ class StorageWait:
         """
         while True:
             try:
-                self._run(lambda: _probe(self._run_dir), is_quick=True)
+                self._run(lambda: probe(self._run_dir), is_quick=True)
                 return self._run(call, is_quick=False)
             except Outage:  # Of the data, which has had its own wait.
                 raise
@@ -118,7 +118,7 @@ class StorageWait:
         return future.result()
 
 
-def _probe(run_dir: Path) -> None:
+def probe(run_dir: Path) -> None:
     """Raises the OSError of an outage. A folder that does not exist yet, or is not allowed, is none."""
     for folder in (run_dir, run_dir / "job"):
         try:

@@ -18,7 +18,7 @@ from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve, with_lighthouse
 from titan_elastic.config.schema import Settings
-from titan_elastic.job.background import brief, in_background
+from titan_elastic.job.background import in_background
 from titan_elastic.job.folder import write_whole
 from titan_elastic.job.outcome import take_report
 from titan_elastic.job.signals import exit_signals
@@ -26,7 +26,7 @@ from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import hardware
 from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import torchrun
-from titan_elastic.launch.preflight import preflight
+from titan_elastic.launch.early_checks import STOPPED_EARLY, preflight_unless_away, wait_for_settings
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
 from titan_elastic.protocol.requeues import Code, code_of
@@ -69,7 +69,8 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     if any(os.environ.get(name) for name in _INDEXES):
         os.environ[environment.REPLICA_ID] = str(replica)
     try:
-        settings = with_lighthouse(read_settings(arguments), environment.lighthouse_address())
+        settings = wait_for_settings(lambda: read_settings(arguments), lambda: signals)
+        settings = with_lighthouse(settings, environment.lighthouse_address())
         settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
         replica = settings.fault_tolerance.replica_id
         _check(settings, signals)
@@ -94,15 +95,14 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
 
 
 def _check(settings: Settings, signals: list[int]) -> None:
-    """Runs the checks, which wait for storage that hangs. Raises Stop on a signal, or an error of storage."""
-    checks = in_background(lambda: preflight(settings), "preflight")
+    """Runs the checks, which may take a download. Raises BadInput, and Stop on a signal."""
+    checks = in_background(lambda: preflight_unless_away(settings), "preflight")
     while not wait([checks], 0.1).done:
         if signals:
-            raise Stop(Exit(outcome="interrupted", reason="signal", message="It was stopped before it started"))
-    try:
-        checks.result()
-    except OSError as error:
-        raise Stop(Exit(outcome="failed", reason="storage_unavailable", message=brief(error))) from error
+            raise Stop(STOPPED_EARLY)
+    checks.result()
+    if signals:
+        raise Stop(STOPPED_EARLY)
 
 
 def _host(hosts: str | None, index: int) -> str:

@@ -8,7 +8,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve
 from titan_elastic.config.schema import Settings
 from titan_elastic.launch import hardware
-from titan_elastic.launch.preflight import preflight
+from titan_elastic.launch.early_checks import preflight_unless_away
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.chaos import plan_chaos
 from titan_elastic.protocol.faults import Fault, check_fault, parse_fault
@@ -69,7 +69,7 @@ def plan_job(
     planned += plan_chaos(chaos.seed, settings, chaos.every) if chaos else []
     for fault in planned:
         check_fault(fault, settings)
-    preflight(settings)
+    preflight_unless_away(settings)
     gpus = hardware.visible_gpus()
     if ft.enable and ft.process_group == "nccl" and not gpus:
         raise BadInput('fault_tolerance.process_group is "nccl", and this machine has no GPU. Use "gloo"')

@@ -1,6 +1,7 @@
 """Checks of the files and services that the settings name. They need no torch, and write nothing of the run."""
 
 import contextlib
+import errno
 import os
 import stat
 from pathlib import Path
@@ -38,20 +39,26 @@ def check_files(settings: Settings, *, only_new: bool = False) -> None:
     """Checks all but the model, which may take a download."""
     check_versions()
     otlp.targets(settings.telemetry)
-    check_writable("job.dump_folder", RunFolder(settings).path)
+    run = RunFolder(settings)
+    check_writable("job.dump_folder", run.path, run if only_new else None)
     secret_from_environment()
     check_data(settings, only_new=only_new)
     if settings.resilience.adlr_autoresume:
         find_autoresume()
     if settings.checkpoint.enable:
-        _check_checkpoints(settings)
+        _check_checkpoints(settings, run if only_new else None)
 
 
-def check_writable(key: str, folder: Path) -> None:
-    """Raises BadInput for a folder that cannot be made or written, and OSError if its storage fails."""
+def check_writable(key: str, folder: Path, run: RunFolder | None = None) -> None:
+    """Raises BadInput for a folder that cannot be made or written, and OSError if its storage fails.
+
+    Once `run` has begun, a read-only file system is one that has failed: many remount themselves so after an error.
+    """
     existing, mode = next((path, mode) for path in (folder, *folder.parents) if (mode := _mode_of(path)))
     if not stat.S_ISDIR(mode) or not os.access(existing, os.W_OK | os.X_OK):
         _mode_of(existing)  # `access` says no for EIO too.
+        if run and os.statvfs(existing).f_flag & os.ST_RDONLY and run.has_run:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(existing))
         raise BadInput(f"{key} is {folder}, and {existing} is not a folder that can be written")
 
 
@@ -64,13 +71,13 @@ def _mode_of(path: Path) -> int | None:
         return None
 
 
-def _check_checkpoints(settings: Settings) -> None:
+def _check_checkpoints(settings: Settings, run: RunFolder | None) -> None:
     location = checkpoint_location(settings)
     check_location("checkpoint.folder", location)
     check_location("checkpoint.initial_load_path", settings.checkpoint.initial_load_path or "")
     if "://" not in location:  # An object store is asked later, where an outage can be waited out.
         with contextlib.suppress(OSError):  # So is a folder that fails.
-            check_writable("checkpoint.folder", Path(location))
+            check_writable("checkpoint.folder", Path(location), run)
             found = [] if continues(settings) else CheckpointDirectory(location).survey()
             if steps := [checkpoint.step for checkpoint in found if checkpoint.condition != "leftover"]:
                 raise BadInput(refusal_to_continue(location, max(steps)))

@@ -26,9 +26,9 @@ from titan_elastic.job.folder import RunFolder, write_whole
 from titan_elastic.job.network import advertised_host
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch.apart import Apart, attempt
+from titan_elastic.launch.early_checks import STOPPED_EARLY, preflight_unless_away, wait_for_settings
 from titan_elastic.launch.host import Result, Shape
 from titan_elastic.launch.lighthouse_failover import LighthouseFailover
-from titan_elastic.launch.preflight import preflight
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.exits import Exit, Stop, shutdown_timeout
 from titan_elastic.protocol.requeues import Code, Record, code_of, exit_of, gravest
@@ -84,7 +84,7 @@ def _follow_results(folder: Path) -> Iterator[list[Result]]:
 
 
 class BatchJob:
-    def __init__(self, arguments: Sequence[str], shape: Shape, max_requeues: int, lighthouse_port: int) -> None:
+    def __init__(self, arguments: Sequence[str], shape: Shape, max_requeues: int) -> None:
         if "SLURM_JOB_ID" not in os.environ or not shutil.which("srun"):
             raise BadInput(
                 "`titan-elastic slurm` is the body of a batch script. Submit one of deploy/slurm/ with sbatch"
@@ -97,17 +97,33 @@ class BatchJob:
             self._name = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
         self._arguments, self._shape, self._max_requeues = arguments, shape, max_requeues
         self._hosts = _task_hosts()
-        self._place_replicas(read_settings(arguments).fault_tolerance.group_size)
-        settings = resolve(read_settings(arguments), None, warn=lambda _: None)
-        with contextlib.suppress(OSError, Stop):  # The tasks meet an outage again, and the job is requeued for it.
-            preflight(settings)
+        self._requeues = int(environment.number("SLURM_RESTART_COUNT") or 0)
+
+    def run(self, lighthouse_port: int) -> Code:
+        """Runs the job, requeues it if that helps, and gives the exit code. Raises BadInput."""
+        spool.route_output()
+        try:
+            self._prepare(lighthouse_port)
+            why, record = self._run_attempt()
+        except Stop as stop:
+            why, record = stop.why, Record()
+        _say(f"Outcome: {why.outcome} ({why.message or why.reason})")
+        if (code := code_of(why)) not in (Code.FINISHED, Code.FATAL):
+            self._requeue(record)
+        return code
+
+    def _prepare(self, lighthouse_port: int) -> None:
+        """Reads and checks the settings. Raises BadInput, and Stop."""
+        read = functools.partial(wait_for_settings, lambda: read_settings(self._arguments), lambda: self._signals)
+        self._place_replicas(read().fault_tolerance.group_size)
+        settings = resolve(read(), None, warn=lambda _: None)  # Again, since placing them sets the group size.
+        preflight_unless_away(settings)
         ft, self._folder = settings.fault_tolerance, RunFolder(settings)
         if not ft.enable and ft.group_size > 1:
             raise BadInput(f"This job has {ft.group_size} replicas, so it needs fault_tolerance.enable = true")
         if not (settings.checkpoint.enable and settings.resilience.exit_signal_handler):
             raise BadInput("A requeue needs a save. Set checkpoint.enable and resilience.exit_signal_handler to true")
         self._grace = settings.resilience.shutdown_timeout_seconds or shutdown_timeout(None)
-        self._requeues = int(environment.number("SLURM_RESTART_COUNT") or 0)
         self._home = self._folder.path / "job" / "slurm" / self._name
         self._lighthouse = None
         if ft.enable and not environment.lighthouse_address():
@@ -116,11 +132,12 @@ class BatchJob:
             self._lighthouse = LighthouseFailover(self._folder, host, lighthouse_port, ft.heartbeat_timeout_ms)
             os.environ[environment.LIGHTHOUSE] = f"{environment.FILE}{self._lighthouse.path}"
 
-    def run(self) -> Code:
-        spool.route_output()
+    def _run_attempt(self) -> tuple[Exit, Record]:
         began, earlier = time.time(), []
         with contextlib.suppress(OSError):
             earlier = attempt(lambda: list(segments(self._folder.path)))
+        if self._signals:  # Tasks that Slurm has not started yet would miss the signal.
+            raise Stop(STOPPED_EARLY)
         try:
             results, status = self._run_tasks()
         finally:
@@ -129,14 +146,14 @@ class BatchJob:
         lost = Exit(outcome="interrupted" if self._signals else "failed", reason="killed", message="No task reported")
         # srun exits with the highest of its tasks' codes, which does not need the run folder.
         why = gravest([*(result.why for result in results), *filter(None, [exit_of(status)])] or [lost])
-        _say(f"Outcome: {why.outcome} ({why.message or why.reason})")
-        if (code := code_of(why)) in (Code.FINISHED, Code.FATAL):
-            return code
-        try:
-            record = attempt(lambda: self._update_record(why, results, earlier, began))
-        except OSError as error:
-            record = Record()
-            _say(f"This attempt is not recorded in {self._home}: {error}")
+        if code_of(why) not in (Code.FINISHED, Code.FATAL):
+            try:
+                return why, attempt(lambda: self._update_record(why, results, earlier, began))
+            except OSError as error:
+                _say(f"This attempt is not recorded in {self._home}: {error}")
+        return why, Record()
+
+    def _requeue(self, record: Record) -> None:
         if self._is_ending():
             _say("Slurm is already ending this job, and requeues it itself if it was preempted")
         elif objection := record.objection(self._requeues, self._max_requeues):
@@ -146,7 +163,6 @@ class BatchJob:
             spool.flush(_LAST_WORDS_SECONDS)  # Slurm then ends the writer too.
             _ask("scontrol", "requeue", self._name)
             self._exclude(record.bad_hosts)
-        return code
 
     def _place_replicas(self, group_size: int) -> None:
         """Works out which of the job's replicas this batch script runs.

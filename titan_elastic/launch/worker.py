@@ -35,6 +35,7 @@ from titan_elastic.job.standing import report_standing
 from titan_elastic.job.stops import Stops, allocation_start
 from titan_elastic.job.watchdog_state import WatchdogState
 from titan_elastic.launch.data_checks import index_data
+from titan_elastic.launch.early_checks import wait_for_settings
 from titan_elastic.launch.preflight import preflight
 from titan_elastic.launch.settings import ARGUMENTS, read_settings
 from titan_elastic.launch.watcher import Watcher, start_watcher
@@ -57,13 +58,13 @@ def work(read: Callable[[], Settings]) -> NoReturn:
     outages.expose()
     warnings: list[str] = []
     try:
-        settings = with_lighthouse(read(), environment.lighthouse_address())
+        settings = with_lighthouse(wait_for_settings(read), environment.lighthouse_address())
         settings = resolve(settings, int(os.environ["WORLD_SIZE"]), warnings.append)
         worker = Worker(settings, warnings, allocation_start())
-    except BadInput as error:
+    except (BadInput, Stop) as error:
         if os.environ["LOCAL_RANK"] == "0":
             print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(error.why.code if isinstance(error, Stop) else 2)
     spool.route_output()
     worker.run(worker.start)
 
