@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from titan_elastic.history import events
 from titan_elastic.history.events import CommitLine
-from titan_elastic.history.reader import read_compactly, segments
+from titan_elastic.history.reader import UNREADABLE, read_compactly, segments
 
 
 class Lifetime(NamedTuple):
@@ -17,6 +17,7 @@ class Lifetime(NamedTuple):
 
 
 def lifetime(run_dir: Path) -> Lifetime:
+    """Raises OSError where storage keeps a part of the history from being read."""
     spans, failures, longest_save = [], 0, 0.0
     for name, files in segments(run_dir).items():
         if "-rank-0-" not in name:
@@ -26,6 +27,8 @@ def lifetime(run_dir: Path) -> Lifetime:
             if isinstance(event, CommitLine):
                 last = max(last, event.time)
                 continue
+            if event["event"] == UNREADABLE and event.get("storage"):
+                raise OSError(f"Cannot read {event['where']}")
             first, last = first or event["time"], max(last, event["time"])
             if event["event"] == events.RUN_ROLLED_BACK and event.get("cause") == "failure":
                 failures += 1

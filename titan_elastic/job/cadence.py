@@ -46,7 +46,8 @@ class Cadence:
     def _read_lifetime(self) -> Lifetime:
         """Reads the history once: no whole-job failure can pass while this process holds the state.
 
-        While the run folder does not answer, the run counts as new.
+        While the run folder does not answer, or gives errors, the run counts as new. The wait is not on the training
+        thread.
         """
         if self._lifetime is None or (self._lifetime.done() and self._lifetime.exception()):
             self._lifetime = in_background(lambda: lifetime(self._process.folder.path), "lifetime")
