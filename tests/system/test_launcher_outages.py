@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from tests.harness import DEMO, FOREVER, ROOT, flags, wait_until
-from tests.launching import Launch, Run
-from tests.programs import get, running
+from tests.launching import BIN, Launch, Run
+from tests.mounts import Disk
+from tests.programs import get, need, running
 
 SMALL = {"training.seq_len": 32, "training.local_batch_size": 1, "training.steps": FOREVER}
 SOAK, SYSTEM = pytest.mark.soak, pytest.mark.system
@@ -76,6 +77,34 @@ def test_a_replica_that_is_killed_during_an_outage_is_started_again_and_no_step_
     assert len(launch.events("replica.started", replica=0)) == 1 and not launch.events("run.rolled_back")
     assert "Verify:   valid" in launch.output
     assert "Replica 1 healed" in (launch.folder / "logs" / "replica-1.log").read_text()
+
+
+@SOAK
+def test_a_folder_that_can_be_read_and_takes_no_writes_does_not_pass_for_a_valid_run(tmp_path):
+    with contextlib.closing(Disk(tmp_path / "disk")) as disk, launched(disk, 1) as launch, disk.failing("hang"):
+        url = launch.wait_for("inspector.started")["url"]
+        step = step_of(url) + 5
+        wait_until(lambda: step_of(url) > step, "steps")
+        launch.process.terminate()
+        assert launch.process.wait(120) == 0, launch.output
+    assert "Verify:   cannot tell" in launch.output and "Trained:" not in launch.output
+
+
+@SOAK
+def test_a_container_does_not_end_before_an_outage_at_the_end_of_the_run_does(mount, tmp_path):
+    """When the first process of a PID namespace exits, the kernel kills the writers too."""
+    disk, run = mount(), Run(tmp_path / "run")
+    settings = SMALL | {"checkpoint.folder": tmp_path / "saves", "training.steps": 40, "fault_tolerance.group_size": 1}
+    command = [need("unshare", root=True), "--pid", "--mount-proc", "--kill-child", BIN / "titan-elastic", "replica"]
+    command += [f"--job.config_file={DEMO}", f"--job.dump_folder={disk.path}", *flags(settings)]
+    run.folder = disk.behind
+    with running(command, run.log) as container:
+        run.wait_for("step.committed")
+        with disk.failing("EIO"):
+            wait_until(lambda: "end of the history" in run.output or container.poll() is not None, lambda: run.output)
+        assert container.wait(60) == 0, run.output
+    assert len(run.commits()) == 40 and (run.folder / "job" / "finished.json").exists()
+    run.assert_valid()
 
 
 BREAKS_ON_A_SIGNAL = """

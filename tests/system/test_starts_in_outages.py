@@ -17,7 +17,7 @@ from titan_elastic.launch.early_checks import preflight_unless_away
 from titan_elastic.protocol.requeues import Code
 
 pytestmark = pytest.mark.system
-SHORT = {"model.flavor": "tiny", "training.seq_len": 32, "training.steps": 2}
+SHORT = {"training.seq_len": 32, "training.local_batch_size": 1, "training.steps": 2}
 
 
 def replica(run, config=DEMO):

@@ -1,5 +1,6 @@
 """The launcher's decisions, about replicas that only report, in a run folder with no history."""
 
+import errno
 import types
 
 import pytest
@@ -11,7 +12,6 @@ from titan_elastic.job.standing import Standing
 from titan_elastic.launch import launcher as module
 from titan_elastic.launch.job import LocalJob
 from titan_elastic.protocol.exits import FINISHED, Exit
-from titan_elastic.protocol.restarts import Restarts
 
 
 class Child:
@@ -27,14 +27,13 @@ class Child:
 
 class Launch:
     def __init__(self, folder, replicas, monkeypatch):
-        self.now, self._folder = 0.0, folder
+        self.now = 0.0
         monkeypatch.setattr(module, "Child", Child)
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setenv(environment.LAUNCH_FOLDER, str(folder))
         settings = Settings().replace("job", dump_folder=str(folder / "run"))
         self._launcher = module.Launcher(LocalJob(settings, [], 1, [{}] * replicas, [], max_restarts=1))
-        self.replicas = [module._Replica(number, Restarts(1), Standing(folder, number)) for number in range(replicas)]
-        self._launcher._folder, self._launcher._replicas = folder, self.replicas
+        self._launcher._folder, self.replicas = folder, self._launcher._replicas
         self.after(0)
 
     def after(self, seconds):
@@ -43,7 +42,7 @@ class Launch:
 
     def commits(self, replica, step):
         for event in ("replica.started", "step.committed"):
-            Standing(self._folder, replica).observe({"event": event, "step": step})
+            Standing(self.replicas[replica].standing.name).observe({"event": event, "step": step})
 
     def exits(self, replica, why, **more):
         tell_launcher(replica, Report(why=why, **more))
@@ -82,3 +81,21 @@ def test_a_replica_that_cannot_start_again_in_an_outage_ends_neither_the_job_nor
     job.exits(1, Exit(outcome="fatal", reason="bad_input"))
     job.after(60)
     assert job.replicas[0].child.got == set()
+
+
+def test_a_replica_whose_python_is_on_storage_that_is_away_is_started_later(launch, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ESTALE, "Stale file handle", "python")
+
+    job = launch(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "Child", fail)
+        job.commits(0, 1)
+        job.exits(1, Exit(outcome="failed", reason="killed"))
+        job.commits(0, 2)
+        job.after(0)
+        assert not job.replicas[1].child
+        job.commits(0, 3)
+        job.after(60)
+    job.after(60)
+    assert job.replicas[1].child and job.replicas[0].child.got == set()

@@ -11,7 +11,9 @@ import pytest
 from tests.harness import PATIENCE, ROOT, wait_until, writers_of
 from titan_elastic import spool
 from titan_elastic.history.reader import read_history
-from titan_elastic.spool import files
+from titan_elastic.launch.last_writes import wait_for_last_writes
+from titan_elastic.spool import files, memory_files
+from titan_elastic.spool.unwritten import Unwritten
 
 PREAMBLE = """
 import os, subprocess, sys
@@ -200,3 +202,42 @@ def test_a_write_that_fails_after_it_was_carried_out_is_not_repeated(tmp_path, m
         append.attempt()
     append.attempt()
     assert json.loads((tmp_path / "log").read_text()) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_flush_covers_what_a_fork_wrote_though_the_output_is_not_routed(tmp_path, caller):
+    (tmp_path / "history").write_text("in the way")
+    program = """
+        spool.route_output()
+        if not os.fork():
+            history.emit("tick")
+            os._exit(0)
+        os.wait()
+        os._exit(int(spool.flush(0.2)))
+        """
+    process = caller(program, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    code = process.wait(PATIENCE)
+    (tmp_path / "history").unlink()
+    assert code == 0 and wait_until(lambda: read_history(tmp_path), "the line")
+
+
+def test_a_launcher_sees_whether_a_writer_holds_history_and_ignores_unread_output(tmp_path, caller):
+    unwritten = Unwritten()
+    (tmp_path / "history").write_text("in the way")
+    program = """
+        spool.route_output()
+        history.emit("tick")
+        os.write(1, bytes(1 << 20))
+        spool.flush(0.2)
+        os._exit(0)
+        """
+    process = caller(program, env=os.environ | unwritten.environ)
+    assert process.wait(PATIENCE) == 0 and wait_until(lambda: unwritten.any, "the writer's word")
+    assert not wait_for_last_writes(unwritten, signalled=lambda: True, after_signal=0)
+    (tmp_path / "history").unlink()
+    assert wait_for_last_writes(unwritten, signalled=lambda: False, after_signal=0)
+    assert len(read_history(tmp_path)) == 1 and writers_of(process.pid)
+
+
+def test_a_file_that_has_taken_the_name_of_one_in_memory_is_not_opened(tmp_path):
+    with (tmp_path / "other").open("w") as other, pytest.raises(FileNotFoundError):
+        memory_files.open_file(f"/proc/self/fd/{other.fileno()}", "label")

@@ -6,6 +6,7 @@ import pytest
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
+from titan_elastic.history.failures import lifetime
 from titan_elastic.job import injector
 from titan_elastic.launch import apart
 from titan_elastic.protocol.chaos import plan_chaos
@@ -83,3 +84,20 @@ def test_output_that_nobody_reads_blocks_no_write():
     )
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as process:
         assert process.wait(60) == 0
+
+
+def test_the_launchers_two_streams_keep_their_order_in_one_file():
+    program = (
+        "import sys\n"
+        "from titan_elastic.launch import output\n"
+        "with output.queued_output():\n"
+        "    [print(n, file=[sys.stdout, sys.stderr][n % 2]) for n in range(2000)]"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], stderr=subprocess.STDOUT)
+    assert printed.split() == [b"%d" % number for number in range(2000)]
+
+
+def test_a_history_that_cannot_be_read_does_not_count_as_one_with_no_failures(tmp_path):
+    (tmp_path / "history" / "replica-0-rank-0-a.0000.jsonl").mkdir(parents=True)
+    with pytest.raises(OSError, match="replica-0-rank-0-a"):
+        lifetime(tmp_path)

@@ -3,19 +3,22 @@
 import contextlib
 import mmap
 import os
-from pathlib import Path
 
 from titan_elastic.config import environment
 from titan_elastic.history import events
 from titan_elastic.history.events import Event
 from titan_elastic.history.writer import HistoryWriter
+from titan_elastic.spool import memory_files
 
 _IN_JOB, _STEP = range(2)
+_LABEL = "titan-elastic-standing"
 
 
 class Standing:
-    def __init__(self, launch_folder: Path, replica: int) -> None:
-        with (launch_folder / f"standing-{replica}").open("a+b") as file:
+    def __init__(self, name: str | None = None) -> None:
+        """Makes new shared memory, or with the `name` of another Standing maps the same. Raises OSError."""
+        self.name = name or memory_files.create(_LABEL)
+        with open(memory_files.open_file(self.name, _LABEL), "r+b") as file:
             file.truncate(16)
             self._numbers = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
@@ -39,8 +42,8 @@ class Standing:
             self._numbers[_STEP] = max(self.step, event["step"])
 
 
-def report_standing(history: HistoryWriter, replica: int) -> None:
+def report_standing(history: HistoryWriter) -> None:
     """Keeps the launcher, if there is one, up to date with what rank 0 records."""
-    if (folder := os.environ.get(environment.LAUNCH_FOLDER)) and os.environ["RANK"] == "0":
-        with contextlib.suppress(OSError):  # The launcher has gone, and its folder with it.
-            history.listeners.append(Standing(Path(folder), replica).observe)
+    if (name := os.environ.get(environment.STANDING)) and os.environ["RANK"] == "0":
+        with contextlib.suppress(OSError):  # The launcher has gone.
+            history.listeners.append(Standing(name).observe)

@@ -27,11 +27,15 @@ from titan_elastic.launch import hardware
 from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import torchrun
 from titan_elastic.launch.early_checks import STOPPED_EARLY, preflight_unless_away, wait_for_settings
+from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
 from titan_elastic.protocol.requeues import Code, code_of
+from titan_elastic.spool.unwritten import Unwritten
 
 _INDEXES = ("SLURM_PROCID", "JOB_COMPLETION_INDEX")
+_LAST_WRITES_SECONDS = 30.0
+"""The wait for the run folder after a signal. A batch script still has to requeue the job before its time limit."""
 
 
 @dataclass(frozen=True)
@@ -116,8 +120,10 @@ def _run(settings: Settings, where: list[str], ranks: int, arguments: Sequence[s
     grace = settings.resilience.shutdown_timeout_seconds or TORCHRUN_GRACE_SECONDS
     for number in {signal.SIGINT, *exit_signals(settings.resilience)}:
         signal.signal(number, lambda number, _: signals.append(number))
+    unwritten = Unwritten()
     with tempfile.TemporaryDirectory(prefix="titan-elastic-", ignore_cleanup_errors=True) as folder:
         environ = os.environ | {environment.LAUNCH_FOLDER: folder, environment.START_TIME: str(allocation_start())}
+        environ |= unwritten.environ
         process, forwarded = subprocess.Popen([*torchrun(ranks, grace, where), *arguments], env=environ), False
         while process.poll() is None:
             # A second signal would make torchrun kill the ranks, and Slurm has sent it one.
@@ -129,9 +135,11 @@ def _run(settings: Settings, where: list[str], ranks: int, arguments: Sequence[s
             except subprocess.TimeoutExpired:
                 continue
         report = take_report(Path(folder), settings.fault_tolerance.replica_id)
+    signalled = bool(signals)
+    wait_for_last_writes(unwritten, lambda: signals, _LAST_WRITES_SECONDS)
     # torchrun signals the ranks that outlive a killed one.
-    if report and (signals or report.why.reason != "signal" or process.returncode == 0):
+    if report and (signalled or report.why.reason != "signal" or process.returncode == 0):
         return report.why
-    if signals:
+    if signalled:
         return Exit(outcome="interrupted", reason="signal", message="It was stopped before it could report")
     return Exit(outcome="failed", reason="killed", message=f"It died, and torchrun exited with {process.returncode}")

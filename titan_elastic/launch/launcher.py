@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from titan_elastic import spool
@@ -23,6 +23,7 @@ from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.background import brief
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.injector import begin_outage
+from titan_elastic.job.outages import storage_error
 from titan_elastic.job.outcome import Report, take_report
 from titan_elastic.job.signals import exit_signals
 from titan_elastic.job.standing import Standing
@@ -30,26 +31,30 @@ from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import Child, torchrun
 from titan_elastic.launch.job import LocalJob
+from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.lighthouse import LocalLighthouse
 from titan_elastic.launch.output import queued_output
 from titan_elastic.launch.reporting import Reporter
 from titan_elastic.protocol import exits
-from titan_elastic.protocol.exits import Exit
+from titan_elastic.protocol.exits import Exit, Reason
 from titan_elastic.protocol.faults import LIGHTHOUSE, OF_STORAGE
 from titan_elastic.protocol.restarts import Restarts
 from titan_elastic.spool import outages
+from titan_elastic.spool.unwritten import Unwritten
 
 _POLL_SECONDS = 0.05
 _WIND_DOWN_SECONDS = 15.0
 _EXIT_SECONDS = 5.0
 _OUTAGE_SECONDS = 3.0
+_LAST_WRITES_SECONDS = 2.0
+"""The wait for the run folder after a signal, which the replicas have waited for already."""
 
 
 @dataclass
 class _Replica:
     id: int
     restarts: Restarts
-    standing: Standing
+    standing: Standing = field(default_factory=Standing)
     child: Child | None = None
     start_at: float | None = 0.0
     planned_leave: bool = False
@@ -60,9 +65,10 @@ class Launcher:
     def __init__(self, job: LocalJob) -> None:
         self._job = job
         self._run_dir = RunFolder(job.settings).path
-        self._replicas: list[_Replica] = []
+        self._replicas = [_Replica(number, Restarts(job.max_restarts)) for number in range(len(job.hardware))]
         self._history = HistoryWriter(self._run_dir, "launcher")
-        self._environ = os.environ | {environment.START_TIME: str(allocation_start())}
+        self._unwritten = Unwritten()
+        self._environ = os.environ | {environment.START_TIME: str(allocation_start())} | self._unwritten.environ
         self._earlier: list[str] = []
         longest_save = None
         with contextlib.suppress(OSError):
@@ -70,6 +76,7 @@ class Launcher:
         self._grace = job.settings.resilience.shutdown_timeout_seconds or exits.shutdown_timeout(longest_save)
         self._faults = sorted({fault for fault in job.faults if fault.replica is None}, key=lambda f: f.step)
         self._signals: list[int] = []
+        self._was_signalled = False
         self._job_exit: Exit | None = None
         self._terminate_at: float | None = None
         self._kill_at: float | None = None
@@ -81,6 +88,7 @@ class Launcher:
         for number in {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *exit_signals(self._job.settings.resilience)}:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda number, _: self._signals.append(number))
+        spool.route_output()
         with queued_output():
             print(f"Run folder: {self._run_dir} (the replicas' own output is in logs/)")
             if chaos := self._job.chaos:
@@ -89,10 +97,13 @@ class Launcher:
             with Reporter(self._run_dir, self._job.settings.training.steps, self._earlier) as reporter:
                 self._history.listeners.append(reporter.show)
                 why = self._run_job(reporter)
+                whole = wait_for_last_writes(
+                    self._unwritten, lambda: self._was_signalled or self._signals, _LAST_WRITES_SECONDS
+                )
             self._signals.clear()
             spool.flush(spool.EXIT_SECONDS)
             trained = any(replica.standing.step for replica in self._replicas)
-            self.verdict = reporter.summarize(lambda: signal.SIGINT in self._signals, trained=trained)
+            self.verdict = reporter.summarize(lambda: signal.SIGINT in self._signals, trained=trained, whole=whole)
             if why.code:
                 print(f"error: {why.message or why.reason}", file=sys.stderr)
         return why.code
@@ -104,10 +115,6 @@ class Launcher:
         with contextlib.ExitStack() as stack:
             scratch = tempfile.TemporaryDirectory(prefix="titan-elastic-", ignore_cleanup_errors=True)
             self._folder = Path(stack.enter_context(scratch))
-            for number in range(len(self._job.hardware)):
-                self._replicas.append(
-                    _Replica(number, Restarts(self._job.max_restarts), Standing(self._folder, number))
-                )
             lighthouse = self._start_lighthouse(stack)
             try:
                 while self._tend():
@@ -183,6 +190,7 @@ class Launcher:
         return any(r.child or (r.start_at is not None and not self._job_exit) for r in self._replicas)
 
     def _on_signal(self, number: int, now: float) -> None:
+        self._was_signalled = True
         if self._kill_at is not None and number == signal.SIGINT:
             self._kill_at = now
             return
@@ -221,8 +229,10 @@ class Launcher:
             for other in self._replicas:
                 if other.child and not other.standing.in_job:  # It would take the job up again.
                     other.child.kill()
-        if self._job_exit or (replica.planned_leave and why.reason != "signal"):
-            return
+        if not self._job_exit and (not replica.planned_leave or why.reason == "signal"):
+            self._restart_or_give_up(replica, why, now)
+
+    def _restart_or_give_up(self, replica: _Replica, why: Exit, now: float) -> None:
         # An outage says nothing about the replica, so its restarts do not run out while the job gets further.
         peers = self._replicas if why.reason in ("storage_unavailable", "data_unavailable") else [replica]
         step = max(each.standing.step for each in peers)
@@ -260,11 +270,18 @@ class Launcher:
             environment.RESTARTS: str(replica.restarts.total),
             environment.FAULTS: " ".join(map(str, job.faults)),
             environment.LAUNCH_FOLDER: str(self._folder),
+            environment.STANDING: replica.standing.name,
         }
         if any(fault.kind in OF_STORAGE and fault.replica in (replica.id, None) for fault in job.faults):
             environ[outages.FOLDER] = str(self._outages_of(replica))
         replica.standing.expect_start()
-        replica.child = Child(command, environ, self._log(replica))
+        try:
+            replica.child = Child(command, environ, self._log(replica))
+        except OSError as error:  # Python itself may be on the storage that is away.
+            cause: Reason = "storage_unavailable" if storage_error(error) else "error"
+            replica.last = Exit(outcome="failed", reason=cause, message=f"It could not be started: {brief(error)}")
+            replica.planned_leave = False
+            self._restart_or_give_up(replica, replica.last, time.monotonic())
 
     def _outages_of(self, replica: _Replica) -> Path:
         return self._folder / f"outages-{replica.id}"

@@ -1,4 +1,4 @@
-"""A standard stream that never blocks or raises: it may lead to storage that is away, or to a paused terminal."""
+"""A standard stream that never blocks or raises, though it leads to a paused terminal, which the spool leaves alone."""
 
 import contextlib
 import io
@@ -56,10 +56,18 @@ class Output(io.TextIOBase):
 def queued_output() -> Iterator[None]:
     """Makes this process's stdout and stderr such streams, for the time being."""
     streams = sys.stdout, sys.stderr
-    sys.stdout, sys.stderr = outputs = Output(1), Output(2)
+    output = Output(1)
+    # Two that lead to one place share a queue, which keeps their lines in order.
+    sys.stdout, sys.stderr = outputs = output, output if _same_file(1, 2) else Output(2)
     try:
         yield
     finally:
         sys.stdout, sys.stderr = streams
-        for output in outputs:
-            output.drain()
+        for each in set(outputs):
+            each.drain()
+
+
+def _same_file(first: int, second: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.sameopenfile(first, second)
+    return False

@@ -50,13 +50,20 @@ class Reporter:
         for _ in range(_MOST_BATCHES):
             self._show_batch(0)
 
-    def summarize(self, cancelled: Callable[[], object], *, trained: bool) -> Verdict:
-        """Prints the summary, and gives the verdict. If the run folder is away, that is "cannot tell"."""
-        try:
-            lines, verdict = attempt(self._examine, cancelled)
-        except OSError as error:
-            lines, verdict = [], Verdict()
-            verdict.doubted(0, f"{self._run_dir} could not be read: {error}")
+    def summarize(self, cancelled: Callable[[], object], *, trained: bool, whole: bool) -> Verdict:
+        """Prints the summary, and gives the verdict. If the run folder is away, that is "cannot tell".
+
+        A folder that takes no writes may still be read. `whole` says whether it has all of the history.
+        """
+        lines: list[str] = []
+        verdict = Verdict()
+        if not whole:
+            verdict.doubted(0, f"{self._run_dir} lacks the end of the history")
+        else:
+            try:
+                lines, verdict = attempt(self._examine, cancelled)
+            except OSError as error:
+                verdict.doubted(0, f"{self._run_dir} could not be read: {error}")
         if lines or trained:
             lines = lines or [f"Verify:   {verdict.word} ({verdict.doubts[0][0]})"]
             self._console.print("\n" + "\n".join(lines), soft_wrap=True)

@@ -118,7 +118,7 @@ class Worker:
         name, size = f"replica-{replica}-rank-{rank}", settings.history.rotate_mb
         self._history = HistoryWriter(self._folder.path, name, size, replica=replica, rank=rank, step=0)
         self._history.listeners.append(self._tell)
-        report_standing(self._history, replica)
+        report_standing(self._history)
         self._lineage: str | None = None
         self._exiting = threading.Lock()
         self._stops: Stops | None = None

@@ -78,11 +78,12 @@ def hand_over(seconds: float) -> None:
 def route_output() -> None:
     """Sends this process's stdout and stderr through the writer, and so those of its children and of native code.
 
-    A terminal stays as it is.
+    A terminal stays as it is. The writer starts all the same, so that `flush` covers the writes of later forks.
     """
     if _channel.routes_output:
         return
     _channel.routes_output = True
+    _channel.open()
     targets: dict[tuple[int, int], list[int]] = {}
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):

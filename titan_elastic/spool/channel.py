@@ -62,6 +62,11 @@ class Channel:
     def has_backlog(self) -> bool:
         return bool(self._backlog)
 
+    def open(self) -> None:
+        """Starts the writer if there is none yet. Only the forks that come after that share it."""
+        with self._lock, contextlib.suppress(OSError, RuntimeError):
+            self._open()
+
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         """Sends a message now, or else as soon as the writer reads again. It closes `descriptors`."""
         packet = _Packet(message[0], marshal.dumps(message), descriptors)

@@ -14,6 +14,7 @@ from typing import NoReturn
 from titan_elastic.spool import outages
 from titan_elastic.spool.channel import IN_SHARED_MEMORY, LONGEST_PACKET, Message
 from titan_elastic.spool.destinations import Change, Destination, Folder, History, Log, Output, Piece, Shared
+from titan_elastic.spool.unwritten import UnwrittenFlag
 
 MEMORY_BYTES = 64 << 20
 """The most that waits to be appended. Past it the oldest is dropped: of the logs first, and then of the history."""
@@ -26,7 +27,8 @@ class Writer:
     def __init__(self, messages: socket.socket, reports: socket.socket) -> None:
         self._messages = messages
         self._reports = reports
-        self._shared = Shared(threading.Condition(), self._answer_flushes, self._warn)
+        self._shared = Shared(threading.Condition(), self._on_progress, self._warn)
+        self._unwritten = UnwrittenFlag()
         self._ticket = 0
         self._logs: dict[str, Log] = {}
         self._histories: dict[str, History] = {}
@@ -60,6 +62,7 @@ class Writer:
         if data:
             with self._shared.changed:
                 self._accept(marshal.loads(data), descriptors)
+                self._tell_launcher()
         return bool(data)
 
     def _accept(self, message: Message, descriptors: list[int]) -> None:
@@ -132,6 +135,14 @@ class Writer:
     def _oldest(self) -> float:
         everything: list[Destination] = [*self._logs.values(), *self._histories.values(), *self._folders.values()]
         return min((each.oldest for each in everything), default=math.inf)
+
+    def _on_progress(self) -> None:
+        self._tell_launcher()
+        self._answer_flushes()
+
+    def _tell_launcher(self) -> None:
+        records: list[Destination] = [*self._histories.values(), *self._folders.values()]
+        self._unwritten.set(any(each.oldest < math.inf for each in records))
 
     def _answer_flushes(self) -> None:
         """Answers those whose writes are done, and forgets those whose caller has stopped waiting."""
