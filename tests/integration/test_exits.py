@@ -139,7 +139,8 @@ def test_autoresume_is_asked_at_its_interval_and_resumes_after_the_save(new_job)
     (job.scratch / "userlib").mkdir()
     (job.scratch / "userlib" / "auto_resume.py").write_text(HOOK)
     job.run(environ={"SUBMIT_SCRIPTS": str(job.scratch)})
-    assert (job.scratch / "calls-0").read_text().splitlines() == ["init", "asked", "asked", "resume .generation .id step-6"]
+    calls = (job.scratch / "calls-0").read_text().splitlines()
+    assert calls == ["init", "asked", "asked", "resume .generation .id step-6"]
     assert (job.scratch / "calls-1").read_text().splitlines() == ["init", "asked", "asked"]
     assert job.outcome() == ["interrupted", "autoresume"]
 

@@ -99,6 +99,23 @@ def test_training_goes_on_while_the_folder_stalls_or_fails_on_one_host_or_all(ne
     assert_undisturbed_and_whole(job, tmp_path)
 
 
+def test_a_survivor_goes_on_while_the_folder_that_names_its_lighthouse_hangs(new_job, mount, tmp_path):
+    """That is how a job under Slurm finds it."""
+    host = mount("host", tmp_path / "behind")
+    job = job_on(new_job, tmp_path, host, size=2)
+    (host.behind / "lighthouse").write_text(job.address)
+    job.address = f"file://{host.path}/lighthouse"
+    start(job, host, 0)
+    victim = job.start(1)
+    job.wait_for("checkpoint.saved")
+    with host.failing("hang"):
+        victim.kill()
+        wait_for_commits(tmp_path, 1, 20)
+    job.wait_for_members([0])
+    job.stop()
+    job.assert_valid()
+
+
 @SOAK
 def test_five_minutes_of_fsfreeze_cost_no_line_and_little_memory(new_job, disk, tmp_path):
     """Prints the pace. `FREEZE_SECONDS` shortens it."""

@@ -28,7 +28,7 @@ def enter(tmp_path):
 
 
 def test_an_entry_follows_the_steps_on_a_full_disk_and_gets_its_generation_later(tmp_path, enter, monkeypatch):
-    def full(*_):
+    def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     writer, reader = enter(0), enter(1)

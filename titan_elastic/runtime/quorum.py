@@ -1,9 +1,8 @@
 """Rank 0's client of the lighthouse, which asks for quorums."""
 
-import contextlib
 import socket
 import time
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -29,8 +28,9 @@ class QuorumClient:
         self._settings = settings = process.settings.fault_tolerance
         self._transport = transport
         self._manager: StateManager | None = None
-        self._address = ""
+        self._address = self._moved_to = ""
         self._closed = False
+        self._located: Future[str] | None = None
         self.heartbeat_timeout = heartbeat_timeout(settings)
         self.trouble = ""
         """Why the last attempt to reach the lighthouse failed."""
@@ -84,10 +84,15 @@ class QuorumClient:
         if not self.lighthouse.startswith(FILE):
             return manager.swap(state)
         answer = in_background(lambda: manager.swap(state), "quorum")
+        if self._located and self._located.done():  # It is from an earlier request.
+            self._located = None
         while not wait([answer], _MOVE_SECONDS).done and not self._closed:
-            with contextlib.suppress(OSError):
-                if (address := locate(self.lighthouse)) != self._address:
-                    self._manager = None
+            # The file is in the run folder, which may hang. So a thread reads it, and only one at a time.
+            located = self._located = self._located or in_background(lambda: locate(self.lighthouse), "locate")
+            if located.done():
+                self._located = None
+                if not located.exception() and (address := located.result()) != self._address:
+                    self._manager, self._moved_to = None, address
                     manager.shutdown(wait=False)
                     raise RuntimeError(f"it has moved to {address}")
         return answer.result(0)
@@ -99,7 +104,7 @@ class QuorumClient:
         """
         settings = self._settings
         timeout = connect_timeout(settings)
-        self._address = locate(self.lighthouse)
+        self._address, self._moved_to, self._located = self._moved_to or locate(self.lighthouse), "", None
         socket.create_connection(split_address(self._address), timeout).close()  # torchft's own retries are slow.
         self._manager = StateManager(
             replica=settings.replica_id,

@@ -285,7 +285,7 @@ class Folder(Destination):
 
 def _apply(path: Path, change: Change) -> None:
     if change.kind == "replace":
-        files.write_whole(path, change.data, change.mode)
+        files.write_whole(path, change.data, change.mode, durable=True)
     elif change.kind == "update":
         files.update(path, change.data)
     else:

@@ -7,13 +7,19 @@ import shutil
 from pathlib import Path
 
 
-def write_whole(path: Path, text: str | bytes, mode: int = 0o666) -> None:
-    """Replaces a file atomically: a reader sees the old content or the new, never a part."""
+def write_whole(path: Path, text: str | bytes, mode: int = 0o666, *, durable: bool = False) -> None:
+    """Replaces a file atomically: a reader sees the old content or the new, never a part.
+
+    Unless it is `durable`, a power loss may leave it empty.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(16).hex()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
             file.write(text.encode() if isinstance(text, str) else text)
+            if durable:
+                file.flush()
+                os.fsync(file)
         draft.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -28,7 +34,7 @@ def update(path: Path, text: bytes) -> None:
         file.write(first_line + newline)
         if file.read() == rest:
             return
-    write_whole(path, text)
+    write_whole(path, text, durable=True)
 
 
 def compress(path: Path) -> None:
