@@ -30,7 +30,10 @@ class Mount:
         wait_until(lambda: os.path.ismount(path), f"the mount at {path}", 20)
 
     def fail(self, trouble):
-        """`trouble` is `hang`, or the name of an errno. With ENOSPC and EROFS, reads still work."""
+        """`trouble` is `hang`, `short` or the name of an errno.
+
+        With `short`, reads end at the middle of a file. With ENOSPC and EROFS, they still work.
+        """
         draft = self._control.with_suffix(".draft")
         draft.write_text(trouble)
         draft.replace(self._control)
@@ -87,7 +90,9 @@ class _PassThrough:
         if name not in ("release", "releasedir", "init", "destroy"):
             while (trouble := self._control.read_text()) == "hang":
                 time.sleep(0.05)
-            if trouble and (trouble not in ("ENOSPC", "EROFS") or name in self._CHANGES):
+            if trouble == "short":
+                name = "read_half" if name == "read" else name
+            elif trouble and (trouble not in ("ENOSPC", "EROFS") or name in self._CHANGES):
                 raise OSError(getattr(errno, trouble), trouble)
         return getattr(self, name)(self._behind + path, *arguments)
 
@@ -109,6 +114,9 @@ class _PassThrough:
 
     def read(self, _, size, offset, descriptor):
         return os.pread(descriptor, size, offset)
+
+    def read_half(self, path, size, offset, descriptor):
+        return os.pread(descriptor, max(min(size, os.path.getsize(path) // 2 - offset), 0), offset)
 
     def write(self, _, data, offset, descriptor):
         return os.pwrite(descriptor, data, offset)

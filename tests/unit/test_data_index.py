@@ -63,7 +63,7 @@ def test_a_second_start_opens_no_data_file_and_a_new_shard_alone_is_indexed(tmp_
     assert files[:2] == first and indexed() == [path.name for path in paths]
     for entry in folder.glob("*.facts"):
         entry.unlink()
-    monkeypatch.setattr(lines, "_open", None)
+    monkeypatch.setattr(lines, "opened", None)
     assert index_files(paths, "text", folder) == files
     assert Documents(files, folder)[-1] == (texts(seed=2)[-1], f"{paths[2]}, line 300")
 

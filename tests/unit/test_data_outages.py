@@ -21,9 +21,9 @@ from tests.reading import Reading
 from tests.unit.test_positions import OwnSource, pipeline, streamed
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve
-from titan_elastic.corpus import arrow_rows, index
+from titan_elastic.corpus import arrow_rows, columns, index
 from titan_elastic.corpus.documents import Documents
-from titan_elastic.corpus.files import Outage, stamp_of
+from titan_elastic.corpus.files import Outage, Unreadable, stamp_of
 from titan_elastic.job import data_waits, pretrained
 from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.known_inputs import Input, KnownInputs
@@ -120,6 +120,19 @@ def test_a_file_that_comes_back_with_other_content_is_never_trained_on(launch, t
     assert stop.value.why.reason == "data_unavailable" and ord("x") not in read
 
 
+def test_a_copy_that_ends_within_one_tick_of_the_files_clock_is_read_once_it_is_whole(tmp_path):
+    whole = (path := write(tmp_path, "a.txt")).read_bytes()
+    documents = Documents(index.index_files([path], "text", None), None)
+    first = documents[0]
+    path.write_bytes(bytes(len(whole)))
+    os.utime(path, (1, 1))
+    with pytest.raises(Unreadable):
+        documents[0]
+    path.write_bytes(whole)
+    os.utime(path, (1, 1))
+    assert documents[0] == first
+
+
 def test_a_url_that_is_served_short_is_waited_for(launch, tmp_path):
     whole = (path := write(tmp_path, "a.txt")).read_bytes()
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
@@ -186,6 +199,28 @@ def test_every_form_outlasts_a_mount_that_fails(launch, mount, monkeypatch, trou
             left = on_retry(reading, data.mend)
             assert read + reading.tokens(STEPS - 2) == clean and not left, form
         assert str(data.path) not in Path("/proc/self/maps").read_text(), form
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("when", ["indexed", "hashed again", "read"])
+def test_a_read_that_ends_early_is_an_outage_and_leaves_nothing_wrong_behind(tmp_path, mount, when):
+    data = mount()
+    for form in INDEXED[:-1]:
+        if when == "read" and form.endswith(".zst"):  # Its documents are read from the index.
+            continue
+        path, folder = data.path / write(data.behind, form).name, tmp_path / f"index of {form}"
+
+        def open_documents(path=path, folder=folder):
+            return Documents(index.index_files([path], "text", folder), folder)
+
+        documents = None if when == "indexed" else open_documents()
+        if when == "hashed again":
+            (data.behind / path.name).touch()
+        columns._row_group.cache_clear()
+        with data.failing("short"), pytest.raises(Unreadable):
+            list(documents or open_documents())
+        clean = open_documents(data.behind / path.name, None)
+        assert [list(row.value) for row in documents or open_documents()] == [list(row.value) for row in clean], form
 
 
 @pytest.mark.system
@@ -324,9 +359,9 @@ def test_arrow_rows_that_are_read_one_by_one_are_pyarrows(tmp_path, name, writer
     table = pyarrow.table({"other": [0.5] * 20, "it": pyarrow.array(COLUMNS[name][1], COLUMNS[name][0])})
     with writer(path := tmp_path / "a.arrow", table.schema) as out:
         out.write_table(table, max_chunksize=11)
-    columns = arrow_rows.locate(path, stamp_of(path), "it")
+    located = arrow_rows.locate(path, stamp_of(path), "it")
     with path.open("rb") as file:
-        rows = [arrow_rows.read_values(file, each, at, at + 1)[0] for each in columns for at in range(each.length)]
+        rows = [arrow_rows.read_values(file, each, at, at + 1)[0] for each in located for at in range(each.length)]
     assert rows == table["it"].to_pylist()
 
 

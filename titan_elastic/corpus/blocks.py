@@ -14,7 +14,7 @@ import xxhash
 import zstandard
 
 from titan_elastic.corpus.cache import Entry
-from titan_elastic.corpus.files import reading
+from titan_elastic.corpus.files import opened
 
 BLOCK_BYTES = 32 << 10
 _RECORD = struct.Struct("<5Q")
@@ -93,7 +93,7 @@ class BlockReader:
         if self._original is None:
             stored = self._bytes(offset, length)
         else:
-            with reading(self._original), self._original.open("rb") as stream:
+            with opened(self._original) as stream:
                 if offset + length > stream.seek(0, 2):
                     raise DamagedTable
                 stream.seek(offset)

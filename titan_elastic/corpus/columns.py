@@ -17,7 +17,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.corpus import arrow_rows
 from titan_elastic.corpus.blocks import BLOCK_BYTES, Block, BlockReader, write_table
 from titan_elastic.corpus.cache import Entry
-from titan_elastic.corpus.files import Stamp, opened, stamp_of, unreadable
+from titan_elastic.corpus.files import Stamp, open_whole, opened, stamp_of, unreadable
 from titan_elastic.corpus.reader import Reader
 from titan_elastic.corpus.values import Row, choose_field
 
@@ -33,7 +33,7 @@ _ARROW_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 def _open(path: Path, problem: str) -> Iterator[IO[bytes]]:
     """Opens a file for pyarrow, and explains its errors. Python's own file lets go of the GIL in every call."""
     try:
-        with open(path, "rb") as file:
+        with open_whole(path) as file:
             yield file
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.errno:  # pyarrow reports a damaged page as an OSError with no number.

@@ -34,7 +34,8 @@ class Documents:
         self._starts = [0, *itertools.accumulate(file.documents for file in files)]
         self._lock = threading.Lock()
         self._readers: OrderedDict[tuple[int, int], Reader] = OrderedDict()
-        self._digests: dict[int, tuple[int, str]] = {}
+        self._found_sound_at: dict[int, int] = {}
+        """By file, its time when it last had the right digest. A wrong one may be mended within one tick of that."""
         self._copying: threading.Thread | None = None
 
     def build(self) -> "Documents":
@@ -78,13 +79,11 @@ class Documents:
         size, modified = stamp_of(file.path)
         if size != file.size:
             raise Unreadable(f"The data file {file.path} has {size} bytes, and had {file.size} when it was indexed")
-        known_at, digest = self._digests.get(number, (file.modified, file.digest))
-        if known_at != modified:
-            digest = digest_of(file.path)
+        if self._found_sound_at.get(number, file.modified) != modified:
+            if digest_of(file.path) != file.digest:
+                raise changed(file.path)
             self._require_unchanged(file, modified)
-            self._digests[number] = modified, digest
-        if digest != file.digest:
-            raise changed(file.path)
+            self._found_sound_at[number] = modified
         return modified
 
     def _require_unchanged(self, file: DataFile, modified: int) -> None:

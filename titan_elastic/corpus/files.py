@@ -8,12 +8,13 @@ import contextlib
 import errno
 import functools
 import glob
+import io
 import json
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.locations import is_url
@@ -71,10 +72,35 @@ def reading(path: str | Path) -> Iterator[None]:
         raise unreadable(path, error) from None
 
 
+class _SizedFile(io.FileIO):
+    """Raises EIO where a read finds the end of the file before the size that it had when it was opened."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._size = os.fstat(self.fileno()).st_size
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer) or 0
+        if not count and len(buffer) and self.tell() < self._size:
+            raise OSError(errno.EIO, f"a read ended at byte {self.tell()} of {self._size}")
+        return count
+
+    def readall(self) -> bytes:
+        return io.RawIOBase.readall(self)  # FileIO's own does not go through `readinto`.
+
+    def read(self, size: int | None = -1) -> bytes:
+        return io.RawIOBase.read(self, -1 if size is None else size) or b""
+
+
+def open_whole(path: Path) -> io.BufferedReader:
+    """Opens a data file whose reads never take an early end for the real one. Raises OSError."""
+    return io.BufferedReader(_SizedFile(path))
+
+
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file for `read_at`. None is kept open: a handle goes stale, and closing it can hang whoever drops it."""
-    with reading(path), open(path, "rb", buffering=0) as file:
+    """Opens a data file. None is kept open: a handle goes stale, and closing it can hang whoever drops it."""
+    with reading(path), open_whole(path) as file:
         yield file
 
 
@@ -251,8 +277,8 @@ def _saved_shards(folder: Path) -> list[_Found]:
     """Gives the shards of a Dataset that `save_to_disk` wrote. Other Arrow files there are the leftovers of `map`."""
     state = folder / "state.json"
     try:
-        with reading(state):
-            shards = json.loads(state.read_bytes())["_data_files"]
+        with opened(state) as file:
+            shards = json.load(file)["_data_files"]
         return [_Found(folder / shard["filename"], "arrow") for shard in shards]
     except (ValueError, LookupError, TypeError):
         raise BadInput(f"{state} does not list the data set's shards, as save_to_disk does") from None

@@ -13,7 +13,7 @@ from typing import IO, Any
 from titan_elastic.config.errors import BadInput
 from titan_elastic.corpus.blocks import BLOCK_BYTES, Block, BlockReader, write_table
 from titan_elastic.corpus.cache import Entry
-from titan_elastic.corpus.files import format_read_as, is_compressed, reading
+from titan_elastic.corpus.files import format_read_as, is_compressed, opened
 from titan_elastic.corpus.reader import Reader
 from titan_elastic.corpus.values import Row, choose_field
 
@@ -50,7 +50,7 @@ class LineReader(Reader):
 
     def _blocks(self) -> Iterator[Block]:
         number = 1
-        with reading(self.path), _open(self.path) as stream:
+        with opened(self.path) as file, _unpacked(self.path, file) as stream:
             while content := self._next_block(stream, number):
                 yield Block(content, len(_split(content, number)), number)
                 number += content.count(b"\n")
@@ -96,14 +96,14 @@ class LineReader(Reader):
         return Row(row if self.field is None else row[self.field], where)
 
 
-def _open(path: Path) -> Any:
+def _unpacked(path: Path, file: IO[bytes]) -> Any:
     if not is_compressed(path):
-        return path.open("rb")
+        return file
     if path.suffix.lower() == ".gz":
-        return gzip.open(path)
+        return gzip.open(file)
     import pyarrow  # The reader of `zstandard` takes a file that is cut short for a whole one.
 
-    return io.BufferedReader(pyarrow.CompressedInputStream(path.open("rb"), "zstd"), 1 << 18)
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"), 1 << 18)
 
 
 def _split(content: bytes, first_number: int) -> list[tuple[int, bytes]]:

@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 
 from titan_elastic.corpus.cache import Cache
-from titan_elastic.corpus.files import LINES, Stamp, changed, format_read_as, is_compressed, parts_of, reading, stamp_of
+from titan_elastic.corpus.files import LINES, Stamp, changed, format_read_as, is_compressed, opened, parts_of, stamp_of
 from titan_elastic.corpus.lines import LineReader
 from titan_elastic.corpus.reader import Reader
 
@@ -37,7 +37,7 @@ def digest_of(path: Path) -> str:
     """Hashes all the bytes of a data file."""
     digest = xxhash.xxh3_64()
     for part in parts_of(path):
-        with reading(part), part.open("rb") as stream:
+        with opened(part) as stream:
             while chunk := stream.read(1 << 18):
                 digest.update(chunk)
     return digest.hexdigest()

@@ -5,12 +5,14 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from datasets import DownloadConfig
 from datasets.data_files import resolve_pattern
 
 from titan_elastic.config.errors import BadInput
+from titan_elastic.corpus.files import open_whole
 from titan_elastic.corpus.index import marks_of
 from titan_elastic.protocol.positions import NO_MARK, File
 
@@ -59,7 +61,7 @@ def _file_at(location: str) -> File:
     A local file is known by its size and its first bytes, and a remote one by its name.
     """
     if local := [path for path in glob.glob(location.removeprefix("file://")) if os.path.isfile(path)]:
-        with open(local[0], "rb") as file:
+        with open_whole(Path(local[0])) as file:
             start = file.read(_MARKED_BYTES)
         return File(os.path.basename(local[0]), marks=marks_of([start]), size=os.path.getsize(local[0]))
     # The whole URL tells `en/part-0` from `de/part-0`. The marks leave the folder out, so that a file may move.
