@@ -94,7 +94,8 @@ def test_training_goes_on_while_async_saves_hang(new_job, mount, tmp_path, metho
 
 
 @pytest.mark.parametrize(
-    ("trouble", "ranks"), [("hang", 2), pytest.param("EIO", 2, marks=soak), pytest.param("hang", 1, marks=soak)]
+    ("trouble", "ranks"),
+    [("hang", 2), *(pytest.param(*case, marks=soak) for case in [("EIO", 2), ("ENOENT", 2), ("hang", 1)])],
 )
 def test_storage_that_fails_during_a_load_is_waited_for_and_not_taken_for_damage(new_job, mount, trouble, ranks):
     job = job_on(new_job, disk := mount(), {"checkpoint.timeout_seconds": 3}, ranks=ranks)

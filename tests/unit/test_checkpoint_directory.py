@@ -1,11 +1,17 @@
+import contextlib
+import errno
 import functools
+import itertools
 import json
+import os
+from pathlib import Path
 
 import pytest
 import xxhash
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.storage.directory import CheckpointDirectory, Rewind
+from titan_elastic.protocol.effects import Save
+from titan_elastic.storage.directory import CheckpointDirectory, Fenced, GivenUp, Rewind
 from titan_elastic.storage.manifest import Manifest, Part
 
 
@@ -128,3 +134,83 @@ def test_a_save_that_begins_and_ends_during_a_look_is_not_taken_for_damage(tmp_p
 
     slow.store.read = read
     assert slow.inspect(1).condition == "whole"
+
+
+def stalling_at(directory, number, meanwhile):
+    """Lets `meanwhile` happen during that call of the store. Gives a list that is empty once it has."""
+    calls, left = itertools.count(), [meanwhile]
+
+    def counted(original, *arguments, **named):
+        if next(calls) == number:
+            left.pop()()
+        return original(*arguments, **named)
+
+    for name in ("list", "read", "write"):
+        setattr(directory.store, name, functools.partial(counted, getattr(directory.store, name)))
+    return left
+
+
+def open_save(directory, writer, generation="00000001-a", **options):
+    order = Save(generation, False, False, False, False, take_over=True, step_seconds=0.0, job="")
+    return directory.open_save(manifest(1, writer), order, lambda *_: None, **options)
+
+
+@pytest.mark.parametrize("successor", ["has finished", "is writing"])
+def test_a_save_that_stalls_as_it_begins_takes_nothing_from_the_replica_that_took_over(tmp_path, successor):
+    for number in itertools.count():
+        stalled, other = (CheckpointDirectory(str(tmp_path / str(number))) for _ in range(2))
+
+        def take_over(other=other):
+            open_save(other, "b")
+            other.store.write("step-1/b.distcp", b"data")
+            if successor == "has finished":
+                other.publish(manifest(1, "b"), b"")
+
+        left = stalling_at(stalled, number, take_over)
+        with contextlib.suppress(FileExistsError, GivenUp):
+            open_save(stalled, "a", given_up=lambda left=left: successor == "is writing" and not left)
+        if left:
+            break
+        stalled.discard(1, "a")
+        if successor == "is writing":
+            other.publish(manifest(1, "b"), b"")
+        assert other.inspect(1).manifest.writer == "b", number
+    assert number > 5
+
+
+@pytest.mark.parametrize("why", [Fenced, GivenUp])
+def test_pruning_that_stalls_deletes_nothing_once_the_job_may_have_gone_back(tmp_path, why):
+    stalled, other = CheckpointDirectory(str(tmp_path)), CheckpointDirectory(str(tmp_path))
+    open_save(stalled, "a")
+    for step in (1, 2):
+        save(stalled, step, "a")
+    left = stalling_at(stalled, 2, lambda: other.claim("00000002-b") if why is Fenced else None)
+    with pytest.raises(why):
+        list(stalled.prune(2, 1, given_up=lambda: why is GivenUp and not left))
+    assert [found.condition for found in other.survey()] == ["whole", "whole"]
+
+
+def test_a_file_counts_as_lost_only_while_the_other_checkpoints_can_be_seen(tmp_path):
+    directory = CheckpointDirectory(str(folder := tmp_path / "mount"))
+    save(directory, 1)
+    with pytest.raises(OSError, match="missing for a moment"):
+        directory.confirm_loss(1)
+    (folder / "step-1" / "w.distcp").unlink()
+    directory.confirm_loss(1)
+    folder.rename(tmp_path / "away")
+    with pytest.raises(OSError, match="has none now"):
+        directory.confirm_loss(1)
+
+
+@pytest.mark.parametrize("refused", ["folders", "everything"])
+def test_a_checkpoint_is_set_aside_on_a_mount_that_cannot_rename(tmp_path, monkeypatch, refused):
+    def rename(path, target, original=os.rename):
+        if refused == "everything" or os.path.isdir(path):
+            raise OSError(errno.ENOTSUP, "not supported")
+        original(path, target)
+
+    monkeypatch.setattr(os, "rename", rename)
+    save(directory := CheckpointDirectory(str(tmp_path)), 1)
+    aside = Path(directory.set_aside(1))
+    assert not directory.survey() and (aside / "manifest.json").exists()
+    assert (aside if refused == "folders" else tmp_path / "step-1").joinpath("w.distcp").read_bytes() == b"data"

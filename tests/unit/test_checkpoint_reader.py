@@ -10,7 +10,7 @@ import torch
 
 from tests.alone import ALONE, storage_wait
 from titan_elastic.storage import transfer
-from titan_elastic.storage.directory import CheckpointDirectory
+from titan_elastic.storage.directory import CheckpointDirectory, damage
 from titan_elastic.storage.manifest import Manifest
 from titan_elastic.storage.store import Store
 from titan_elastic.titan.checkpoints import dcp, waiting
@@ -35,7 +35,7 @@ def saved(tmp_path, monkeypatch):
         assert all(torch.equal(live[name], SAVED[name]) for name in names)
 
     untouched = lambda: not any(tensor.any() for tensor in live.values())  # noqa: E731
-    return SimpleNamespace(load=load, file=tmp_path / "a__0_0.distcp", untouched=untouched)
+    return SimpleNamespace(load=load, file=tmp_path / "a__0_0.distcp", untouched=untouched, files=files)
 
 
 @pytest.fixture
@@ -64,6 +64,13 @@ def test_the_weights_alone_are_checked_too(saved):
     saved.file.write_bytes(saved.file.read_bytes().replace(SAVED["w"].numpy().tobytes()[:8], bytes(8)))
     with pytest.raises(Damage):
         saved.load(["w"])
+
+
+def test_an_export_checks_the_weights_and_fetches_nothing_else_for_that(saved, fetched):
+    check = Store(str(saved.file.parent)), saved.file.name, (part := saved.files[saved.file.name])
+    assert damage(*check, weights_only=True) is None and sum(fetched) == part.weights.size < part.size / 2
+    saved.file.write_bytes(saved.file.read_bytes().replace(SAVED["w"].numpy().tobytes()[:8], bytes(8)))
+    assert "was altered" in damage(*check, weights_only=True)
 
 
 @pytest.mark.parametrize("trouble", ["short", "EIO"])

@@ -19,6 +19,7 @@ from titan_elastic.job.background import brief
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.storage.directory import CheckpointDirectory, checkpoint_location, damage, noted_folder
 from titan_elastic.storage.manifest import Manifest
+from titan_elastic.storage.step_folder import DCP_METADATA
 from titan_elastic.storage.store import Store, check_location
 
 _TRIES = 3
@@ -115,8 +116,10 @@ def _manifest(directory: CheckpointDirectory, step: int, *, named: bool) -> Mani
 
 
 def _check(store: Store, folder: str, manifest: Manifest) -> None:
+    """Checks what the export reads: not the optimizer's state, nor an export that is in the checkpoint."""
     for name, part in manifest.files.items():
-        if problem := damage(store, f"{folder}/{name}", part):
+        is_read = name.endswith(".distcp") or name in (DCP_METADATA, manifest.assets)
+        if is_read and (problem := damage(store, f"{folder}/{name}", part, weights_only=True)):
             raise _damaged(store.url(folder), problem)
 
 

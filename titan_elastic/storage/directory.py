@@ -75,6 +75,10 @@ class Fenced(Exception):
         return "the job was founded again since this replica got its state, so only the newer generation may save"
 
 
+class GivenUp(Exception):
+    """The replica has stopped waiting for this save or this pruning, and the job may have gone on without it."""
+
+
 def folder_of(step: int) -> str:
     return f"step-{step}"
 
@@ -157,6 +161,18 @@ class CheckpointDirectory:
         manifest = found.manifest if found.condition == "whole" else None
         return Checkpoint(step, found.condition, manifest, found.problem, found.foreign)
 
+    def confirm_loss(self, step: int) -> None:
+        """Raises OSError unless a checkpoint has really lost a file. A mount that is away has no files either."""
+        if not self.steps():
+            raise OSError(f"{self.store.location} had checkpoints a moment ago, and has none now")
+        if manifest := self.inspect(step).manifest:
+            try:
+                for name in manifest.files:
+                    self.store.size(f"{self.folder(step)}/{name}")
+            except FileNotFoundError:
+                return
+            raise OSError(f"a file of {self.url(step)} was missing for a moment, or is missing on one host")
+
     def survey(self) -> list[Checkpoint]:
         return [found for step in self.steps() if (found := self.inspect(step)).condition != "absent"]
 
@@ -216,12 +232,17 @@ class CheckpointDirectory:
         self._named = generation if self._job else ""
 
     def open_save(
-        self, manifest: Manifest, order: Save, tell: Callable[[int, str, str], None], exports: Collection[str] = ()
+        self,
+        manifest: Manifest,
+        order: Save,
+        tell: Callable[[int, str, str], None],
+        exports: Collection[str] = (),
+        given_up: Callable[[], bool] = lambda: False,
     ) -> Manifest | None:
         """Makes room for a checkpoint, or gives the one that is there already and serves in its place. Raises Fenced.
 
         `tell` gets the step and the new path of a checkpoint that is set aside, and the reason. `exports` names the
-        files of the export that goes with the checkpoint.
+        files of the export that goes with the checkpoint. A save that is `given_up` takes nothing from another.
         """
         self._generation, self._job = order.generation, order.job
         if order.rewind is not None:
@@ -237,9 +258,11 @@ class CheckpointDirectory:
         serves = theirs and theirs.lineage == manifest.lineage and (manifest.model_only or not theirs.model_only)
         if theirs and (order.alone or serves):
             return theirs
-        if found.condition in ("whole", "damaged") and (target := self.set_aside(manifest.step)):
-            tell(manifest.step, target, found.problem or _NOT_FOLLOWED)
-        self.begin(manifest.step, manifest.writer, take_over=order.take_over)
+        if found.condition in ("whole", "damaged"):
+            self._check_still_wanted(given_up)
+            if target := self.set_aside(manifest.step):
+                tell(manifest.step, target, found.problem or _NOT_FOLLOWED)
+        self.begin(manifest.step, manifest.writer, take_over=order.take_over, given_up=given_up)
         return None
 
     def begin_export(self, step: int, writer: str, names: Collection[str]) -> None:
@@ -250,8 +273,8 @@ class CheckpointDirectory:
             if name.endswith(".safetensors"):  # Of an export that was cut short, under another layout.
                 self.store.remove(f"{folder}/{name}")
 
-    def prune(self, newest: int, keep: int) -> Iterator[tuple[int, str]]:
-        """Deletes what the whole checkpoint `newest` has made useless, and says what and why."""
+    def prune(self, newest: int, keep: int, given_up: Callable[[], bool] = lambda: False) -> Iterator[tuple[int, str]]:
+        """Deletes what the whole checkpoint `newest` has made useless, and says what and why. Raises GivenUp."""
         self.claim(self._generation)
         rewind, own = self.last_rewind(), self.inspect(newest)
         if not own.manifest or own.is_undone_by(rewind):
@@ -267,21 +290,27 @@ class CheckpointDirectory:
             elif found.manifest and not found.manifest.model_only and not found.is_undone_by(rewind):
                 self._resumable[step] = found.manifest.milestone
             elif found.condition == "leftover" and step < newest:
+                self._check_still_wanted(given_up)
                 self.delete(step)
                 yield step, "leftover"
         for step in sorted(self._resumable)[:-keep] if keep else ():
             # Another replica may have written this step anew since it was read, after a rewind.
             old = None if self._resumable[step] else self.inspect(step)
             if old and not old.foreign and not (old.manifest and old.manifest.milestone):
+                self._check_still_wanted(given_up)
                 self.delete(step)
                 del self._resumable[step]
                 yield step, "checkpoint.keep_latest_k"
 
-    def begin(self, step: int, writer: str, *, take_over: bool) -> None:
+    def begin(self, step: int, writer: str, *, take_over: bool, given_up: Callable[[], bool] = lambda: False) -> None:
         """Taking over removes an earlier writer's marker, so that one cannot finish if it was only frozen."""
         self.store.write(f"{self.folder(step)}/{MARKER}{writer}", b"")
         if take_over:
-            self._remove(step, self._read(step).own - {MARKER + writer})
+            if (found := self._read(step)).condition == "whole":  # The marker's write may have stalled for long.
+                raise FileExistsError(f"another replica has saved step {step} meanwhile")
+            if earlier := found.own - {MARKER + writer}:
+                self._check_still_wanted(given_up)
+                self._remove(step, earlier)
 
     def publish(self, manifest: Manifest, metadata: bytes) -> None:
         folder, marker = self.folder(manifest.step), MARKER + manifest.writer
@@ -352,8 +381,10 @@ class CheckpointDirectory:
         for found in self.survey() if missed_a_founding else ():
             of_another_era = found.manifest and (found.manifest.era > new.era or found.is_undone_by(rewind))
             astray = found.condition != "leftover" and (found.step > new.step or of_another_era)
-            if astray and (target := self.set_aside(found.step)):
-                tell(found.step, target, _NOT_FOLLOWED)
+            if astray:
+                self._check_fence(self._generation)
+                if target := self.set_aside(found.step):
+                    tell(found.step, target, _NOT_FOLLOWED)
 
     def _claims(self) -> list[str]:
         """Leaves out what file servers and copying tools put into a folder."""
@@ -365,6 +396,12 @@ class CheckpointDirectory:
         if (newest := max(claims, default="")) > generation:
             raise Fenced(newest)
         return claims
+
+    def _check_still_wanted(self, given_up: Callable[[], bool]) -> None:
+        """Comes right before a removal, since any earlier call may have stalled while the job went on."""
+        self._check_fence(self._generation)
+        if given_up():
+            raise GivenUp
 
     def _read(self, step: int) -> StepFolder:
         """Looks twice before it says `damaged`: another replica may have saved between the listing and the read."""
@@ -428,9 +465,14 @@ class CheckpointDirectory:
             self.store.remove(f"{self.folder(step)}/{name}")
 
 
-def damage(store: Store, name: str, expected: Part) -> str | None:
+def damage(store: Store, name: str, expected: Part, *, weights_only: bool = False) -> str | None:
+    """Says what is wrong with a file. `weights_only` reads just the weights, where they have a checksum."""
     try:
-        found = store.measure(name)
+        if weights_only and expected.weights and store.size(name) == expected.size:
+            expected = expected.weights
+            found = store.measure(name, expected.size)
+        else:
+            found = store.measure(name)
     except FileNotFoundError:
         return f"{os.path.basename(name)} is missing"
     if found.size != expected.size:

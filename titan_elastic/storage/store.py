@@ -27,6 +27,8 @@ from titan_elastic.storage import transfer
 from titan_elastic.storage.manifest import Part
 
 _MOST_HELD = 768  # A process may usually have 1024 files open.
+_CANNOT_RENAME = (errno.EXDEV, errno.ENOSYS, errno.ENOTSUP, errno.EMFILE)
+"""What overlays and mounted buckets answer. EMFILE is gcsfuse's answer for a folder."""
 _S3_OPTIONS = {
     "use_listings_cache": False,
     "skip_instance_cache": True,
@@ -122,8 +124,9 @@ class Store:
         """Reads ahead, in other threads. The calling thread never touches the storage."""
         return transfer.download(partial(self._read_span, name), spans)
 
-    def measure(self, name: str) -> Part:
-        hasher, size = xxhash.xxh3_128(), self.size(name)
+    def measure(self, name: str, size: int | None = None) -> Part:
+        """Hashes a file, or its first `size` bytes."""
+        hasher, size = xxhash.xxh3_128(), self.size(name) if size is None else size
         for _, part in self.fetch(name, [(0, size)]):
             hasher.update(part.result())
         return Part(size=size, xxh3=hasher.hexdigest())
@@ -201,11 +204,17 @@ class Store:
             self._fs.call_s3("delete_object", **self._address(f"{folder}/"))
 
     def rename(self, name: str, target: str) -> bool:
-        """Renames a file or a folder. An object store cannot: it does nothing, and gives False."""
-        if self._local:
-            Path(self._path(target)).parent.mkdir(parents=True, exist_ok=True)
+        """Renames a file or a folder. Gives False where the storage cannot, as an object store never can."""
+        if not self._local:
+            return False
+        Path(self._path(target)).parent.mkdir(parents=True, exist_ok=True)
+        try:
             os.rename(self._path(name), self._path(target))
-        return self._local
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME:
+                raise
+            return False
+        return True
 
     def _put(self, name: str, data: bytes, *, exclusive: bool) -> None:
         if not exclusive:

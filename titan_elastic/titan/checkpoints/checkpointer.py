@@ -21,7 +21,7 @@ from titan_elastic.storage.store import Store
 from titan_elastic.titan.checkpoints import dcp, hf_load, weight_fit
 from titan_elastic.titan.checkpoints.reader import Reader
 from titan_elastic.titan.checkpoints.saver import Saver, stored_name
-from titan_elastic.titan.checkpoints.waiting import Damage, Outage, StorageWait
+from titan_elastic.titan.checkpoints.waiting import Damage, Missing, Outage, StorageWait
 from titan_elastic.titan.models.hf_match import check_resume, check_untied
 from titan_elastic.titan.state import EMA, OUTER, RANDOM, TrainingState, local
 
@@ -63,9 +63,16 @@ class Checkpoints(Saver):
         return waits.on_leader(find)
 
     def _load_step(self, order: Load, waits: StorageWait) -> None:
+        try:
+            self._read_step(order, waits)
+        except Missing:
+            waits.on_leader(lambda: self.directory.confirm_loss(order.step))
+            raise
+
+    def _read_step(self, order: Load, waits: StorageWait) -> None:
         began, (found, folder) = time.monotonic(), self._find(order.step, waits)
         if not (manifest := found.manifest):
-            raise Damage(found.problem or "it has gone")
+            raise Missing(found.problem or "it has gone")
         url, reader = self.directory.store.url(folder), Reader(waits, self.directory.store, folder, manifest)
         check_resume(self._state.engine.config.model, manifest.model, self._process.settings, url)
         data = self._state.streams.state_dict() if order.keep_data else None

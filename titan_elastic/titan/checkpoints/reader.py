@@ -22,7 +22,7 @@ from titan_elastic.storage.store import Store
 from titan_elastic.storage.transfer import Span
 from titan_elastic.titan.checkpoints import dcp
 from titan_elastic.titan.checkpoints.dcp import Piece
-from titan_elastic.titan.checkpoints.waiting import Damage, StorageWait, Work
+from titan_elastic.titan.checkpoints.waiting import Damage, Missing, StorageWait, Work
 
 _MOST_UNSENT_BYTES = 64 << 20
 Claim = tuple[int, int, Piece]
@@ -191,4 +191,4 @@ def _present(name: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
-        raise Damage(f"{name} is missing") from None
+        raise Missing(f"{name} is missing") from None

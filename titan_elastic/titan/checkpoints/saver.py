@@ -21,7 +21,7 @@ from titan_elastic.protocol.positions import merged
 from titan_elastic.protocol.progress import Progress, fingerprint, generation_number
 from titan_elastic.protocol.saves import Saved, optimal_steps
 from titan_elastic.runtime.ranks import Ranks
-from titan_elastic.storage.directory import CheckpointDirectory, Fenced, note_folder
+from titan_elastic.storage.directory import CheckpointDirectory, Fenced, GivenUp, note_folder
 from titan_elastic.storage.manifest import Blueprint, Manifest, Part
 from titan_elastic.storage.step_folder import writer_name
 from titan_elastic.titan import ON_CPU
@@ -208,7 +208,7 @@ class Saver:
             self._has_noted_folder = True
             note_folder(self._process.settings)
         manifest, exports = attempt.manifest, self._export.names if attempt.order.last and self._export else []
-        theirs = self.directory.open_save(manifest, attempt.order, tell, exports)
+        theirs = self.directory.open_save(manifest, attempt.order, tell, exports, lambda: attempt.abandoned)
         if exports and (not theirs or _lacks_export(theirs, manifest)):
             self.directory.begin_export(manifest.step, manifest.writer, exports)
         return theirs, self.directory.folder(manifest.step)
@@ -261,10 +261,10 @@ class Saver:
 
     def _prune(self, newest: int) -> None:
         try:
-            for step, reason in self.directory.prune(newest, self._settings.keep_latest_k):
+            for step, reason in self.directory.prune(newest, self._settings.keep_latest_k, lambda: not self._may_prune):
                 self._emit(events.CHECKPOINT_DELETED, step, reason=reason)
-                if not self._may_prune:
-                    break
+        except GivenUp:
+            pass
         except Exception as error:
             self._warn(f"Old checkpoints stay for now: {brief(error)}")
 

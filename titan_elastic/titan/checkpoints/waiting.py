@@ -32,6 +32,10 @@ class Damage(Exception):
     """Storage answered, and what it holds is not what was written."""
 
 
+class Missing(Damage):
+    """Storage says that a file is not there. So does a mount that is away."""
+
+
 class StorageWait:
     """The waits of one load. Each method is a collective, and raises Outage, Damage or BadInput on all ranks."""
 
