@@ -37,3 +37,13 @@ def test_the_weights_come_first_in_a_file_and_have_a_checksum_of_their_own(tmp_p
 def test_a_failure_is_a_plain_error(tmp_path):
     with pytest.raises(OSError, match="rank 0: FileNotFoundError"):
         dcp.write({"w": torch.zeros(1)}, Store(str(tmp_path)), "absent", "abc", ALONE)
+
+
+def test_a_stored_tensors_values_are_found_among_its_bytes_and_fill_a_tensor(tmp_path):
+    weights = torch.randn(4, 3)
+    dcp.write({"w": weights}, Store(str(tmp_path)), "", "abc", ALONE)
+    data = (tmp_path / "abc__0_0.distcp").read_bytes()
+    raw = dcp.raw_values([data[at : at + 7] for at in range(0, len(data), 7)], target := torch.zeros(4, 3))
+    assert b"".join(raw) == weights.numpy().tobytes()
+    dcp.fill(target, raw)
+    assert torch.equal(target, weights)

@@ -21,8 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 SAVED = {"w": torch.randn(40, 30), "step": torch.tensor(7), "none": torch.zeros(0), "m": torch.randn(3000).bfloat16()}
 
 
-@pytest.fixture
-def saved(tmp_path, monkeypatch):
+@pytest.fixture(params=[1, 1 << 20], ids=["raw", "decoded"])
+def saved(tmp_path, monkeypatch, request):
+    monkeypatch.setattr("titan_elastic.titan.checkpoints.reader._LEAST_RAW_BYTES", request.param)
     monkeypatch.setattr(transfer, "PART_BYTES", 1000)
     files, metadata = dcp.write(SAVED, store := Store(str(tmp_path)), "", "a", ALONE, weights=["w"])
     store.write(".metadata", metadata)
@@ -49,6 +50,19 @@ def fetched(monkeypatch):
 @pytest.mark.parametrize("names", [SAVED, ["w"], ["m"]], ids=["all", "weights", "last"])
 def test_a_load_gives_the_saved_values_with_checksums_and_without(saved, names, staged):
     saved.load(names, staged=staged, **({} if staged else {"manifest": None}))
+
+
+@pytest.mark.parametrize("staged", [True, False])
+def test_large_tensors_are_decoded_only_if_their_values_lie_in_another_way(tmp_path, monkeypatch, staged):
+    values, decoded = torch.randn(1024, 1024), []
+    stored = {"same": values, "narrower": values.bfloat16(), "stored by columns": values.t(), "by columns": values}
+    files, metadata = dcp.write(stored, store := Store(str(tmp_path)), "", "a", ALONE)
+    store.write(".metadata", metadata)
+    live = {name: torch.zeros(1024, 1024) for name in stored} | {"by columns": torch.zeros(1024, 1024).t()}
+    monkeypatch.setattr(dcp, "decode", lambda parts, original=dcp.decode: (decoded.append(1), original(parts))[1])
+    reader = Reader(storage_wait(), store, "", Manifest(writer="a", era=0, step=1, lineage="", ranks=1, files=files))
+    reader.read(reader.read_index(), live, staged=staged)
+    assert all(torch.equal(live[name], stored[name].float()) for name in stored) and len(decoded) == 3
 
 
 def test_a_bit_that_flipped_anywhere_is_damage_and_changes_no_tensor(saved):

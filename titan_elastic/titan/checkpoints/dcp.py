@@ -7,10 +7,12 @@ import contextlib
 import io
 import pickle
 import posixpath
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
@@ -177,19 +179,53 @@ class _Joined(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        target, skip, filled = memoryview(buffer), self._position, 0
-        for part in self._parts:
-            piece = part[skip : skip + len(target) - filled]
-            target[filled : filled + len(piece)] = piece
-            skip, filled = max(skip - len(part), 0), filled + len(piece)
+        target, filled = memoryview(buffer), 0
+        for view in self.views(self._position, len(target)):
+            target[filled : filled + len(view)] = view
+            filled += len(view)
         self._position += filled
         return filled
+
+    def views(self, start: int, length: int) -> Iterator[memoryview]:
+        for part in self._parts:
+            if view := part[start : start + length]:
+                yield view
+            start, length = max(start - len(part), 0), length - len(view)
 
 
 def decode(parts: Iterable[bytes | memoryview]) -> torch.Tensor:
     """Gives the stored tensor whose bytes these are."""
     stored: torch.Tensor = torch.load(_Joined(parts), map_location="cpu", weights_only=True)  # type: ignore[arg-type]
     return stored
+
+
+def raw_values(parts: Iterable[bytes | memoryview], like: torch.Tensor) -> list[memoryview] | None:
+    """Finds a stored tensor's values among its bytes, with no copy. None unless they lie exactly as `like`'s do."""
+    if type(like) is not torch.Tensor or not like.is_contiguous():
+        return None
+    stored = torch.load(joined := _Joined(parts), map_location="meta", weights_only=True)  # type: ignore[arg-type]
+    if (stored.shape, stored.dtype, stored.storage_offset(), stored.is_contiguous()) != (
+        like.shape,
+        like.dtype,
+        0,
+        True,
+    ):
+        return None
+    views = list(joined.views(stored.untyped_storage()._checkpoint_offset, like.nbytes))
+    return views if sum(map(len, views)) == like.nbytes else None
+
+
+def fill(target: torch.Tensor, values: torch.Tensor | list[memoryview]) -> None:
+    """Copies a tensor, or what `raw_values` gave, into `target`."""
+    if isinstance(values, torch.Tensor):
+        target.copy_(values)
+        return
+    for view, place in zip(values, target.view(-1).view(torch.uint8).split(list(map(len, values))), strict=True):
+        if place.is_cpu:  # torch's own copy would leave its threads spinning on the cores that the download needs.
+            place.numpy()[:] = numpy.frombuffer(view, numpy.uint8)
+        else:
+            with warnings.catch_warnings(action="ignore"):  # Of a buffer that is not writable.
+                place.copy_(torch.frombuffer(view, dtype=torch.uint8))
 
 
 class Index:

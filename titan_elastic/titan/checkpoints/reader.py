@@ -25,6 +25,8 @@ from titan_elastic.titan.checkpoints.dcp import Piece
 from titan_elastic.titan.checkpoints.waiting import Damage, Missing, StorageWait, Work
 
 _MOST_UNSENT_BYTES = 64 << 20
+_LEAST_RAW_BYTES = 1 << 20
+"""A smaller tensor is copied out of the fetched parts, which it would otherwise keep in memory."""
 Claim = tuple[int, int, Piece]
 """The rank that needs a piece, and the piece's number there."""
 
@@ -39,7 +41,7 @@ class Reader:
         self._store, self._folder = store, folder
         self._parts = manifest.files if manifest else {}
         self._targets: list[tuple[Piece, torch.Tensor]] = []
-        self._staged: dict[int, torch.Tensor] | None = None
+        self._staged: dict[int, torch.Tensor | list[memoryview]] | None = None
         self._unsent: list[tuple[int, int, torch.Tensor]] = []
 
     def read_index(self, store: Store | None = None) -> dcp.Index:
@@ -72,7 +74,7 @@ class Reader:
         self.overwriting = True
         while self._staged:
             number, values = self._staged.popitem()
-            self._targets[number][1].copy_(values)
+            dcp.fill(self._targets[number][1], values)
 
     def _share_out(self) -> dict[str, list[Claim]]:
         """Gives the files that this rank reads, with what each rank needs of them."""
@@ -113,7 +115,7 @@ class Reader:
                 if ahead[0][1] > start + len(data):
                     break
                 try:
-                    self._hand_out(dcp.decode(held), claims[ahead[0]])
+                    self._hand_out(held, claims[ahead[0]])
                 except Exception as error:  # Only the checksum can tell damage from a lack of memory.
                     unreadable = unreadable or brief(error)
                 ahead.popleft()
@@ -125,7 +127,14 @@ class Reader:
         if unreadable:
             raise (OSError if expected else Damage)(f"{name} cannot be read: {unreadable}")
 
-    def _hand_out(self, stored: torch.Tensor, claims: list[Claim]) -> None:
+    def _hand_out(self, parts: list[memoryview], claims: list[Claim]) -> None:
+        """Gives each rank its piece of one stored tensor. With an unchanged layout, that takes a single copy."""
+        if len(claims) == 1 and claims[0][0] == self._ranks.rank:
+            target = self._targets[number := claims[0][1]][1]
+            if target.nbytes >= _LEAST_RAW_BYTES and (raw := dcp.raw_values(parts, target)):
+                self._take(number, raw)
+                return
+        stored = dcp.decode(parts)
         for rank, number, piece in claims:
             values = piece.cut_from(stored)
             if rank == self._ranks.rank:
@@ -133,11 +142,13 @@ class Reader:
             else:
                 self._unsent.append((rank, number, values))
 
-    def _take(self, number: int, values: torch.Tensor) -> None:
+    def _take(self, number: int, values: torch.Tensor | list[memoryview]) -> None:
         if self._staged is None:
-            self._targets[number][1].copy_(values)
+            dcp.fill(self._targets[number][1], values)
+        elif isinstance(values, list) or values.nbytes == values.untyped_storage().nbytes():
+            self._staged[number] = values
         else:  # A view would keep all of the stored tensor alive.
-            self._staged[number] = values if values.nbytes == values.untyped_storage().nbytes() else values.clone()
+            self._staged[number] = values.clone()
 
     def _send(self) -> None:
         """Swaps with the siblings what was read for them in this round."""
