@@ -57,6 +57,7 @@ def test_flags_are_read(config, flags, key, value):
     [
         ("--training.step 3", "Did you mean training.steps?"),
         ("--fault_tolerence.enable true", "Did you mean fault_tolerance.enable?"),
+        ("--job.dump_folder s3://bucket/run", "has to be a path"),
         ("--training.lr 1", "Did you mean optimizer.lr?"),
         ("--training.steps many", "training.steps is 'many', and should be a valid integer"),
         ("--training.steps 1.5", "training.steps is '1.5'"),
@@ -152,7 +153,8 @@ def test_only_a_lone_replica_may_do_without_a_lighthouse(flag):
         ("titan_elastic.train --training.steps x", "training.steps"),
         ("titan_elastic.train --fault_tolerance.replica_id 1", "TORCHFT_LIGHTHOUSE"),
         ("titan_elastic.train --training.dataset_path nowhere", "matches no"),
-        ("titan_elastic.train --checkpoint.folder gs://bucket", "s3://"),
+        ("titan_elastic.train --checkpoint.folder gs://bucket", "the only object store that is supported is S3"),
+        ("titan_elastic.train --checkpoint.initial_load_path az://box/step-1", "Mount the bucket"),
         ("titan_elastic.cli launch --replicas 2 --fault kill:2@5", "ids run from 0 to 1"),
         ("titan_elastic.cli launch --replicas 2 --fault kill:1@999", "would never fire"),
         ("titan_elastic.cli launch --replicas 2 --fault melt:1@5", "unknown kind"),

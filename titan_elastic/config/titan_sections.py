@@ -21,13 +21,22 @@ from titan_elastic.config.section import (
 
 class Job(Section):
     dump_folder: Text = "./outputs"
-    """The run folder. All replicas of a job share it."""
+    """The run folder, on a file system. The replicas of a job may share it, or have their own."""
     description: str = ""
     """A line for the log."""
     print_config: bool = False
     """Log the TorchTitan config that the settings became."""
     save_config_file: Text | None = None
     """Write that config as JSON, to this path inside the run folder."""
+
+    @field_validator("dump_folder")
+    @classmethod
+    def _is_a_path(cls, folder: str) -> str:
+        if "://" in folder:
+            raise ValueError(
+                f"job.dump_folder is {folder!r}, and has to be a path. For checkpoints on S3, set checkpoint.folder"
+            )
+        return folder
 
 
 class Optimizer(Section):
