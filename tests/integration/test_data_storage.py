@@ -127,7 +127,7 @@ def test_held_out_data_that_is_away_costs_one_validation_and_no_step_and_no_rejo
 
 
 def fail_validations(how):
-    """At step 2, after drawing a random number: in the data of the last rank alone, or in every rank's model."""
+    """At step 2, after drawing a random number: in the data of the last rank alone, or amid every rank's model."""
     import torch
     from torchtitan.components.validator import Validator
 
@@ -137,12 +137,16 @@ def fail_validations(how):
     original, calls = getattr(owner, name), []
     is_last = int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"])
 
+    def fail(*_):
+        torch.rand(())
+        raise RuntimeError("out of luck")
+
     def failing(*arguments):
         calls.append(None)
-        if len(calls) == 4 and (is_last or how == "model"):
-            torch.rand(())
-            raise RuntimeError("out of luck")
-        return original(*arguments)
+        if len(calls) == 4 and how == "model":
+            with arguments[1][0].layers["0"].attention.register_forward_hook(fail):
+                return original(*arguments)
+        return fail() if len(calls) == 4 and is_last else original(*arguments)
 
     setattr(owner, name, failing)
 
