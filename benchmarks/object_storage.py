@@ -19,6 +19,12 @@ from titan_elastic.titan.checkpoints import dcp
 from titan_elastic.titan.checkpoints.reader import Reader
 
 REPEATS = 3
+COMPARED = [
+    ("save", "upload"),
+    ("load", "download"),
+    ("staged load", "download"),
+    ("staged load", "download into memory"),
+]
 LAYER = [(1024,), (1024,), *[(1024, 1024)] * 4, *[(4096, 1024)] * 3]
 """The tensors of a transformer's layer: 67 MB."""
 
@@ -34,13 +40,18 @@ def load(directory, tensors, staged):
     reader.read(reader.read_index(), tensors, staged=staged)
 
 
-def download(fs, size):
-    """Drops each part as it comes."""
+def download(fs, size, keep=False):
+    """Drops each part as it comes, unless it is to keep all in memory."""
+    kept = []
+
+    def fetch(at):
+        part = fs.cat_file("bucket/plain", start=at, end=at + PART_BYTES)
+        if keep:
+            kept.append(part)
+        return len(part)
+
     with ThreadPoolExecutor(PARTS_AT_ONCE) as pool:
-        parts = pool.map(
-            lambda at: len(fs.cat_file("bucket/plain", start=at, end=at + PART_BYTES)), range(0, size, PART_BYTES)
-        )
-        assert sum(parts) == size
+        assert sum(pool.map(fetch, range(0, size, PART_BYTES))) == size
 
 
 def timed(call, *arguments, **named):
@@ -69,11 +80,12 @@ def against_plain_transfers(scratch, layers=15):
                 "download": timed(download, fs, len(data)),
                 "load": timed(load, directory, loaded, staged=False),
                 "staged load": timed(load, directory, loaded, staged=True),
+                "download into memory": timed(download, fs, len(data), keep=True),
             }
             assert all(torch.equal(loaded[name], tensor) for name, tensor in tensors.items())
             runs.append(seconds)
     print(f"{len(data) / 1e9:.2f} GB, load average {os.getloadavg()[0]:.1f}")
-    for ours, plain in (("save", "upload"), ("load", "download"), ("staged load", "download")):
+    for ours, plain in COMPARED:
         ratios = sorted(run[plain] / run[ours] for run in runs)
         speed, plain_speed = (len(data) / 1e6 / statistics.median(run[way] for run in runs) for way in (ours, plain))
         print(
