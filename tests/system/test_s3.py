@@ -77,13 +77,13 @@ def test_training_goes_on_through_an_outage_and_a_resume_waits_one_out(new_job, 
 def test_broken_saves_and_damage_are_dealt_with_without_a_rename(new_job, s3):
     job = new_job(settings={"checkpoint.folder": "s3://bucket/run", "checkpoint.interval": 5})
     job.start(hooks=[("signal_in_save", 15, 9, ("write", ".metadata"))], environ=s3.environ).wait()
-    assert s3.names("run") == [".generation", "step-10", "step-15", "step-5"]
+    assert s3.names("run") == [".generation", ".id", "step-10", "step-15", "step-5"]
     data = next(name for name in s3.names("run/step-10") if name.endswith(".distcp"))
     s3.fs.pipe_file(f"bucket/run/step-10/{data}", b"not the data")
     job.run(settings={"resilience.exit_interval": 7}, environ=s3.environ)
     assert [event["step"] for event in job.events("checkpoint.loaded")] == [5]
     folders = {path.split("/")[2] for path in s3.fs.find("bucket/run")}
-    assert folders == {".generation", "set-aside", "step-5", "step-7", "step-10"}
+    assert folders == {".generation", ".id", "set-aside", "step-5", "step-7", "step-10"}
     assert s3.names("run/step-10") == [f".aside-{data.partition('__')[0]}", data]
     job.assert_valid()
 
