@@ -23,7 +23,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve
 from titan_elastic.corpus import arrow_rows, columns, index
 from titan_elastic.corpus.documents import Documents
-from titan_elastic.corpus.files import Outage, Unreadable, stamp_of
+from titan_elastic.corpus.files import Outage, Unreadable, find_files, stamp_of
 from titan_elastic.job import data_waits, pretrained
 from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.known_inputs import Input, KnownInputs
@@ -329,6 +329,18 @@ def test_an_error_of_storage_is_never_bad_input(tmp_path, mount, trouble):
             index_data(settings, Patience(0.01))
         with pytest.raises(OSError, match=os.strerror(getattr(errno, trouble))):
             preflight(settings_of(disk.path / "run", {}))
+
+
+@pytest.mark.parametrize("pattern", ["*/*.jsonl", "**/*.jsonl", "**"])
+def test_a_glob_does_not_take_a_folder_that_gives_errors_for_empty(tmp_path, mount, pattern):
+    away, here = mount("away", tmp_path / "behind"), tmp_path / "data" / "here"
+    here.mkdir(parents=True)
+    here.with_name("away").symlink_to(away.path)
+    for folder in (away.behind, here):
+        (folder / "a.jsonl").write_text("{}")
+    with away.failing("EIO"), pytest.raises(Outage):
+        find_files(f"{tmp_path}/data/{pattern}")
+    assert len(find_files(f"{tmp_path}/data/{pattern}")) == 2
 
 
 def test_work_that_takes_long_is_no_stall(monkeypatch):

@@ -79,6 +79,19 @@ def test_timeouts_of_format_1_are_read_for_the_same_model_only_and_damage_is_ign
     assert limit(kept, settings.replace("training", seq_len=4096)) == limit(kept[:-5]) == limit("[]") == 180
 
 
+def test_a_validation_counts_as_setup_until_one_has_run_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("gc.callbacks", [])
+    watcher = monitor.Monitor(Settings(), tmp_path, 0, watchdog_state := WatchdogState())
+    watcher.committed(1)
+    sections = []
+    for skipped in (True, False, False):
+        with watcher.section("validation"):
+            sections.append(watchdog_state.read().section)
+        if not skipped:
+            watcher.validated()
+    assert sections == ["setup", "setup", "validation"]
+
+
 def test_only_a_persistent_straggler_is_named_and_only_once():
     pace = Pace(steps=10, threshold=2)
     assert not any(pace.observe(own, [1.0, 1.1, 50.0]) for own in [9, 1] * 20)

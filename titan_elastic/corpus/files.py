@@ -202,6 +202,7 @@ def find_files(dataset_path: str) -> list[Path]:
         files = [_Found(Path(f"{path}.bin"), "megatron")]
     else:
         names = sorted(glob.glob(path, recursive=True), key=lambda name: name.split(os.sep))
+        _check_folders_searched(path)
         files = [_Found(Path(name), format_of(name)) for name in names if not os.path.isdir(name)]
     if not files:
         raise BadInput(
@@ -210,6 +211,20 @@ def find_files(dataset_path: str) -> list[Path]:
         )
     pairs = {_whole_pair(file) for file, found in files if found == "megatron"}
     return [file for file, found in files if found != "megatron"] + sorted(pairs)
+
+
+def _check_folders_searched(pattern: str) -> None:
+    """Raises Outage if a folder that a glob looks into gives errors. To `glob` it is empty."""
+    parts = Path(pattern).parts
+    for end in range(1, len(parts) + (parts[-1] == "**")):
+        if not any(map(glob.has_magic, parts[: end + 1])):
+            continue
+        for folder in glob.iglob(os.path.join(*parts[:end]), recursive=True):
+            try:
+                os.listdir(folder)
+            except OSError as error:
+                if is_storage_failure(error):
+                    raise unreadable(folder, error) from None
 
 
 def _whole_pair(file: Path) -> Path:

@@ -60,7 +60,6 @@ class Monitor:
             yield
         finally:
             self._switch(*outer)
-            self._validated |= name == "validation"
 
     @contextlib.contextmanager
     def waiting(self, seconds: float) -> Iterator[None]:
@@ -84,6 +83,10 @@ class Monitor:
     def committed(self, step: int) -> None:
         self._activity = self._activity._replace(committed=step)
         self.stepped()
+
+    def validated(self) -> None:
+        """Notes a validation that ran to its end. One that was skipped has compiled nothing, and timed nothing."""
+        self._validated = True
 
     def stepped(self) -> None:
         self.tick()

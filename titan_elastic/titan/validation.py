@@ -63,6 +63,8 @@ class MonitoredValidator(Validator):
                 message = f"The validation at step {step} has no result, since {problem}"
                 logger.warning(message)
                 self._process.history.emit(events.RUN_WARNING, message=message)
+        if not problem:
+            self._process.monitor.validated()
 
     def _attempt(self, model_parts: list[Any], step: int) -> str | None:
         """Runs TorchTitan's validation, which puts the model back into training mode. Says what went wrong."""
