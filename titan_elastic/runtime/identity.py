@@ -76,6 +76,7 @@ class Identity:
         try:
             found = store.read(_DIRECTORY_ID).decode(errors="replace").strip()
         except FileNotFoundError:
+            store.list()  # It refuses a bucket that does not exist, which some servers would make for a write.
             with contextlib.suppress(OSError):
                 store.write(_DIRECTORY_ID, (known or new_id()).encode(), exclusive=True)
             found = ""
