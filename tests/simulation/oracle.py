@@ -346,7 +346,7 @@ class Oracle:
             self._check_nothing_is_lost(process, others)
 
     def _nobody_hurries(self):
-        return not (self._world.job.time_limit or self._world.faults.has(*_EXCUSES["signal"], "nan_once", "data_error"))
+        return not (self._world.job.time_limit or self._world.faults.has(*_EXCUSES["signal"]))
 
     def _one_spoiler_ended_the_job(self, process):
         kinds = [fault.kind for fault in self._world.faults.struck if fault.kind in _EXCUSES["diverged"]]

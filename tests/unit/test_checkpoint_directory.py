@@ -180,14 +180,39 @@ def test_a_save_that_stalls_as_it_begins_takes_nothing_from_the_replica_that_too
 
 @pytest.mark.parametrize("why", [Fenced, GivenUp])
 def test_pruning_that_stalls_deletes_nothing_once_the_job_may_have_gone_back(tmp_path, why):
-    stalled, other = CheckpointDirectory(str(tmp_path)), CheckpointDirectory(str(tmp_path))
-    open_save(stalled, "a")
-    for step in (1, 2):
-        save(stalled, step, "a")
-    left = stalling_at(stalled, 2, lambda: other.claim("00000002-b") if why is Fenced else None)
-    with pytest.raises(why):
-        list(stalled.prune(2, 1, given_up=lambda: why is GivenUp and not left))
-    assert [found.condition for found in other.survey()] == ["whole", "whole"]
+    for number in itertools.count():
+        stalled, other = (CheckpointDirectory(str(tmp_path / str(number))) for _ in range(2))
+        open_save(stalled, "a")
+        for step in (1, 2):
+            save(stalled, step, "a")
+        left = stalling_at(stalled, number, lambda other=other: other.claim("00000002-b") if why is Fenced else None)
+        with contextlib.suppress(why):
+            list(stalled.prune(2, 1, given_up=lambda left=left: why is GivenUp and not left))
+        if left:
+            break
+        assert [found.condition for found in other.survey()] == ["whole", "whole"], number
+    assert number > 10 and other.steps() == [2]
+
+
+def test_a_save_that_stalls_over_a_damaged_step_leaves_its_successors_checkpoint(tmp_path):
+    for number in itertools.count():
+        stalled, other = (CheckpointDirectory(str(tmp_path / str(number))) for _ in range(2))
+        save(other, 1, "old")
+        other.store.remove("step-1/old.distcp")
+
+        def take_over(other=other):
+            open_save(other, "b", "00000002-b")
+            other.store.write("step-1/b.distcp", b"data")
+            other.publish(manifest(1, "b"), b"")
+
+        left = stalling_at(stalled, number, take_over)
+        with contextlib.suppress(Fenced, FileExistsError):
+            open_save(stalled, "a")
+        if left:
+            break
+        stalled.discard(1, "a")
+        assert other.inspect(1).manifest.writer == "b", number
+    assert number > 10
 
 
 def test_a_file_counts_as_lost_only_while_the_other_checkpoints_can_be_seen(tmp_path):

@@ -87,9 +87,40 @@ def test_the_end_waits_for_the_last_save():
 
 
 def test_a_failing_last_save_is_given_up_early_only_if_every_holder_has_to_stop():
-    overdue = state(0, job_exit=FINISHED, replica_exit=SIGNAL, save_overdue=True)
+    overdue = state(0, job_exit=FINISHED, replica_exit=SIGNAL, hurried=True, save_overdue=True)
     assert plan(overdue).exit.reason == "save_failed"
     assert plan(overdue, state(1, job_exit=FINISHED)).action == "save"
+    assert plan(replace(overdue, hurried=False)).action == "save"
+
+
+def at_site(replica, **inventory):
+    return blank(
+        replica, impatient=True, location=Location(f"f{replica}", f"d{replica}"), inventory=Inventory(**inventory)
+    )
+
+
+def test_one_whole_copy_ends_the_retries_of_another_early():
+    failing = state(0, job_exit=FINISHED, save_overdue=True, location=Location("f0", "d0"))
+    other = state(1, job_exit=FINISHED, location=Location("f1", "d1"))
+    assert ids(plan(failing, other).busy) == [0, 1]
+    assert plan(failing, replace(other, saved=Saved(step=5))).exit == FINISHED
+
+
+def test_a_founding_waits_for_unread_storage_during_its_retries_and_for_good_if_it_would_start_from_nothing():
+    empty, stocked = at_site(0), at_site(0, has_checkpoints=True, checkpoints=((0, 8),))
+    assert plan(stocked, at_site(1, unreadable=True, retrying=True)).cause == "unread"
+    assert plan(stocked, at_site(1, unreadable=True, may_hold=40)).action == "audit"
+    assert plan(empty, at_site(1, unreadable=True, may_hold=40)).cause == "unread"
+    assert plan(empty, at_site(1, unreadable=True)).action == "audit"
+
+
+def test_a_newcomer_whose_unread_checkpoints_may_be_ahead_stands_by():
+    def takes_part(step, **inventory):
+        newcomer = at_site(1, unreadable=True, **inventory)
+        return newcomer in plan(state(0, step, location=Location("f0", "d0")), newcomer).busy
+
+    assert not takes_part(5, may_hold=40, retrying=True) and not takes_part(0, may_hold=40)
+    assert takes_part(5, may_hold=40) and takes_part(5, may_hold=5, retrying=True)
 
 
 def test_only_a_checkpoint_of_this_job_moves_it_forward():

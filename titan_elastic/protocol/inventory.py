@@ -25,41 +25,40 @@ def take_inventory(ledger: Ledger, seconds: float = _READ_SECONDS) -> Procedure[
 
     The first comes before the first round, so that no member waits for it.
     """
-    deadline, known = ledger.now + seconds, ledger.hearsay
-    asked: list[Request] = [ReadRoster(), ReadPeers(), *([SurveyCheckpoints()] if ledger.rules.interval else [])]
-    reading = known.reading or dict.fromkeys(asked)
-    for request, reply in reading.items():
-        reading[request] = reply or (yield from wait(ledger, request, max(deadline - ledger.now, 0.0)))
-    known.reading, known.inventory_at = {} if all(reading.values()) else reading, ledger.now
-    results = [reply.result if reply else Failure("storage", "it gives no answer") for reply in reading.values()]
-    failure = next((result for result in results if isinstance(result, Failure)), None)
-    if failure and not ledger.inventory:
+    deadline, known, trouble = ledger.now + seconds, ledger.hearsay, "it gives no answer"
+    kinds: list[type[Request]] = [ReadRoster, ReadPeers, *([SurveyCheckpoints] if ledger.rules.interval else [])]
+    for kind in [kind for kind in kinds if kind not in known.read] or kinds:
+        known.reading.setdefault(kind, kind())
+    for until in (ledger.now, deadline):  # All are begun before any is waited for.
+        for kind, request in list(known.reading.items()):
+            if reply := (yield from wait(ledger, request, max(until - ledger.now, 0.0))):
+                del known.reading[kind]
+                if isinstance(reply.result, Failure) and reply.result.kind != "bad_input":
+                    trouble = reply.result.message
+                else:
+                    known.read[kind] = reply.result
+    known.inventory_at = ledger.now
+    if (unreadable := len(known.read) < len(kinds)) and not ledger.inventory:
         known.unread_since = ledger.now
-        message = f"Replica {ledger.replica} cannot read its storage yet: {failure.message}"
-        ledger.record(events.RUN_WARNING, message=message)
-    if not (failure and ledger.inventory):  # Else what it read before is the best that it knows.
-        _list_all(ledger, *results)
-    assert ledger.inventory
-    retrying = ledger.inventory.unreadable and ledger.now < known.unread_since + retry_timeout(ledger.settings)
-    ledger.inventory = replace(ledger.inventory, retrying=retrying)
+        ledger.record(events.RUN_WARNING, message=f"Replica {ledger.replica} cannot read its storage yet: {trouble}")
+    _list_what_was_read(ledger, unreadable=unreadable)
 
 
-def _list_all(
-    ledger: Ledger,
-    roster: list[RosterEntry] | Failure,
-    peers: list[RosterEntry] | Failure,
-    stored: Survey | Failure | None = None,
-) -> None:
-    entries = ledger.hearsay.own_entries = [] if isinstance(roster, Failure) else roster
+def _list_what_was_read(ledger: Ledger, *, unreadable: bool) -> None:
+    known = ledger.hearsay
+    entries = known.own_entries = known.read.get(ReadRoster, [])
     furthest = sorted((each for each in entries if each.generation), key=lambda each: (-each.era, -each.step))
-    reached = (
-        ledger.settings.training.steps if isinstance(roster, Failure) else max((e.step for e in entries), default=0)
+    reached = max(
+        (each.step for each in entries), default=0 if ReadRoster in known.read else ledger.settings.training.steps
     )
+    stored = known.read.get(SurveyCheckpoints)
     ledger.inventory = Inventory(
-        unreadable=any(isinstance(result, Failure) for result in (roster, peers, stored)),
-        may_hold=reached if isinstance(stored, Failure) else 0,
-        entries=(*furthest[:_MOST_TOLD], *([] if isinstance(peers, Failure) else peers[:_MOST_TOLD])),
+        unreadable=unreadable,
+        retrying=unreadable and ledger.now < known.unread_since + retry_timeout(ledger.settings),
+        may_hold=reached if ledger.rules.interval and not stored else 0,
+        entries=(*furthest[:_MOST_TOLD], *known.read.get(ReadPeers, [])[:_MOST_TOLD]),
         generation=max((entry.generation for entry in entries), default=""),
+        has_checkpoints=isinstance(stored, Failure),  # Bad input. If it founds the job, it says what is wrong.
     )
     if isinstance(stored, Survey):
         ledger.join_job(stored.job)  # A folder that has lost its id is still the job's whose checkpoints it uses.

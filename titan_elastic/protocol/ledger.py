@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from titan_elastic.config.resolve import connect_timeout, group_size, heartbeat_timeout, rolls_back, stride
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol import exits, members, saves
-from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Reply, Report
+from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report
 from titan_elastic.protocol.eviction import EvictionPolicy
 from titan_elastic.protocol.exits import FINISHED, Exit
 from titan_elastic.protocol.guards import Origin
@@ -75,8 +75,10 @@ class Hearsay:
     noted: list[str] = field(default_factory=list)
     own_entries: list[RosterEntry] = field(default_factory=list)
     inventory_at: float = -math.inf
-    reading: dict[Request, Reply | None] = field(default_factory=dict)
-    """The requests of an inventory that storage has not yet answered in full."""
+    reading: dict[type[Request], Request] = field(default_factory=dict)
+    """The requests of an inventory that storage has yet to answer."""
+    read: dict[type[Request], Any] = field(default_factory=dict)
+    """The last answer to each that was no outage."""
     unread_since: float = math.inf
     tried: set[int] = field(default_factory=set)
     """The steps that did not load from this replica's directory."""
@@ -170,6 +172,8 @@ class Ledger:
 
         self.replica_exit: Exit | None = None
         """This replica's own reason to stop."""
+        self.hurried = False
+        """A signal or its time limit has come, whatever made it stop first."""
         self.job_exit: Exit | None = None
         """A reason for the whole job to stop, which this replica found by itself."""
         minutes = settings.resilience.exit_duration_in_mins
@@ -200,6 +204,7 @@ class Ledger:
         for report in reports:
             self.linked &= report.linked
             self.replica_exit = self.replica_exit or report.stop
+            self.hurried |= report.stop is not None
         self.saves.in_flight, self.waits.lighthouse_trouble = first.saving, first.lighthouse_trouble
         self._reported_location = first.location
         if first.reached:
@@ -260,8 +265,9 @@ class Ledger:
         return self._time_limit - self.now - exits.seconds_to_exit(step_seconds, self.saves.seconds_before_exit)
 
     def check_time_limit(self, step_seconds: float | None = None) -> None:
-        if not self.replica_exit and self.seconds_left(step_seconds) <= 0:
-            self.replica_exit = exits.out_of_time(self.settings.resilience.exit_duration_in_mins or 0)
+        if self.seconds_left(step_seconds) <= 0:
+            minutes = self.settings.resilience.exit_duration_in_mins or 0
+            self.replica_exit, self.hurried = self.replica_exit or exits.out_of_time(minutes), True
 
     def presence(self) -> Presence:
         progress = self.progress
@@ -332,5 +338,6 @@ class Ledger:
             save_overdue=self.saves.overdue,
             save_hopeless=self.saves.hopeless,
             replica_exit=self.replica_exit,
+            hurried=self.hurried,
             job_exit=(FINISHED if finished else self.job_exit or progress.job_exit) if self.sound else self.job_exit,
         )

@@ -115,12 +115,14 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     save_failures: int = 0
     save_backoff: bool = False
     save_overdue: bool = False
-    """The save before its exit has failed for as long as a replica tries that has to stop."""
+    """The save before its exit has failed for as long as a hurried replica tries."""
     save_hopeless: bool = False
     """And for as long as any replica tries."""
 
     replica_exit: Exit | None = None
     """It stops, whatever the others do."""
+    hurried: bool = False
+    """It has had a signal, or reached its time limit."""
     job_exit: Exit | None = None
     """The whole job stops at this step."""
 

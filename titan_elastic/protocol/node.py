@@ -36,7 +36,8 @@ from titan_elastic.protocol.waiting import NoQuorum
 
 _LATE_MEMBER_SECONDS = 2.0
 _LONG_AUDIT_SECONDS = 30.0
-_OTHER_COPIES_SECONDS = 10.0
+_OTHERS_STORAGE_SECONDS = 10.0
+"""How long a replica that has to stop waits for another's storage, where it can do without."""
 _REJECTIONS_TO_PAUSE = 2
 
 
@@ -240,7 +241,8 @@ class Node:
         others = [state for state in plan.busy if state != ledger.me and state.incarnation not in ledger.me.cut_from]
 
         has_its_copy = plan.final and ledger.saves.saved.step >= ledger.progress.step
-        stop_at = ledger.now if heals else ledger.now + _OTHER_COPIES_SECONDS if has_its_copy else math.inf
+        may_hang = has_its_copy or (plan.action == "audit" and plan.busy[0].blind_audits)
+        stop_at = ledger.now if heals else ledger.now + _OTHERS_STORAGE_SECONDS if may_hang else math.inf
 
         def gives_up() -> bool:
             ledger.check_time_limit()
@@ -261,7 +263,9 @@ class Node:
         ledger = self._ledger
         if plan.cause == "start":
             ledger.waits.since = max(ledger.waits.since, ledger.now - ledger.ft.quorum_timeout_seconds / 2)
-        if plan.action == "wait" or blocked_by:
+        if plan.cause == "unread":
+            yield from waiting.pause_for_storage(ledger, plan.message)
+        elif plan.action == "wait" or blocked_by:
             yield from waiting.pause(ledger, blocked_by or self._reason_to_wait(plan))
         elif plan.action == "train" and (reason := healing.reason_to_sit_out(ledger, plan)):
             if reason != ledger.waits.told:

@@ -22,7 +22,7 @@ from titan_elastic.protocol.stored import RosterEntry
 from titan_elastic.protocol.waiting import NoQuorum, ask, look_at, wait
 
 ROSTER_SECONDS = 10.0
-_GLANCE_SECONDS = 0.5
+_GLANCE_SECONDS, _TICK_SECONDS = 0.5, 1.0
 _MOST_DOUBLINGS = 4
 
 
@@ -109,7 +109,8 @@ def _read_needed(ledger: Ledger, request: Request) -> Procedure[Any]:
     """Reads what the audit cannot do without. Storage may be merely slow, so each late read doubles the time."""
     began = ledger.now
     seconds = ROSTER_SECONDS * 2 ** min(ledger.late_reads, _MOST_DOUBLINGS)
-    while not (reply := (yield from wait(ledger, request, ROSTER_SECONDS))):
+    while not (reply := (yield from wait(ledger, request, ROSTER_SECONDS if ledger.replica_exit else _TICK_SECONDS))):
+        ledger.check_time_limit()
         if ledger.replica_exit or ledger.now >= began + seconds:
             ledger.late_reads += 1
             return Failure("storage", "it gives no answer")

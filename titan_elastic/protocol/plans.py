@@ -225,7 +225,7 @@ def _finish(base: Plan, job_exit: Exit | None, rules: Rules) -> Plan:
     groups = copies.by_directory(holders)
     owed = [name for name in groups if saves.is_owed(holders[0].step, base.saved[name], exports=exports)]
     owed = owed if rules.interval is not None and not skip_last else []
-    hurried = all(state.replica_exit for state in holders) or len(owed) < len(groups)
+    hurried = all(state.hurried for state in holders) or len(owed) < len(groups)
     writers = tuple(
         copies.writer_among(group)
         for name, group in groups.items()

@@ -76,7 +76,8 @@ def save_alone(ledger: Ledger, why: Exit) -> Procedure[None]:
         while saves.is_owed(step, ledger.saves.saved, exports=last and ledger.me.exports):
             if ledger.fenced_by > ledger.generation:
                 return
-            if ledger.saves.hopeless or (ledger.saves.overdue and ledger.replica_exit):
+            ledger.check_time_limit()
+            if ledger.saves.hopeless or (ledger.saves.overdue and ledger.hurried):
                 raise Stop(save_failed(step))
             yield from save(ledger, final=True, last=last, alone=True)
     if why.outcome == "finished":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from titan_elastic.history import events
@@ -96,6 +97,15 @@ def pause(ledger: Ledger, reason: str) -> Procedure[None]:
     yield from still_waiting(ledger, reason)
     waited = ledger.now - ledger.waits.since
     yield from sleep(ledger, min(_SHORTEST_PAUSE_SECONDS + waited / 20, _LONGEST_PAUSE_SECONDS))
+
+
+def pause_for_storage(ledger: Ledger, reason: str) -> Procedure[None]:
+    """Pauses, and at the deadline names storage as the cause. Raises NoQuorum."""
+    try:
+        yield from pause(ledger, reason)
+    except NoQuorum as ended:
+        why = ended.why
+        raise NoQuorum(replace(why, reason="storage_unavailable") if why.reason == "no_quorum" else why) from None
 
 
 def still_waiting(ledger: Ledger, reason: str) -> Procedure[None]:

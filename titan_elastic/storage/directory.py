@@ -187,15 +187,15 @@ class CheckpointDirectory:
                 self._check_fence(self._generation)
             else:
                 self.claim(self._generation)
+            match request:
+                case requests.SetAside() if request.step in self.steps():
+                    return self.set_aside(request.step)
+                case requests.NoteRewind():
+                    self.note_rewind(request.rewind)
+                case requests.DeleteLeftover():
+                    self.delete(request.step)
         except Fenced as fenced:
             return Failure("fenced", fenced.args[0])
-        match request:
-            case requests.SetAside() if request.step in self.steps():
-                return self.set_aside(request.step)
-            case requests.NoteRewind():
-                self.note_rewind(request.rewind)
-            case requests.DeleteLeftover():
-                self.delete(request.step)
         return None
 
     def look(self) -> Survey:
@@ -246,7 +246,7 @@ class CheckpointDirectory:
         """
         self._generation, self._job = order.generation, order.job
         if order.rewind is not None:
-            self._catch_up(manifest, order.rewind, tell)
+            self._catch_up(manifest, order.rewind, tell, given_up)
         self.claim(order.generation)
         self.steps()
         found = self._read(manifest.step)
@@ -258,10 +258,8 @@ class CheckpointDirectory:
         serves = theirs and theirs.lineage == manifest.lineage and (manifest.model_only or not theirs.model_only)
         if theirs and (order.alone or serves):
             return theirs
-        if found.condition in ("whole", "damaged"):
-            self._check_still_wanted(given_up)
-            if target := self.set_aside(manifest.step):
-                tell(manifest.step, target, found.problem or _NOT_FOLLOWED)
+        if found.condition in ("whole", "damaged") and (target := self.set_aside(manifest.step, given_up)):
+            tell(manifest.step, target, found.problem or _NOT_FOLLOWED)
         self.begin(manifest.step, manifest.writer, take_over=order.take_over, given_up=given_up)
         return None
 
@@ -290,15 +288,13 @@ class CheckpointDirectory:
             elif found.manifest and not found.manifest.model_only and not found.is_undone_by(rewind):
                 self._resumable[step] = found.manifest.milestone
             elif found.condition == "leftover" and step < newest:
-                self._check_still_wanted(given_up)
-                self.delete(step)
+                self.delete(step, given_up)
                 yield step, "leftover"
         for step in sorted(self._resumable)[:-keep] if keep else ():
             # Another replica may have written this step anew since it was read, after a rewind.
             old = None if self._resumable[step] else self.inspect(step)
             if old and not old.foreign and not (old.manifest and old.manifest.milestone):
-                self._check_still_wanted(given_up)
-                self.delete(step)
+                self.delete(step, given_up)
                 del self._resumable[step]
                 yield step, "checkpoint.keep_latest_k"
 
@@ -341,18 +337,25 @@ class CheckpointDirectory:
         self._remove(step, names)
         self.store.remove_if_empty(self.folder(step))
 
-    def delete(self, step: int) -> None:
+    def delete(self, step: int, given_up: Callable[[], bool] = lambda: False) -> None:
         """Deletes this run's files under a marker, so that a delete that is cut short leaves a leftover, not damage."""
-        names = self._read(step).own
+        names, marker = self._read(step).own, f"{self.folder(step)}/{MARKER}{_DELETER}"
+        self._check_still_wanted(given_up)
         if names and not any(name.startswith(MARKER) for name in names):
-            self.store.write(f"{self.folder(step)}/{MARKER}{_DELETER}", b"")
+            self.store.write(marker, b"")
             names.add(MARKER + _DELETER)
+            try:
+                self._check_still_wanted(given_up)
+            except (Fenced, GivenUp):  # The marker's write has stalled.
+                self.store.remove(marker)
+                raise
         self._remove(step, names)
         self.store.remove_if_empty(self.folder(step))
 
-    def set_aside(self, step: int) -> str | None:
+    def set_aside(self, step: int, given_up: Callable[[], bool] = lambda: False) -> str | None:
         """Takes a checkpoint out of use, and gives its new path. Another's stays where it is, and is passed over."""
         found, folder = self._read(step), self.folder(step)
+        self._check_still_wanted(given_up)
         if found.foreign:
             self._step_aside(step)
         if not found.own:
@@ -373,7 +376,9 @@ class CheckpointDirectory:
     def note_rewind(self, rewind: Rewind) -> None:
         self.store.replace(_REWIND, json.dumps(rewind._asdict()).encode())
 
-    def _catch_up(self, new: Manifest, rewind: Rewind, tell: Callable[[int, str, str], None]) -> None:
+    def _catch_up(
+        self, new: Manifest, rewind: Rewind, tell: Callable[[int, str, str], None], given_up: Callable[[], bool]
+    ) -> None:
         """Brings the directory of a replica that was away into line with the job, which is about to save `new`."""
         missed_a_founding = max(self._check_fence(self._generation), default="") < self._generation
         if (own := self.last_rewind()) != rewind and (missed_a_founding or own.era <= rewind.era):
@@ -381,10 +386,8 @@ class CheckpointDirectory:
         for found in self.survey() if missed_a_founding else ():
             of_another_era = found.manifest and (found.manifest.era > new.era or found.is_undone_by(rewind))
             astray = found.condition != "leftover" and (found.step > new.step or of_another_era)
-            if astray:
-                self._check_fence(self._generation)
-                if target := self.set_aside(found.step):
-                    tell(found.step, target, _NOT_FOLLOWED)
+            if astray and (target := self.set_aside(found.step, given_up)):
+                tell(found.step, target, _NOT_FOLLOWED)
 
     def _claims(self) -> list[str]:
         """Leaves out what file servers and copying tools put into a folder."""
