@@ -147,6 +147,7 @@ def freeze(world, fault):
         process.frozen = True
     yield fault.seconds
     for process in victims:
+        world.oracle.woke_at[process] = world.scheduler.now
         world.scheduler.thaw(process)
 
 

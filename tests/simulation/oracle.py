@@ -68,6 +68,7 @@ class Oracle:
         self._audited_blindly = False
         """An audit could not know of a loss, because the roster had lost the file that showed it."""
         self._disputed = set()
+        self.woke_at = Counter()
         self._audits = {}
         """By auditor: the changes that the world had seen when it began, and the live replicas that were ahead."""
         self._planned_at, self._published = {}, {}
@@ -234,7 +235,8 @@ class Oracle:
         if None in state.weights:
             raise Violation("finite", f"{process.name} takes weights that are not finite")
         healthy = _is_healthy(process)
-        if healthy and state.flipped and progress.lineage == old.lineage and not self._has_two_copies(process, state):
+        same = (progress.era, progress.lineage, progress.detour) == (old.era, old.lineage, old.detour)
+        if healthy and state.flipped and same and not self._has_two_copies(process, state):
             raise Violation("outvoted", f"{process.name} gives up healthy state for a corrupt copy with no majority")
         called_for = self._on_purpose or self._world.faults.has("rewind")
         condemned = (called_for and progress.era > old.era) or process in self._disputed
@@ -267,6 +269,8 @@ class Oracle:
             or world.faults.has("lose_file", "short_reads", "rewind")
             or (world.job.storage != "shared" and world.faults.has("freeze_and_relaunch") and process.holds_state)
             or process.storage is not world.storage
+            # It woke to a quorum from before. The next one shows that it has missed some.
+            or (world.job.storage != "shared" and self._planned_at[process] < self.woke_at[process] + 0.01)
         ):
             return
         if (newest := max(whole, default=0)) > step and self._published.get(
@@ -335,6 +339,9 @@ class Oracle:
         kept_out = world.faults.lasting_cuts or other_launch or self._an_old_launch_has_the_job()
         kept_out = why.reason == "no_quorum" and (kept_out or outlasted)
         timed_out = why.reason == "exit_duration" and world.job.time_limit
+        # The replicas that have the secret could not put it back.
+        no_secret = "its secret" in why.message and world.faults.has("purge_identity")
+        kept_out = kept_out or (no_secret and world.faults.has("folder_error", "folder_full", "folder_hang"))
         if not (timed_out or kept_out) and not world.faults.has(*_EXCUSES.get(why.reason, ())):
             raise Violation("exit", f"{process.name} ends with {why.reason}: {why.message}")
         if why.reason == "diverged" and self._one_spoiler_ended_the_job(process):
@@ -380,7 +387,9 @@ class Oracle:
     def _an_old_launch_has_the_job(self):
         """One that wakes before its successor has state keeps the job, with whichever replicas it has left."""
         world = self._world
-        return any(p.holds_state and p.launch is not world.launch and p.storage is world.storage for p in world.living)
+        old = [p for p in world.living if p.launch is not world.launch and p.storage is world.storage]
+        # Launches that share no roster make way only at the quorum's deadline.
+        return any(p.holds_state or world.job.storage != "shared" for p in old)
 
     def _quiet_since(self):
         world = self._world

@@ -185,7 +185,8 @@ class Node:
         ledger.disputed = False
         if plan.audited:
             ledger.audited, ledger.audit_waits = ledger.quorum, False
-        if not ledger.has_state or generation > ledger.generation:
+        # Initial weights become the job's state only once an audit has found nothing better.
+        if generation > ledger.generation if ledger.has_state else plan.audited:
             ledger.rewind = max(plan.holders, key=lambda state: state.generation).rewind
             ledger.generation = generation
             ledger.adopt()
