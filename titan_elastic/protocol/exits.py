@@ -25,6 +25,7 @@ Reason = Literal[
     "no_checkpoint_loads",
     "storage_unavailable",
     "data_unavailable",
+    "host_fault",
     "error",
     "killed",
     "crashed",
@@ -63,6 +64,11 @@ def already_finished(step: int) -> Exit:
 
 def refusal(replica: int, reason: str) -> Exit:
     return Exit(outcome="fatal", reason="refused", message=f"Replica {replica} is turned away: {reason}")
+
+
+def host_fault(message: str) -> Exit:
+    """Gives the exit of a host that lacks something which the job's other hosts may well have."""
+    return Exit(outcome="failed", reason="host_fault", message=message)
 
 
 def save_failed(step: int) -> Exit:
