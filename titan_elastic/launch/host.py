@@ -1,5 +1,6 @@
 """`titan-elastic replica`: one host's part of a replica, with an exit code that tells a scheduler what to do."""
 
+import functools
 import os
 import signal
 import socket
@@ -21,7 +22,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.job.background import in_background
 from titan_elastic.job.folder import write_whole
 from titan_elastic.job.outcome import take_report
-from titan_elastic.job.signals import exit_signals
+from titan_elastic.job.signals import die_with_parent, exit_signals
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import hardware
 from titan_elastic.launch.apart import attempt
@@ -34,6 +35,8 @@ from titan_elastic.protocol.requeues import Code, code_of
 from titan_elastic.spool.unwritten import Unwritten
 
 _INDEXES = ("SLURM_PROCID", "JOB_COMPLETION_INDEX")
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+"""Slurm warns of the time limit with SIGUSR1, and srun passes that one on to its tasks."""
 _LAST_WRITES_SECONDS = 30.0
 """The wait for the run folder after a signal. A batch script still has to requeue the job before its time limit."""
 
@@ -66,7 +69,8 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     """
     spool.route_output()  # torchrun logs a signal before it passes it on.
     signals: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, lambda number, _: signals.append(number))
     index = int(next((number for name in _INDEXES if (number := environment.number(name))), 0))
     place = index % shape.hosts_per_replica
     replica = int(environment.number(environment.REPLICA_ID) or 0) + index // shape.hosts_per_replica
@@ -116,19 +120,30 @@ def _host(hosts: str | None, index: int) -> str:
     return names[0 if "{}" in hosts else index]
 
 
+def _stop_by_sigterm_alone(stop_signals: set[signal.Signals], parent: int) -> None:
+    """Prepares the process that becomes torchrun.
+
+    The other stop signals would kill it or its ranks, if a scheduler sent them to every process. So these ignore
+    them, and get a SIGTERM from the parent instead, as they do if the parent is killed.
+    """
+    for number in {*stop_signals, signal.SIGHUP}:
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+    die_with_parent(parent, signal.SIGTERM)
+
+
 def _run(settings: Settings, where: list[str], ranks: int, arguments: Sequence[str], signals: list[int]) -> Exit:
     grace = settings.resilience.shutdown_timeout_seconds or TORCHRUN_GRACE_SECONDS
-    for number in {signal.SIGINT, *exit_signals(settings.resilience)}:
+    stop_signals = {*_STOP_SIGNALS, *exit_signals(settings.resilience)}
+    for number in stop_signals:
         signal.signal(number, lambda number, _: signals.append(number))
     unwritten = Unwritten()
     with tempfile.TemporaryDirectory(prefix="titan-elastic-", ignore_cleanup_errors=True) as folder:
         environ = os.environ | {environment.LAUNCH_FOLDER: folder, environment.START_TIME: str(allocation_start())}
         environ |= unwritten.environ
-        process, forwarded = subprocess.Popen([*torchrun(ranks, grace, where), *arguments], env=environ), False
+        prepare = functools.partial(_stop_by_sigterm_alone, stop_signals, os.getpid())
+        process = subprocess.Popen([*torchrun(ranks, grace, where), *arguments], env=environ, preexec_fn=prepare)
         while process.poll() is None:
-            # A second signal would make torchrun kill the ranks, and Slurm has sent it one.
-            if signals and not forwarded and environment.RESULTS not in os.environ:
-                forwarded = True
+            if signals:
                 process.terminate()
             try:
                 process.wait(0.1)

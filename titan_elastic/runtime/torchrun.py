@@ -1,0 +1,26 @@
+"""Runs torchrun, changed so that a stop may reach it any number of times.
+
+A scheduler may signal the top process, every process, or both, and may repeat itself. Stock torchrun takes each
+further signal for an error in its shutdown, and at the third it exits while its ranks are still saving.
+"""
+
+import signal
+from typing import Any
+
+from torch.distributed import run
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+
+
+def main() -> None:
+    shut_down = LocalElasticAgent._shutdown
+
+    def shut_down_undisturbed(self: LocalElasticAgent, *arguments: Any, **named: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        shut_down(self, *arguments, **named)
+
+    LocalElasticAgent._shutdown = shut_down_undisturbed  # type: ignore[method-assign]
+    run.main()
+
+
+if __name__ == "__main__":
+    main()
