@@ -1,7 +1,6 @@
 """`titan-elastic doctor`: what stands between this machine and a run, and what to do about it."""
 
 import platform
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from titan_elastic.launch import hardware
 from titan_elastic.launch.preflight import check_files, check_writable
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.exits import Stop
+from titan_elastic.runtime.lighthouse_check import check_lighthouse, too_old
 from titan_elastic.storage.directory import CheckpointDirectory, checkpoint_location, folder_of
 from titan_elastic.storage.manifest import Manifest
 
@@ -71,13 +71,17 @@ def _lighthouse(settings: Settings | None) -> str:
             with_lighthouse(settings, None)
         return f"{environment.LIGHTHOUSE} is not set; the launcher, or a lone replica, starts its own"
     try:
-        socket.create_connection(environment.split_address(environment.locate(address)), _PATIENCE_SECONDS).close()
+        found = check_lighthouse(environment.locate(address), _PATIENCE_SECONDS)
     except OSError as error:
         raise BadInput(
             f"nothing answers at {address} ({error}). Run `titan-elastic lighthouse --bind 0.0.0.0:PORT` there, "
             f"open the port to this host, or correct {environment.LIGHTHOUSE}"
         ) from None
-    return f"{address} answers"
+    if found == "too_old":
+        raise BadInput(too_old(address))
+    if found == "no_lighthouse":
+        raise BadInput(f"what listens at {address} does not answer as a lighthouse. Correct {environment.LIGHTHOUSE}")
+    return f"{address} answers" + ("" if found == "serves" else ", and its version cannot be told")
 
 
 def _checkpoints(settings: Settings) -> str:
