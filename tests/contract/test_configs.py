@@ -4,6 +4,7 @@ import importlib
 import json
 import operator
 import pkgutil
+import re
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 from tests.harness import DEMO, ROOT, flags
 from tests.unit.test_config_files import SAMPLES, needs_samples
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.models import FLAVORS
+from titan_elastic.config.models import FLAVORS, shape_keys
 from titan_elastic.config.resolve import resolve
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.titan.models.hf_config import describe
@@ -126,6 +127,83 @@ def test_torchtitans_own_files_build_for_64_gpus():
     )
     assert (sparse.parallelism.expert_parallel_degree, sparse.model.local_compile_regions) == (8, ["loss"])
     assert configs["llama3-debug_model"].activation_remat.every == 2
+
+
+@needs_samples
+def test_primus_experiments_build_for_8_gpus():
+    folder = SAMPLES / "primus" / "checkout" / "examples" / "torchtitan" / "configs"
+    for name, layers, dim, tokens in (
+        ("MI300X/llama3.1_8B-BF16-pretrain.yaml", 32, 4096, 4 * 8192),
+        ("MI355X/qwen3_8B-pretrain.yaml", 36, 4096, 4 * 4096),
+        ("MI325X/deepseek_v3_16b-BF16-pretrain.yaml", 27, 2048, 8 * 4096),
+    ):
+        config = built(file=folder / name, ranks=8)
+        assert (len(config.model.layers), config.model.dim) == (layers, dim)
+        assert config.training.num_tokens_per_train_step == 8 * tokens
+        assert len(built({"model.n_layers": 4}, file=folder / name, ranks=8).model.layers) == 4
+
+
+def reshaped(name, flavor="debugmodel", **changes):
+    return built({"model.name": name, "model.flavor": flavor} | {f"model.{k}": v for k, v in changes.items()}).model
+
+
+def parameter_shapes(config):
+    with torch.device("meta"):
+        return {name: tuple(each.shape) for name, each in config.build().named_parameters()}
+
+
+def test_a_flavor_with_the_sizes_of_another_is_that_other():
+    def described(*flavor, **changes):
+        return re.sub(r" at 0x\w+", "", str(reshaped(*flavor, **changes).to_dict()))
+
+    sizes = {"n_layers": 36, "dim": 2560, "n_heads": 32, "hidden_dim": 9728}
+    assert described("qwen3", "0.6B", **sizes) == described("qwen3", "4B")
+    assert described("llama3", n_heads=8) == described("llama3", "debugmodel_mxfp8") != described("llama3")
+    assert len(reshaped("qwen3", "0.6B").layers) == 28
+
+
+@pytest.mark.parametrize(
+    ("name", "flavor"),
+    [("llama3", "8B"), ("qwen3", "32B"), ("qwen3", "30B-A3B"), ("deepseek_v3", "671B"), ("gpt_oss", "20b")],
+)
+def test_each_key_of_the_shape_changes_the_parameters(name, flavor):
+    small = {"n_layers": 2}
+    before = parameter_shapes(reshaped(name, flavor, **small))
+    assert {key.split(".")[1] for key in before if key.startswith("layers.")} == {"0", "1"}
+    values = {"n_dense_layers": 1, "dim": 192, "n_heads": 16, "n_kv_heads": 2, "head_dim": 32, "hidden_dim": 96}
+    for key in set(shape_keys(name, flavor)) - set(small):
+        assert parameter_shapes(reshaped(name, flavor, **small, **{key: values[key]})) != before, key
+    narrow = parameter_shapes(reshaped(name, flavor, **small, dim=192))
+    assert all(narrow[key][-1] == 192 for key in ("tok_embeddings.weight", "norm.weight", "lm_head.weight"))
+
+
+def test_llamas_other_widths_and_first_weights_follow_its_dim():
+    model = reshaped("llama3", "8B", dim=1024, n_layers=1)
+    assert (model.layers[0].attention.rope.dim, model.layers[0].feed_forward.w2.in_features) == (32, 4096)
+    assert model.lm_head.param_init["weight"].keywords["std"] == 1 / 32
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llama3", {"n_kv_heads": 5}, r"n_kv_heads \(5\) must divide model.n_heads \(16\)"),
+        ("llama3", {"dim": 48}, "even multiple"),
+        ("qwen3", {"head_dim": 7}, "must be even"),
+        ("llama3", {"n_dense_layers": 1}, "does not apply to llama3 debugmodel. It takes n_layers, dim"),
+        ("kimi_k3", {"n_layers": 1}, "only in a Python recipe"),
+        ("llama3", {"n_layers": 1, "from_config": "a/b"}, "takes the shape from its config.json"),
+        ("llama3", {"multiple_of": 64}, "in a way that no setting can"),
+    ],
+)
+def test_a_shape_that_cannot_be_built_is_refused(name, changes, message):
+    with pytest.raises(BadInput, match=message):
+        reshaped(name, **changes)
+    assert len(reshaped("llama3").layers) == 6
+
+
+def test_a_recipes_model_cannot_be_reshaped():
+    with pytest.raises(BadInput, match="n_layers cannot change the model that a Python recipe has built"):
+        built({"model.n_layers": 2}, start=RECIPE)
 
 
 def test_a_python_recipe_keeps_its_own_values_but_for_those_that_are_given():

@@ -175,7 +175,134 @@ def test_torchtitans_own_files_load_and_keep_their_names_and_values(config):
 def test_the_primus_sample_loads_and_its_own_parts_are_named(config):
     found = config(SAMPLES / "primus" / "pre_trainer.yaml")
     assert (found["optimizer"]["eps"], found["activation_checkpoint"]["mode"]) == (1e-8, "none")
-    assert "extends, training.mock_data, experimental.custom_args_module, primus_turbo" in config.said
+    assert "no effect: training.mock_data, experimental.custom_args_module, primus_turbo" in config.said
+    assert "module_base.yaml, which does not exist, and so is left out" in config.said
+
+
+OLD_RELEASE = """
+[job]
+use_for_integration_test = true
+[model]
+norm_type = "rmsnorm"
+[training]
+batch_size = 3
+warmup_steps = 7
+tensor_parallel_degree = 2
+[lr_scheduler]
+lr_min = 0.5
+[parallelism]
+enable_compiled_autograd = false
+pipeline_parallel_split_points = []
+[checkpoint]
+interval_type = "steps"
+last_save_model_weights_only = true
+[float8]
+enable_float8_linear = false
+enable_fsdp_float8_all_gather = true
+filter_fqns = "output"
+[mx]
+recipe_name = "mxfp8"
+[validation]
+enabled = false
+"""
+
+
+def test_an_older_releases_keys_take_effect_or_are_accepted_while_they_are_off(config):
+    found = dict(leaves(config("a.toml", OLD_RELEASE)))
+    assert config.said == ""
+    assert found.items() >= {
+        ("training.local_batch_size", 3),
+        ("lr_scheduler.warmup_steps", 7),
+        ("lr_scheduler.min_lr_factor", 0.5),
+        ("parallelism.tensor_parallel_degree", 2),
+        ("checkpoint.last_save_model_only", True),
+    }
+    assert config("a.toml", OLD_RELEASE, "--training.batch_size", "5")["training"]["local_batch_size"] == 5
+    for switch in ("--float8.enable_float8_linear", "--model.converters=float8"):
+        assert config("a.toml", OLD_RELEASE, switch) is None and "dropped float8" in config.said
+
+
+def test_all_problems_are_listed_at_once(config):
+    text = """[training]
+        stpes = 1
+        seq_len = "long"
+        max_norm = -1
+        [optimizer]
+        early_step_in_backward = true
+        [fault_tolerance]
+        timeout = 10
+        advertise_address = "::"
+        [resilience]
+        exit_interval = 5
+        [validation]
+        steps = 0
+        [model]
+        name = "llama4"
+        flavor = "17bx16e"
+    """
+    assert config("a.toml", text, "--wandb.project", "x") is None
+    first, *problems = config.said.splitlines()
+    expected = [
+        "line 2. Did you mean training.steps?",
+        "line 3: training.seq_len is 'long'",
+        "line 4: training.max_norm is -1",
+        "line 6: optimizer.early_step_in_backward = True is not supported",
+        "line 8: fault_tolerance.timeout = 10 needs a number and a unit",
+        "not a wildcard",
+        "resilience.exit_interval saves before it exits",
+        "line 13: validation.steps must be positive",
+        "line 15: model.name = 'llama4'",
+        "Unknown setting wandb.project in the command line",
+    ]
+    assert first == "error: The settings have 10 problems:" and len(problems) == 10
+    assert [sum(part in problem for problem in problems) for part in expected] == [1] * 10
+
+
+def test_all_contradictions_are_listed_at_once(config):
+    text = "exit_interval: 5\nfault_tolerance: {semi_sync_method: diloco}\ntraining: {global_batch_size: 3}"
+    assert config("a.yaml", text) is None
+    parts = ("3 problems", "saves before it exits", "needs fault_tolerance.enable", "smallest size that works is 8")
+    assert all(part in config.said for part in parts)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "exit_interval: 5\ncheckpoint: {enabel: true}",
+        "exit_interval: 5\ncheckpoint: {enable: sure}",
+        "model: {nmae: qwen3, flavor: 0.6B}",
+        "model: {name: qwen3, flavor: 9000B, head_dim: 64}",
+        "training: {dataset: mine, dataset_pth: here}",
+    ],
+)
+def test_a_problem_that_follows_from_another_is_not_listed(config, text):
+    assert config("a.yaml", text) is None and config.said.count("\n") == 1
+
+
+def test_the_list_of_problems_has_an_end(config):
+    assert config("a.toml", MANY_KEYS) is None
+    assert "more than 50 problems" in config.said and config.said.count("\n") == 51
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("trainig.seq_length", "training.seq_len"),
+        ("exit_intervall", "resilience.exit_interval"),
+        ("optimizer.warmup_steps", "lr_scheduler.warmup_steps"),
+        ("work_group", None),
+        ("wandb.host", None),
+        ("training.enable", None),
+        ("optimizer.momentum", None),
+    ],
+)
+def test_a_suggestion_is_made_only_when_it_is_near(config, name, meant):
+    assert config("a.toml", f"{name} = 1") is None
+    assert config.said.endswith(f"line 1. Did you mean {meant}?\n" if meant else "line 1\n")
+
+
+def test_a_flavor_that_is_near_to_none_gets_the_list_alone(config):
+    assert config("a.yaml", "model: {flavor: huge}") is None and "is unknown. llama3 has debugmodel" in config.said
 
 
 def test_the_doctor_gives_a_fix_for_each_problem(capsys, monkeypatch, tmp_path):

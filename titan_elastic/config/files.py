@@ -28,6 +28,10 @@ class Entry(NamedTuple):
     where: str
 
 
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
 def read_entries(path: Path) -> list[Entry]:
     try:
         with path.expanduser().open("rb") as file:
@@ -41,7 +45,7 @@ def read_entries(path: Path) -> list[Entry]:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8") from None
     text = re.sub(r"\r\n?", "\n", text)
-    return _Yaml(path).entries(text) if path.suffix.lower() in (".yaml", ".yml") else _toml(path, text)
+    return _Yaml(path).entries(text) if is_yaml(path) else _toml(path, text)
 
 
 def _refuse(pattern: re.Pattern[str], path: Path, text: str, problem: str) -> None:

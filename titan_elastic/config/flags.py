@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from titan_elastic.config.errors import BadInput
+from titan_elastic.config.errors import BadInput, refuse
 from titan_elastic.config.values import alternatives, is_list
 
 
@@ -22,22 +22,26 @@ def parse_flags(argv: Sequence[str], kinds: Mapping[str, Any]) -> dict[str, Any]
         else:
             raise BadInput(f"Unexpected argument {word!r}. Settings are given as --section.key VALUE")
     values: dict[str, Any] = {}
+    problems = []
     for name, words in groups:
         positive = name.removeprefix("no_").replace(".no_", ".")
         if name not in kinds and _is_switch(kinds.get(positive)) and not words:
             values[positive] = False
-        elif name not in kinds or (_is_switch(kinds[name]) and not words):
+        elif name not in kinds:
+            values[name] = " ".join(words) or True
+        elif _is_switch(kinds[name]) and not words:
             values[name] = True
         elif is_list(kinds[name], depth=2) and not "".join(words).startswith("["):
             values[name] = words if [word.lower() for word in words] != ["none"] else "none"
         elif is_list(kinds[name]):
             values[name] = ",".join(word.removesuffix(",") for word in words)
         elif len(words) > 1 and kinds[name] is not object:
-            raise BadInput(f"--{name} takes one value, and got {len(words)}: {' '.join(words)}")
+            problems.append(f"--{name} takes one value, and got {len(words)}: {' '.join(words)}")
         elif words:
             values[name] = " ".join(words)
         else:
-            raise BadInput(f"--{name} needs a value")
+            problems.append(f"--{name} needs a value")
+    refuse(problems)
     return values
 
 

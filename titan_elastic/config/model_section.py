@@ -1,17 +1,19 @@
 """The section that names the model and its tokenizer."""
 
 import os
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import (
+    Field,
     ValidationInfo,
     field_validator,
 )
 
-from titan_elastic.config.errors import nearest
-from titan_elastic.config.models import FLAVORS, FORMER_NAMES, split_flavor
+from titan_elastic.config.errors import near
+from titan_elastic.config.models import FLAVORS, FORMER_NAMES, SHAPE_KEYS, split_flavor
 from titan_elastic.config.section import (
     Count,
+    Index,
     Section,
     Text,
 )
@@ -42,12 +44,30 @@ class Model(Section):
     """The former name of `hf_assets_path`, which it beats."""
     vocab_size: Count | None = None
     """Rows of the embeddings, for a tokenizer that the flavor has no room for. Unset, the flavor's."""
+    n_layers: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Layers. This and the next six keys change a flavor's [shape](configs.md#a-flavors-shape). Unset, the flavor's."""
+    n_dense_layers: Index | None = None
+    """The first layers, which have no experts."""
+    dim: Count | None = None
+    """Width of the embeddings, and of what passes between the layers."""
+    n_heads: Count | None = None
+    """Attention heads."""
+    n_kv_heads: Count | None = None
+    """Heads of the keys and values."""
+    head_dim: Count | None = None
+    """Width of a head."""
+    hidden_dim: Count | None = None
+    """Width inside a feed-forward network."""
     print_after_conversion: bool = False
     """Log the model's modules."""
 
     @property
     def assets(self) -> str | None:
         return self.tokenizer_origin.place if self.tokenizer_origin else None
+
+    @property
+    def shape_changes(self) -> dict[str, int]:
+        return self.model_dump(include=set(SHAPE_KEYS), exclude_none=True)
 
     @property
     def shape_origin(self) -> Origin | None:
@@ -71,10 +91,10 @@ class Model(Section):
     @field_validator("flavor")
     @classmethod
     def _size(cls, flavor: str, info: ValidationInfo) -> str:
-        name = info.data.get("name", "llama3")
+        if not (name := info.data.get("name")):
+            return flavor  # The name is wrong, so its flavors are unknown.
         flavors, (size, _) = FLAVORS[FORMER_NAMES.get(name, name)], split_flavor(flavor.strip())
-        if (match := nearest(size[:200], flavors)).lower() != size.lower():
-            raise ValueError(
-                f"model.flavor = {flavor!r} is unknown. Did you mean {match!r}? {name} has {', '.join(flavors)}"
-            )
+        if not (match := near(size, flavors)) or match.lower() != size.lower():
+            hint = f"Did you mean {match!r}? " if match else ""
+            raise ValueError(f"model.flavor = {flavor!r:.80} is unknown. {hint}{name} has {', '.join(flavors)}")
         return match + flavor.strip()[len(size) :].lower()

@@ -21,9 +21,29 @@ FLAVORS: dict[str, list[str]] = {
 FORMER_NAMES = {"llama3_ft": "llama3"}
 ATTENTION_SUFFIXES = {"_flex_attn": "flex", "_flex": "flex", "_varlen_attn": "varlen", "_varlen": "varlen"}
 RENAMED_MODULES = {"output": "lm_head"}
+SHAPE_KEYS = ("n_layers", "n_dense_layers", "dim", "n_heads", "n_kv_heads", "head_dim", "hidden_dim")
+OTHER_MODEL_ARGUMENTS = frozenset(
+    """multiple_of ffn_dim_multiplier norm_eps qk_norm depth_init enable_weight_tying eos_id max_seq_len max_batch_size
+    use_flex_attn attn_mask_type rope_theta rope_scaling_args rope_factor original_seq_len beta_fast beta_slow mscale
+    inter_dim moe_enabled moe_inter_dim moe_args n_expert_groups n_limited_groups
+    q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim""".split()  # noqa: SIM905
+)
+"""The other arguments of TorchTitan 0.2's models, which Primus lets a file set, and which no setting here changes."""
 
 
 def split_flavor(flavor: str) -> tuple[str, str | None]:
     """Gives the flavor in TorchTitan 0.4, and the attention backend that its suffix asks for."""
     suffix = next((suffix for suffix in ATTENTION_SUFFIXES if flavor.lower().endswith(suffix)), "")
     return flavor[: len(flavor) - len(suffix)], ATTENTION_SUFFIXES.get(suffix)
+
+
+def shape_keys(name: str, flavor: str) -> tuple[str, ...]:
+    """Gives the keys of `[model]` that can change the shape of that flavor."""
+    grouped = ("n_layers", "dim", "n_heads", "n_kv_heads")
+    has_experts = "moe" in flavor or "-A" in flavor
+    return {
+        "llama3": grouped,
+        "qwen3": (*grouped, "head_dim", *(() if has_experts else ("hidden_dim",))),
+        "deepseek_v3": ("n_layers", "n_dense_layers", "dim", "n_heads"),
+        "gpt_oss": ("n_layers", "dim"),
+    }.get(FORMER_NAMES.get(name, name), ())

@@ -1,12 +1,12 @@
 """Checks across settings, and the values that follow from the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from titan_elastic.config import environment, semisync
-from titan_elastic.config.errors import BadInput
+from titan_elastic.config.errors import BadInput, refuse
 from titan_elastic.config.schema import FaultTolerance, Settings
-from titan_elastic.config.weights import resolve_weights
+from titan_elastic.config.weights import resolve_weights, weights_problems
 
 STOCK_HEARTBEAT_TIMEOUT_MS = 5000
 _GUARDS = {
@@ -39,20 +39,34 @@ _IN_LAYOUT_IF_SET = (
 
 def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) -> Settings:
     """Refuses what cannot work, and fills in what was left to derive. `ranks` is a replica's, where it is known."""
-    _check_group(settings)
-    _check_exits(settings)
-    _check_data(settings)
+    problems = contradictions(settings)
     warnings = list(settings.sources.warnings)  # Held back, so that a refusal is the only message.
+    try:
+        settings = settings if ranks is None else _with_shard_degree(settings, ranks)
+        settings = _with_global_batch(settings, warnings.append)
+    except BadInput as error:
+        problems.append(str(error))
+    refuse(problems)
     settings = resolve_weights(settings, warnings.append)
-    _check_watchers(settings, warnings.append)
-    settings = semisync.resolve(settings, warnings.append)
-    settings = _with_timeouts(settings)
-    if ranks is not None:
-        settings = _with_shard_degree(settings, ranks)
-    settings = _with_global_batch(settings, warnings.append)
+    warnings += _watcher_warnings(settings)
+    settings = _with_timeouts(semisync.resolve(settings, warnings.append))
     for warning in warnings:
         warn(warning)
     return settings
+
+
+def contradictions(settings: Settings) -> list[str]:
+    """Lists the problems across settings that do not depend on the number of replicas or of ranks."""
+    checks = (
+        _group_problems,
+        _exit_problems,
+        _data_problems,
+        weights_problems,
+        _watcher_problems,
+        semisync.problems,
+        _timeout_problems,
+    )
+    return [problem for check in checks for problem in check(settings)]
 
 
 def with_lighthouse(settings: Settings, lighthouse: str | None) -> Settings:
@@ -162,50 +176,56 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
     return "; ".join(told + [f"and {len(differing) - 8} more"] * (len(differing) > 8))
 
 
-def _check_group(settings: Settings) -> None:
+def _group_problems(settings: Settings) -> Iterator[str]:
     ft = settings.fault_tolerance
     if ft.group_size and ft.replica_id >= ft.group_size:
-        raise BadInput(
+        yield (
             f"fault_tolerance.replica_id is {ft.replica_id}, outside a group of fault_tolerance.group_size = "
             f"{ft.group_size}. The ids run from 0 to {ft.group_size - 1}"
         )
     if ft.group_size and ft.min_replica_size > ft.group_size:
-        raise BadInput(
+        yield (
             f"fault_tolerance.min_replica_size is {ft.min_replica_size}, above fault_tolerance.group_size = "
             f"{ft.group_size}, so no step could ever be taken"
         )
     if ft.advertise_address in ("0.0.0.0", "::"):
-        raise BadInput("fault_tolerance.advertise_address must be one address that peers can reach, not a wildcard")
+        yield "fault_tolerance.advertise_address must be one address that peers can reach, not a wildcard"
     if ft.advertise_address and ft.advertise_interface:
-        raise BadInput("Set fault_tolerance.advertise_address or fault_tolerance.advertise_interface, not both")
+        yield "Set fault_tolerance.advertise_address or fault_tolerance.advertise_interface, not both"
     if not ft.enable and ft.replica_id:
-        raise BadInput(
+        yield (
             f"fault_tolerance.replica_id is {ft.replica_id} but fault_tolerance.enable is false, so this replica "
             "would train apart from the others"
         )
 
 
-def _check_exits(settings: Settings) -> None:
+def _exit_problems(settings: Settings) -> Iterator[str]:
     resilience, checkpoint = settings.resilience, settings.checkpoint
     if resilience.exit_signals and not resilience.exit_signal_handler:
-        raise BadInput("resilience.exit_signals needs resilience.exit_signal_handler = true")
+        yield "resilience.exit_signals needs resilience.exit_signal_handler = true"
     if checkpoint.enable:
         return
     for key in ("exit_signal_handler", "exit_duration_in_mins", "exit_interval", "adlr_autoresume"):
         if getattr(resilience, key):
-            raise BadInput(
+            yield (
                 f"resilience.{key} saves before it exits, and checkpoint.enable is false. "
                 f"Turn checkpoints on, or resilience.{key} off"
             )
     if checkpoint.initial_load_path or checkpoint.load_step not in (None, -1):
         key = "initial_load_path" if checkpoint.initial_load_path else "load_step"
-        raise BadInput(f"checkpoint.{key} needs checkpoint.enable = true")
+        yield f"checkpoint.{key} needs checkpoint.enable = true"
 
 
-def _check_data(settings: Settings) -> None:
-    validation = settings.validation
-    if validation.enable and (validation.seq_len or 0) > settings.training.seq_len:
-        raise BadInput(f"validation.seq_len ({validation.seq_len}) must not exceed training.seq_len")
+def _data_problems(settings: Settings) -> Iterator[str]:
+    training, validation, parallelism = settings.training, settings.validation, settings.parallelism
+    size = parallelism.pipeline_parallel_microbatch_size
+    if parallelism.pipeline_parallel_degree > 1 and training.local_batch_size % size:
+        yield (
+            f"parallelism.pipeline_parallel_microbatch_size ({size}) must divide training.local_batch_size "
+            f"({training.local_batch_size})"
+        )
+    if validation.enable and (validation.seq_len or 0) > training.seq_len:
+        yield f"validation.seq_len ({validation.seq_len}) must not exceed training.seq_len"
 
 
 def layout(settings: Settings) -> list[object]:
@@ -231,24 +251,12 @@ def rolls_back(settings: Settings) -> str | None:
     return next((key for key in on if getattr(settings.guards, key) == "rollback"), None)
 
 
-def _check_watchers(settings: Settings, warn: Callable[[str], None]) -> None:
+def _watcher_problems(settings: Settings) -> Iterator[str]:
     resilience, monitor, guards = settings.resilience, settings.monitor, settings.guards
     if (key := rolls_back(settings)) and not settings.checkpoint.enable:
-        raise BadInput(f'guards.{key} = "rollback" needs checkpoint.enable = true')
+        yield f'guards.{key} = "rollback" needs checkpoint.enable = true'
     if guards.warmup_steps > guards.window_steps:
-        raise BadInput(f"guards.warmup_steps ({guards.warmup_steps}) must not exceed guards.window_steps")
-    if resilience.calc_ft_timeouts and not resilience.enable_ft_package:
-        warn("resilience.calc_ft_timeouts has no effect: it learns for resilience.enable_ft_package, which is off")
-    ft = settings.fault_tolerance
-    longest, key = max(
-        (getattr(monitor, key), key)
-        for key in (f"{name}_timeout_seconds" for name in ("setup", "step", "validation", "other"))
-    )
-    if resilience.enable_ft_package and ft.enable and longest >= ft.quorum_timeout_seconds:
-        warn(
-            f"fault_tolerance.quorum_timeout_seconds ({ft.quorum_timeout_seconds:g}) is not above monitor.{key} "
-            f"({longest:g}), so a healthy replica may give up before a hung one is ended"
-        )
+        yield f"guards.warmup_steps ({guards.warmup_steps}) must not exceed guards.window_steps"
     pairs = {
         "checkpoint": (settings.checkpoint.enable, "checkpoint.timeout_seconds", settings.checkpoint.timeout_seconds),
         "heal": (
@@ -259,31 +267,53 @@ def _check_watchers(settings: Settings, warn: Callable[[str], None]) -> None:
     }
     for section, (happens, key, seconds) in pairs.items():
         if resilience.enable_ft_package and happens and getattr(monitor, f"{section}_timeout_seconds") <= seconds:
-            raise BadInput(
+            yield (
                 f"monitor.{section}_timeout_seconds must be above {key} ({seconds:g} s), or a {section} that is only "
                 "slow would be taken for a hang"
             )
 
 
+def _watcher_warnings(settings: Settings) -> Iterator[str]:
+    resilience, monitor = settings.resilience, settings.monitor
+    if resilience.calc_ft_timeouts and not resilience.enable_ft_package:
+        yield "resilience.calc_ft_timeouts has no effect: it learns for resilience.enable_ft_package, which is off"
+    ft = settings.fault_tolerance
+    longest, key = max(
+        (getattr(monitor, key), key)
+        for key in (f"{name}_timeout_seconds" for name in ("setup", "step", "validation", "other"))
+    )
+    if resilience.enable_ft_package and ft.enable and longest >= ft.quorum_timeout_seconds:
+        yield (
+            f"fault_tolerance.quorum_timeout_seconds ({ft.quorum_timeout_seconds:g}) is not above monitor.{key} "
+            f"({longest:g}), so a healthy replica may give up before a hung one is ended"
+        )
+
+
 def _with_timeouts(settings: Settings) -> Settings:
     ft = settings.fault_tolerance
-    timeout_ms = ft.timeout_ms or ft.process_group_timeout_ms
-    heartbeat_ms = ft.heartbeat_timeout_ms or STOCK_HEARTBEAT_TIMEOUT_MS
-    if ft.enable:
-        inside = settings.comm.train_timeout_seconds
-        for key, value in (("process_group_timeout_ms", ft.process_group_timeout_ms), ("timeout_ms", timeout_ms)):
-            if value >= inside * 1000:
-                raise BadInput(
-                    f"fault_tolerance.{key} ({value} ms) must be below comm.train_timeout_seconds ({inside} s), "
-                    "or a replica's own ranks give up while one of them waits for a peer"
-                )
-        if heartbeat_ms >= ft.quorum_timeout_seconds * 1000:
-            raise BadInput(
-                f"fault_tolerance.quorum_timeout_seconds ({ft.quorum_timeout_seconds:g} s) must be above "
-                f"fault_tolerance.heartbeat_timeout_ms ({heartbeat_ms} ms), or the survivors of a crash give up "
-                "before the lighthouse notices it"
+    return settings.replace(
+        "fault_tolerance",
+        timeout_ms=ft.timeout_ms or ft.process_group_timeout_ms,
+        heartbeat_timeout_ms=ft.heartbeat_timeout_ms or STOCK_HEARTBEAT_TIMEOUT_MS,
+    )
+
+
+def _timeout_problems(settings: Settings) -> Iterator[str]:
+    ft, inside = settings.fault_tolerance, settings.comm.train_timeout_seconds
+    if not ft.enable:
+        return
+    for key in ("process_group_timeout_ms", "timeout_ms"):
+        if (value := getattr(ft, key) or 0) >= inside * 1000:
+            yield (
+                f"fault_tolerance.{key} ({value} ms) must be below comm.train_timeout_seconds ({inside} s), "
+                "or a replica's own ranks give up while one of them waits for a peer"
             )
-    return settings.replace("fault_tolerance", timeout_ms=timeout_ms, heartbeat_timeout_ms=heartbeat_ms)
+    if (heartbeat_ms := ft.heartbeat_timeout_ms or STOCK_HEARTBEAT_TIMEOUT_MS) >= ft.quorum_timeout_seconds * 1000:
+        yield (
+            f"fault_tolerance.quorum_timeout_seconds ({ft.quorum_timeout_seconds:g} s) must be above "
+            f"fault_tolerance.heartbeat_timeout_ms ({heartbeat_ms} ms), or the survivors of a crash give up "
+            "before the lighthouse notices it"
+        )
 
 
 def _with_shard_degree(settings: Settings, ranks: int) -> Settings:
@@ -305,14 +335,7 @@ def _smallest_batch(settings: Settings) -> int:
 
 
 def _with_global_batch(settings: Settings, warn: Callable[[str], None]) -> Settings:
-    training, parallelism = settings.training, settings.parallelism
-    if parallelism.pipeline_parallel_degree > 1 and training.local_batch_size % (
-        size := parallelism.pipeline_parallel_microbatch_size
-    ):
-        raise BadInput(
-            f"parallelism.pipeline_parallel_microbatch_size ({size}) must divide training.local_batch_size "
-            f"({training.local_batch_size})"
-        )
+    training = settings.training
     wanted = training.global_batch_size
     if not group_size(settings) and (wanted > 0 or settings.fault_tolerance.global_batch == "fixed"):
         key = "training.global_batch_size" if wanted > 0 else 'fault_tolerance.global_batch = "fixed"'

@@ -1,4 +1,4 @@
-"""Keys of TorchTitan 0.2 and of Primus that have no counterpart. Each is accepted while it is switched off."""
+"""Keys of earlier TorchTitan releases that have no counterpart. Each is accepted while it is switched off."""
 
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ class Retired(NamedTuple):
 _RECIPE = "Write a Python recipe, and pass it with --module and --config"
 _LOADER = "TorchTitan 0.4's loader reads ahead in a thread, has no worker processes, and pins memory by itself"
 _CONVERTER = Retired(object, None, "It belongs to a converter, and `model.converters` must be empty")
+_FLOAT8 = "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp recipe_name filter_fqns emulate"
+_MX = "mxfp8_dim1_cast_kernel_choice recipe_name filter_fqns"
 _BUDGET = Retired(object, None, 'It belongs to `mode = "memory_budget"`, which is refused')
 _CUSTOM = Retired(
     str, ("", "torchtitan.components.ft.config"), f"TorchTitan 0.4 has no custom config classes. {_RECIPE}"
@@ -24,12 +26,17 @@ _CUSTOM = Retired(
 
 RETIRED: dict[str, Retired] = {
     "job.config_file": Retired(str | None, (None, ""), "It counts only as a flag", harmless=True),
+    "job.use_for_integration_test": Retired(bool, None, "It chose files for TorchTitan's own tests"),
     "job.custom_config_module": _CUSTOM,
     "experimental.custom_args_module": _CUSTOM,
     "experimental.custom_import": Retired(str, ("",), f"TorchTitan 0.4 has no registry to import into. {_RECIPE}"),
     "model.converters": Retired(
-        list[str], ([],), f"TorchTitan 0.4 dropped float8, and configures MXFP8 and NVFP4 in Python only. {_RECIPE}"
+        list[str],
+        ([],),
+        "TorchTitan 0.4 dropped float8 (FP8), and configures MXFP8 and NVFP4 in Python only. "
+        "Set it to [] to train unquantized, or write a Python recipe",
     ),
+    "model.norm_type": Retired(str, ("rmsnorm", "fused_rmsnorm", "compiled_rmsnorm"), "The models use RMSNorm only"),
     "optimizer.early_step_in_backward": Retired(
         bool, (False,), "It would change the weights before the replicas have agreed on the step. Turn it off"
     ),
@@ -50,7 +57,16 @@ RETIRED: dict[str, Retired] = {
         bool, (True,), "TorchTitan 0.4 decides that itself", harmless=True
     ),
     "parallelism.expert_tensor_parallel_degree": Retired(
-        int, (1,), "TorchTitan 0.4 never splits an expert. Set it to 1, and raise parallelism.expert_parallel_degree"
+        int,
+        (1,),
+        "TorchTitan 0.4 never splits an expert. Set it to 1, and raise parallelism.expert_parallel_degree. "
+        "That is done for you where it equals parallelism.tensor_parallel_degree",
+    ),
+    "parallelism.enable_compiled_autograd": Retired(
+        bool, (False,), "TorchTitan 0.4 compiles only the regions that a model marks", harmless=True
+    ),
+    "parallelism.pipeline_parallel_split_points": Retired(
+        list[str], ([],), "List each stage's modules in parallelism.module_fqns_per_model_part"
     ),
     "parallelism.expert_parallel_comm_backend": Retired(
         str, ("standard",), f"TorchTitan 0.4 chooses a dispatcher in Python only. {_RECIPE}"
@@ -58,6 +74,7 @@ RETIRED: dict[str, Retired] = {
     "checkpoint.enable_ft_dataloader_checkpoints": Retired(
         bool, (True,), "The data positions are small, and always saved", harmless=True
     ),
+    "checkpoint.interval_type": Retired(str, ("steps",), 'checkpoint.interval counts steps, or is "auto"'),
     "checkpoint.exclude_from_loading": Retired(
         list[str],
         ([],),
@@ -83,16 +100,18 @@ RETIRED: dict[str, Retired] = {
     "activation_checkpoint.visualize_memory_budget_pareto": _BUDGET,
     "compile.backend": Retired(str, ("inductor",), "TorchTitan 0.4 compiles with inductor only. Leave it out"),
     **{
-        f"quantize.{table}.{key}": _CONVERTER
+        f"{table}.{key}": _CONVERTER
         for table, keys in {
-            "linear.float8": "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp recipe_name "
-            "filter_fqns emulate",
-            "linear.mx": "mxfp8_dim1_cast_kernel_choice recipe_name filter_fqns",
-            "grouped_mm.float8": "fqns",
-            "grouped_mm.mx": "recipe_name fqns",
+            "quantize.linear.float8": _FLOAT8,
+            "quantize.linear.mx": _MX,
+            "quantize.grouped_mm.float8": "fqns",
+            "quantize.grouped_mm.mx": "recipe_name fqns",
+            "float8": f"{_FLOAT8} force_recompute_fp8_weight_in_bwd moe_fqns_prototype",
+            "mx": f"{_MX} use_fp8_dim1_cast_triton_kernel moe_fqns_prototype",
         }.items()
         for key in keys.split()
     },
+    "float8.enable_float8_linear": Retired(bool, (False,), "TorchTitan 0.4 dropped float8 (FP8). Turn it off"),
     "comm.mode": Retired(
         str, ("default",), "Nothing can be trained on a fake backend. Use `torchtitan.train` for that"
     ),
@@ -109,14 +128,26 @@ MOVED = {
     "training.compile": "compile.enable",
     "job.print_args": "job.print_config",
     "checkpoint.enable_checkpoint": "checkpoint.enable",
+    "checkpoint.model_weights_only": "checkpoint.last_save_model_only",
+    "checkpoint.last_save_model_weights_only": "checkpoint.last_save_model_only",
+    "checkpoint.initial_load_model_weights_only": "checkpoint.initial_load_model_only",
+    "lr_scheduler.lr_min": "lr_scheduler.min_lr_factor",
+    "memory_estimation.enabled": "memory_estimation.enable",
+    "training.batch_size": "training.local_batch_size",
+    "training.data_parallel_degree": "parallelism.data_parallel_shard_degree",
+    "training.enable_float8_linear": "float8.enable_float8_linear",
+    "validation.enabled": "validation.enable",
+    "training.warmup_steps": "lr_scheduler.warmup_steps",
+    **{
+        f"{section}.{key}": f"parallelism.{key}"
+        for section, keys in {
+            "training": "data_parallel_replicate_degree data_parallel_shard_degree tensor_parallel_degree",
+            "experimental": "pipeline_parallel_degree context_parallel_degree enable_async_tensor_parallel",
+        }.items()
+        for key in keys.split()
+    },
 }
 """Maps the names of keys from before TorchTitan 0.2.2 to the present ones."""
-
-
-def of_primus(name: str, value: Any) -> bool:
-    if name in ("experimental.custom_args_module", "job.custom_config_module"):
-        return str(value).startswith("primus.")
-    return name in ("extends", "training.mock_data") or name.startswith("primus_")
 
 
 def objection(name: str, value: Any) -> str | None:

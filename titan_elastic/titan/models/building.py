@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.config.titan_sections import ActivationCheckpoint
 from titan_elastic.job.pretrained import pretrained_config
 from titan_elastic.titan import ON_CPU
-from titan_elastic.titan.models import hf_config
+from titan_elastic.titan.models import hf_config, reshaping
 
 _BALANCERS = {"headtail": "HeadTailCPLoadBalancer", "ptrr": "PTRRFlexAttentionCPLoadBalancer"}
 
@@ -48,7 +49,8 @@ def build_model(settings: Settings, parallelism: Any) -> Any:
     else:
         name = FORMER_NAMES.get(settings.model.name, settings.model.name)
         family = importlib.import_module(f"torchtitan.models.{name}")
-        model = family.build_model_config(flavor, parallelism=parallelism, seq_len=settings.training.seq_len, **more)
+        build = partial(family.build_model_config, flavor, parallelism=parallelism, seq_len=settings.training.seq_len)
+        model = reshaping.reshaped(name, partial(build, **more), settings.model.shape_changes)
     if size := settings.model.vocab_size:
         embedding = getattr(model.tok_embeddings, "embedding", model.tok_embeddings)  # Some come with a norm.
         model.vocab_size = embedding.num_embeddings = model.lm_head.out_features = size
