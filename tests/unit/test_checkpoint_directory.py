@@ -194,20 +194,24 @@ def test_pruning_that_stalls_deletes_nothing_once_the_job_may_have_gone_back(tmp
     assert number > 10 and other.steps() == [2]
 
 
-def test_a_save_that_stalls_over_a_damaged_step_leaves_its_successors_checkpoint(tmp_path):
+@pytest.mark.parametrize("generation", ["00000001-a", "00000002-b"], ids=["given up", "fenced"])
+@pytest.mark.parametrize("renames", [True, False], ids=["a folder", "a bucket"])
+def test_a_save_that_stalls_over_a_damaged_step_leaves_its_successors_checkpoint(tmp_path, generation, renames):
     for number in itertools.count():
         stalled, other = (CheckpointDirectory(str(tmp_path / str(number))) for _ in range(2))
+        if not renames:
+            stalled.store.rename = other.store.rename = lambda *_: False
         save(other, 1, "old")
         other.store.remove("step-1/old.distcp")
 
         def take_over(other=other):
-            open_save(other, "b", "00000002-b")
+            open_save(other, "b", generation)
             other.store.write("step-1/b.distcp", b"data")
             other.publish(manifest(1, "b"), b"")
 
         left = stalling_at(stalled, number, take_over)
-        with contextlib.suppress(Fenced, FileExistsError):
-            open_save(stalled, "a")
+        with contextlib.suppress(Fenced, GivenUp, FileExistsError, FileNotFoundError):
+            open_save(stalled, "a", given_up=lambda left=left: generation == "00000001-a" and not left)
         if left:
             break
         stalled.discard(1, "a")

@@ -362,7 +362,7 @@ class CheckpointDirectory:
             return None
         target = f"set-aside/{folder_of(step)}-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}"
         if found.own != set(found.names) or not self.store.rename(folder, target):
-            self._set_files_aside(step, found, target)
+            self._set_files_aside(step, found, target, given_up)
         return self.store.url(target)
 
     def last_rewind(self) -> Rewind:
@@ -437,7 +437,7 @@ class CheckpointDirectory:
         self.store.write(f"{folder_of(step)}.{suffix}/{_STAND_IN}", note.encode())
         self._suffixes[step] = suffix
 
-    def _set_files_aside(self, step: int, found: StepFolder, target: str) -> None:
+    def _set_files_aside(self, step: int, found: StepFolder, target: str, given_up: Callable[[], bool]) -> None:
         """Moves the small files. The data moves only where that takes no copy, and else stays under a marker."""
         store, folder = self.store, self.folder(step)
         unfinished = {writer_of(name) for name in found.own if name.startswith(MARKER)}
@@ -450,13 +450,14 @@ class CheckpointDirectory:
         store.write(f"{target}/{DATA_NOTE}", folder.encode())
         for writer in sorted(writers):
             store.write(f"{folder}/{ASIDE}{writer}", target.encode())
+        self._check_still_wanted(given_up)
         self._remove(step, small)
         if all(store.rename(f"{folder}/{name}", f"{target}/{name}") for name in sorted(data | shards)):
             store.remove(f"{target}/{DATA_NOTE}")
             self._remove(step, {ASIDE + writer for writer in writers})
         elif shards:  # A later export of this step may replace them.
             store.write(f"{folder}/{min(writers)}{EXPORT_LIST}", json.dumps(sorted(shards)).encode())
-        self.delete(step)
+        self.delete(step, given_up)
 
     def _remove(self, step: int, names: Collection[str]) -> None:
         # The manifest goes first and the markers last, so that no state in between passes for whole.
