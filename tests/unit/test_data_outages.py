@@ -343,6 +343,18 @@ def test_a_glob_does_not_take_a_folder_that_gives_errors_for_empty(tmp_path, mou
     assert len(find_files(f"{tmp_path}/data/{pattern}")) == 2
 
 
+@pytest.mark.parametrize("pattern", ["*/train/*.jsonl", "*/train/a.jsonl"])
+def test_a_glob_does_not_take_a_mount_that_gives_errors_for_missing(tmp_path, mount, pattern):
+    (tmp_path / "data" / "away").mkdir(parents=True)
+    away, here = mount("data/away/train", tmp_path / "behind"), tmp_path / "data" / "here" / "train"
+    here.mkdir(parents=True)
+    for folder in (away.behind, here):
+        (folder / "a.jsonl").write_text("{}")
+    with away.failing("EIO"), pytest.raises(Outage):
+        find_files(f"{tmp_path}/data/{pattern}")
+    assert len(find_files(f"{tmp_path}/data/{pattern}")) == 2
+
+
 def test_work_that_takes_long_is_no_stall(monkeypatch):
     monkeypatch.setattr(data_waits, "SHORTEST_WAIT_SECONDS", 0)
     monkeypatch.setattr(data_waits, "_POLL_SECONDS", 0.01)

@@ -222,6 +222,8 @@ def _check_folders_searched(pattern: str) -> None:
         for folder in glob.iglob(os.path.join(*parts[:end]), recursive=True):
             try:
                 os.listdir(folder)
+                if end < len(parts) and not glob.has_magic(parts[end]):  # To `glob`, it is missing.
+                    os.lstat(os.path.join(folder, parts[end]))
             except OSError as error:
                 if is_storage_failure(error):
                     raise unreadable(folder, error) from None
