@@ -58,7 +58,7 @@ class Oracle:
         self.tree = None
         """What `verify` made of the history."""
         self._donors_tried = {}
-        self.ended_for_good = self._two_jobs = False
+        self.ended_for_good = self._two_jobs = self._has_two_secrets = False
         self.cancelled_a_holder = False
         """The operator has ended a replica that missed the end of the run, and that was training the rest again."""
         self._on_purpose = False
@@ -270,7 +270,7 @@ class Oracle:
             or (world.job.storage != "shared" and world.faults.has("freeze_and_relaunch") and process.holds_state)
             or process.storage is not world.storage
             # It woke to a quorum from before. The next one shows that it has missed some.
-            or (world.job.storage != "shared" and self._planned_at[process] < self.woke_at[process] + 0.01)
+            or (world.job.storage != "shared" and 0 <= self._planned_at[process] - self.woke_at[process] < 0.01)
         ):
             return
         if (newest := max(whole, default=0)) > step and self._published.get(
@@ -304,6 +304,15 @@ class Oracle:
                 later = launches.index(writer.launch) > launches.index(process.launch)
                 if later and any(p.holds_state and not p.frozen for p in self._world.of(-1, writer.launch)):
                     raise Violation("fence", f"{process.name}, of an old launch, removed {name} of the running one")
+
+    def made_a_secret(self, process):
+        """Notes a secret that was made since those who have the job's could not put it back."""
+        world = self._world
+        others = [p for p in world.living if p is not process and p.secret and p.folder is process.folder]
+        able = [p for p in others if p.node and not p.frozen and not self.woke_at[p]]
+        if able and not world.faults.has(*_ROSTER_TROUBLE):
+            raise Violation("secret", f"{process.name} makes a secret, though the job's could have been put back")
+        self._has_two_secrets |= bool(others)
 
     def killed(self, process):
         self._disturbed_at = self._world.scheduler.now
@@ -339,9 +348,11 @@ class Oracle:
         kept_out = world.faults.lasting_cuts or other_launch or self._an_old_launch_has_the_job()
         kept_out = why.reason == "no_quorum" and (kept_out or outlasted)
         timed_out = why.reason == "exit_duration" and world.job.time_limit
-        # The replicas that have the secret could not put it back.
-        no_secret = "its secret" in why.message and world.faults.has("purge_identity")
-        kept_out = kept_out or (no_secret and world.faults.has("folder_error", "folder_full", "folder_hang"))
+        if "its secret" in why.message and self._has_two_secrets:
+            others = (p for p in world.processes.values() if p.holds_state and p.secret != process.secret)
+            reached = [p.trainer.progress for p in others]
+            own = process.trainer.progress
+            kept_out = not process.holds_state or any((p.era, p.step) >= (own.era, own.step) for p in reached)
         if not (timed_out or kept_out) and not world.faults.has(*_EXCUSES.get(why.reason, ())):
             raise Violation("exit", f"{process.name} ends with {why.reason}: {why.message}")
         if why.reason == "diverged" and self._one_spoiler_ended_the_job(process):
@@ -389,7 +400,8 @@ class Oracle:
         world = self._world
         old = [p for p in world.living if p.launch is not world.launch and p.storage is world.storage]
         # Launches that share no roster make way only at the quorum's deadline.
-        return any(p.holds_state or world.job.storage != "shared" for p in old)
+        in_time = world.faults.active or world.scheduler.now < world.faults.calm_since + world.job.quorum_timeout + 60
+        return any(p.holds_state or (world.job.storage != "shared" and in_time) for p in old)
 
     def _quiet_since(self):
         world = self._world

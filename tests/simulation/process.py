@@ -134,6 +134,8 @@ class Process(Owner):
             yield math.inf, world.network.changed
         from_environment = self.storage.layout != "shared" and self.storage.name
         self.job, self.secret = folder.job, from_environment or folder.secret or f"made by {self.incarnation}"
+        if not (folder.secret or from_environment):
+            world.oracle.made_a_secret(self)
         folder.secret = self.secret
         if folder.finished_at is not None:
             return already_finished(folder.finished_at), True
@@ -383,8 +385,8 @@ class Process(Owner):
     def _read_folder(self, request):
         if type(request) is requests.ReadRoster and self.node.plan:
             self._world.faults.enter(self, "audit")
-        is_slow = type(request) is requests.ReadRoster and self.storage.outages.has("slow", self.replica)
-        yield SLOW_SECONDS if is_slow else LATENCY
+        slow_seconds = SLOW_SECONDS if type(request) is requests.ReadRoster else SLOW_SECONDS / 20  # Of one file.
+        yield slow_seconds if self.storage.outages.has("slow", self.replica) else LATENCY
         yield from self._reach_folder()
         if self.storage.outages.has("error", self.replica):
             return _FOLDER_ERROR

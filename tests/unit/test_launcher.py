@@ -11,7 +11,8 @@ from titan_elastic.job.outcome import Report, tell_launcher
 from titan_elastic.job.standing import Standing
 from titan_elastic.launch import launcher as module
 from titan_elastic.launch.job import LocalJob
-from titan_elastic.protocol.exits import FINISHED, Exit
+from titan_elastic.protocol.exits import FINISHED, Exit, refusal
+from titan_elastic.protocol.members import MemberState, admit
 
 
 class Child:
@@ -81,6 +82,15 @@ def test_a_replica_that_cannot_start_again_in_an_outage_ends_neither_the_job_nor
     job.exits(1, Exit(outcome="fatal", reason="bad_input"))
     job.after(60)
     assert job.replicas[0].child.got == set()
+
+
+@pytest.mark.parametrize(("differs", "starts_again"), [("secret", True), ("settings", False)])
+def test_a_replica_that_is_refused_starts_again_only_for_a_lost_secret(launch, differs, starts_again):
+    holder = MemberState(replica=0, incarnation="a", job="job", has_state=True)
+    objection = admit([holder, MemberState(replica=1, incarnation="b", job="job", **{differs: "other"})])[1]["b"]
+    job = launch(2)
+    job.exits(1, refusal(1, objection.message))
+    assert bool(job.replicas[1].child) == starts_again
 
 
 def test_a_replica_whose_python_is_on_storage_that_is_away_is_started_later(launch, monkeypatch):

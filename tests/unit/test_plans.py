@@ -114,6 +114,12 @@ def test_a_founding_waits_for_unread_storage_during_its_retries_and_for_good_if_
     assert plan(empty, at_site(1, unreadable=True)).action == "audit"
 
 
+def test_a_replica_whose_directory_is_bad_input_founds_the_job_if_it_may_hold_the_best_checkpoint():
+    stocked = at_site(0, has_checkpoints=True, checkpoints=((0, 8),))
+    founders = [ids(plan(stocked, at_site(1, has_checkpoints=True, may_hold=step)).busy) for step in (40, 5)]
+    assert founders == [[1], [0]]
+
+
 def test_a_newcomer_whose_unread_checkpoints_may_be_ahead_stands_by():
     def takes_part(step, **inventory):
         newcomer = at_site(1, unreadable=True, **inventory)

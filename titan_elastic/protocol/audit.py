@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from titan_elastic.history import events
 from titan_elastic.protocol import restoring
 from titan_elastic.protocol.effects import MarkFinished, Procedure, Strike
-from titan_elastic.protocol.exits import Exit, Stop, already_finished, diverged
+from titan_elastic.protocol.exits import Exit, Stop, diverged
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState
-from titan_elastic.protocol.outside import ROSTER_SECONDS, Findings, is_far_ahead, look_outside
+from titan_elastic.protocol.outside import ROSTER_SECONDS, Findings, is_far_ahead, look_outside, stop_if_finished
 from titan_elastic.protocol.plans import Cause
 from titan_elastic.protocol.progress import fingerprint, next_generation
 from titan_elastic.protocol.requests import (
@@ -22,7 +22,7 @@ from titan_elastic.protocol.requests import (
 )
 from titan_elastic.protocol.restoring import OutOfReach, Restored
 from titan_elastic.protocol.stored import RosterEntry
-from titan_elastic.protocol.waiting import NoQuorum, ask, finished_at, look_at, wait
+from titan_elastic.protocol.waiting import NoQuorum, ask, look_at, pause_for_storage, wait
 
 _LOOK_EVERY_SECONDS, _GLANCE_SECONDS = 10.0, 0.02
 
@@ -74,8 +74,8 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
         ahead = yield from _with_newer_entries(ledger, ahead, present)
     elif founding or stale:
         yield from _begin_generation(ledger, newest)
-    if founding and (ended := (yield from finished_at(ledger))) is not None:  # By another launch, meanwhile.
-        raise Stop(already_finished(ended), job_over=True)
+    while founding and (failure := (yield from stop_if_finished(ledger, needed=True))):  # By another launch, meanwhile.
+        yield from pause_for_storage(ledger, f"nobody knows whether the run has ended: {failure.message}")
     lost, step = max([restored.passed_over, *(entry.step for entry in ahead)]), ledger.progress.step
     if lost > step:
         orphan = not founding and lost <= own.step + ledger.rules.stride

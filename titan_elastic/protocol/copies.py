@@ -74,17 +74,18 @@ def best_on_disk(state: MemberState, rewind: Rewind) -> int:
 
 
 def founder_among(states: Sequence[MemberState]) -> MemberState:
-    """Gives the replica with the best checkpoint. Of those that share it, one that can read the run folder."""
+    """Gives the replica with the best checkpoint. Of those that share it, one that can read the run folder.
+
+    One whose directory is bad input counts with all that it may hold, so that it says what is wrong and none is lost.
+    """
     if len(by_directory(states)) == 1:
         return min(states, key=lambda state: state.blind_audits)
     rewind = newest_rewind(states)
 
     def rank(state: MemberState) -> tuple[int, bool, int]:
-        return (
-            best_on_disk(state, rewind),
-            bool(state.inventory and state.inventory.has_checkpoints),
-            -state.blind_audits,
-        )
+        found = state.inventory or Inventory()
+        unusable = found.may_hold if found.has_checkpoints else 0
+        return max(best_on_disk(state, rewind), unusable), found.has_checkpoints, -state.blind_audits
 
     return max(states, key=rank)
 

@@ -35,8 +35,11 @@ def take_inventory(ledger: Ledger, seconds: float = _READ_SECONDS) -> Procedure[
                 del known.reading[kind]
                 if isinstance(reply.result, Failure) and reply.result.kind != "bad_input":
                     trouble = reply.result.message
-                else:
-                    known.read[kind] = reply.result
+                    continue
+                if isinstance(reply.result, Failure) and known.read.get(kind) != reply.result:
+                    message = f"Replica {ledger.replica} cannot use its checkpoints: {reply.result.message}"
+                    ledger.record(events.RUN_WARNING, message=message)
+                known.read[kind] = reply.result
     known.inventory_at = ledger.now
     if (unreadable := len(known.read) < len(kinds)) and not ledger.inventory:
         known.unread_since = ledger.now
@@ -55,7 +58,7 @@ def _list_what_was_read(ledger: Ledger, *, unreadable: bool) -> None:
     ledger.inventory = Inventory(
         unreadable=unreadable,
         retrying=unreadable and ledger.now < known.unread_since + retry_timeout(ledger.settings),
-        may_hold=reached if ledger.rules.interval and not stored else 0,
+        may_hold=reached if ledger.rules.interval and not isinstance(stored, Survey) else 0,
         entries=(*furthest[:_MOST_TOLD], *known.read.get(ReadPeers, [])[:_MOST_TOLD]),
         generation=max((entry.generation for entry in entries), default=""),
         has_checkpoints=isinstance(stored, Failure),  # Bad input. If it founds the job, it says what is wrong.

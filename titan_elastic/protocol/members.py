@@ -166,6 +166,7 @@ def admit(states: Sequence[MemberState]) -> tuple[list[MemberState], dict[str, O
     ours = [state for state in states if state.job == job and (job or state.secret == first.secret)]
     newest = max(state.generation for state in ours)
     senior = min((state for state in ours if state.generation == newest), key=_seniority)
+    senior = _with_the_first_secret(ours, senior)
     admitted: dict[int, MemberState] = {}
     objections: dict[str, Objection] = {}
     for state in sorted(states, key=lambda s: ("" < s.generation < newest, -s.era, -s.step, *_seniority(s))):
@@ -177,6 +178,26 @@ def admit(states: Sequence[MemberState]) -> tuple[list[MemberState], dict[str, O
         else:
             admitted[state.replica] = state
     return [admitted[replica] for replica in sorted(admitted)], objections
+
+
+def _with_the_first_secret(ours: Sequence[MemberState], senior: MemberState) -> MemberState:
+    """Gives a replica that is further than all who have the senior's secret, and fits but for that, or the senior.
+
+    If `job/secret` was lost while its holders were frozen, a replica has made another and gone on from a checkpoint.
+    """
+    reached = max((state.era, state.step) for state in ours if state.secret == senior.secret)
+    further = [
+        state
+        for state in ours
+        if state.has_state and (state.era, state.step) > reached and state.location.folder == senior.location.folder
+        if not _misfit(msgspec.structs.replace(state, secret=senior.secret), senior)
+    ]
+    return max(further, key=lambda state: (state.era, state.step, state.incarnation), default=senior)
+
+
+def lacked_the_secret(why: Exit) -> bool:
+    """Says whether a replica was refused for a secret that its next start may find in the run folder."""
+    return why.reason == "refused" and why.message.endswith(_OTHER_SECRET)
 
 
 def _seniority(state: MemberState) -> tuple[bool, int, int, str]:

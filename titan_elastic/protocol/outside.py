@@ -96,13 +96,20 @@ def _has_missed_nothing(ledger: Ledger, present: Sequence[MemberState]) -> bool:
 
 
 def _read_run_folder(ledger: Ledger, *, needed: bool) -> Procedure[list[RosterEntry] | Failure]:
-    def read(request: Request) -> Procedure[Any]:
-        return _read_needed(ledger, request) if needed else ask(ledger, request, _GLANCE_SECONDS)
+    failure = yield from stop_if_finished(ledger, needed=needed)
+    return failure or (yield from _read(ledger, ReadRoster(), needed=needed))
 
-    finished_at = yield from read(ReadFinished())
+
+def stop_if_finished(ledger: Ledger, *, needed: bool) -> Procedure[Failure | None]:
+    """Raises Stop if the run has ended. Gives the failure if the run folder cannot tell."""
+    finished_at = yield from _read(ledger, ReadFinished(), needed=needed)
     if isinstance(finished_at, int):
         raise Stop(already_finished(finished_at), job_over=True)
-    return finished_at or (yield from read(ReadRoster()))  # type: ignore[no-any-return]
+    return finished_at  # type: ignore[no-any-return]
+
+
+def _read(ledger: Ledger, request: Request, *, needed: bool) -> Procedure[Any]:
+    return _read_needed(ledger, request) if needed else ask(ledger, request, _GLANCE_SECONDS)
 
 
 def _read_needed(ledger: Ledger, request: Request) -> Procedure[Any]:
