@@ -309,7 +309,7 @@ class Oracle:
         """Notes a secret that was made since those who have the job's could not put it back."""
         world = self._world
         others = [p for p in world.living if p is not process and p.secret and p.folder is process.folder]
-        able = [p for p in others if p.node and not p.frozen and not self.woke_at[p]]
+        able = [p for p in others if p.node and not p.frozen and world.scheduler.now > self.woke_at[p] + 5]
         if able and not world.faults.has(*_ROSTER_TROUBLE):
             raise Violation("secret", f"{process.name} makes a secret, though the job's could have been put back")
         self._has_two_secrets |= bool(others)
@@ -349,10 +349,8 @@ class Oracle:
         kept_out = why.reason == "no_quorum" and (kept_out or outlasted)
         timed_out = why.reason == "exit_duration" and world.job.time_limit
         if "its secret" in why.message and self._has_two_secrets:
-            others = (p for p in world.processes.values() if p.holds_state and p.secret != process.secret)
-            reached = [p.trainer.progress for p in others]
-            own = process.trainer.progress
-            kept_out = not process.holds_state or any((p.era, p.step) >= (own.era, own.step) for p in reached)
+            kept_out = True
+            self._check_the_refused_state_is_kept(process)
         if not (timed_out or kept_out) and not world.faults.has(*_EXCUSES.get(why.reason, ())):
             raise Violation("exit", f"{process.name} ends with {why.reason}: {why.message}")
         if why.reason == "diverged" and self._one_spoiler_ended_the_job(process):
@@ -362,6 +360,15 @@ class Oracle:
             raise Violation("displaced", f"{process.name} is turned away for a job that has no state")
         if why.outcome == "interrupted" or why.reason == "no_quorum":
             self._check_nothing_is_lost(process, others)
+
+    def _check_the_refused_state_is_kept(self, process):
+        world, own = self._world, process.trainer.progress
+        if not (world.job.interval and _is_healthy(process)) or self._on_purpose:
+            return
+        newer = [p for p in world.processes.values() if p.generation > process.generation and _is_healthy(p)]
+        kept = [*(p.trainer.progress.step for p in newer), *self.whole_checkpoints()]
+        if own.step > max(kept, default=0) + self._stride and not world.faults.has(*_CHECKPOINT_TROUBLE, "lose_file"):
+            raise Violation("lost", f"{process.name} is refused for its secret, and nobody has its step {own.step}")
 
     def _nobody_hurries(self):
         return not (self._world.job.time_limit or self._world.faults.has(*_EXCUSES["signal"]))

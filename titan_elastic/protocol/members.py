@@ -190,6 +190,7 @@ def _with_the_first_secret(ours: Sequence[MemberState], senior: MemberState) -> 
         state
         for state in ours
         if state.has_state and (state.era, state.step) > reached and state.location.folder == senior.location.folder
+        if state.digest != UNSOUND and not state.disputed
         if not _misfit(msgspec.structs.replace(state, secret=senior.secret), senior)
     ]
     return max(further, key=lambda state: (state.era, state.step, state.incarnation), default=senior)

@@ -143,8 +143,8 @@ class Node:
         ledger = self._ledger
         if objection and ledger.objected:
             why = refusal(ledger.replica, objection.message)
-            if objection.kind == "other_job" and ledger.has_state:
-                raise NoQuorum(why)  # Nobody else has this job's state, so it is saved.
+            if objection.kind in ("other_job", "secret") and ledger.has_state:
+                raise NoQuorum(why)  # Nobody else has this state, so it is saved.
             if not ledger.has_state:
                 ledger.notices.append(Strike(None))
             raise Stop(why)
