@@ -35,7 +35,7 @@ def assert_no_restart(job):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("end", ["deadline", "signal"])
+@pytest.mark.parametrize("end", [pytest.param("deadline", marks=pytest.mark.soak), "signal"])
 def test_a_job_whose_data_hangs_saves_and_exits_as_resumable(new_job, disk, end):
     settings = {"training.dataset_path": disk.path / "data.jsonl", "training.steps": FOREVER}
     if end == "deadline":  # The wait outlasts the monitor's deadline for a step.

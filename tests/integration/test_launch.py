@@ -13,7 +13,7 @@ from titan_elastic.history.verify import examine
 SMALL = {"training.seq_len": 64, "training.local_batch_size": 1, "training.steps": FOREVER}
 
 
-@pytest.mark.system
+@pytest.mark.soak
 def test_the_demo_kills_heals_and_verifies(tmp_path):
     done = subprocess.run([BIN / "titan-elastic", "demo"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr

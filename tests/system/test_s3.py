@@ -43,7 +43,8 @@ def proxy(s3, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("mode", "ranks"), [("async", 1), ("disabled", 1), pytest.param("async", 2, marks=pytest.mark.soak)]
+    ("mode", "ranks"),
+    [("async", 1), *(pytest.param(*case, marks=pytest.mark.soak) for case in [("disabled", 1), ("async", 2)])],
 )
 def test_training_goes_on_through_an_outage_and_a_resume_waits_one_out(new_job, s3, mode, ranks):
     settings = {
