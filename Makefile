@@ -1,19 +1,22 @@
-PYTHON ?= $(shell command -v python3.11 || command -v python3)
+PYTHON ?= $(shell command -v python3.11 || command -v python3.12 || command -v python3.13 || command -v python3)
 SEEDS ?= 1000
 UV_VERSION := 0.13.15
 UV := .uv/bin/uv
 BIN := .venv/bin
+CHECK_PLATFORM = @$(or $(PYTHON),python3) -I titan_elastic/config/platforms.py
 
 .PHONY: setup demo test-fast test test-system simulate lint soak bench lock
 
 setup: .venv/.installed
 
 $(UV):
+	$(CHECK_PLATFORM)
 	$(PYTHON) -m venv .uv
 	.uv/bin/pip install --quiet uv==$(UV_VERSION)
 
 # Without bytecode, every start of a replica takes twice as long.
 .venv/.installed: requirements.lock pyproject.toml | $(UV)
+	$(CHECK_PLATFORM)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	$(UV) pip sync --quiet --compile-bytecode --python .venv requirements.lock
 	$(UV) pip install --quiet --python .venv --no-deps --editable .
