@@ -1,10 +1,25 @@
 """Where telemetry goes: `[telemetry]` first, then the standard `OTEL_*` variables."""
 
 import os
+import re
+import sys
 from typing import NamedTuple
 
-from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Telemetry
+
+_OTLP = r"OTEL_EXPORTER_OTLP_((TRACES|METRICS|LOGS)_)?"
+_PROTOCOL = _OTLP + "PROTOCOL"
+_ABOVE_ZERO = r"(?=.*[1-9])"
+_USABLE = {
+    _PROTOCOL: r"grpc|http/protobuf",
+    _OTLP + "COMPRESSION": r"gzip|deflate",
+    _OTLP + "TIMEOUT": r"\d+(\.\d*)?",
+    r"OTEL_((SPAN|EVENT|LINK|LOGRECORD)_)?(ATTRIBUTE|EVENT|LINK)_(COUNT|VALUE_LENGTH)_LIMIT": r"\d*",
+    r"OTEL_(BSP|BLRP)_(SCHEDULE_DELAY|MAX_QUEUE_SIZE|MAX_EXPORT_BATCH_SIZE)": _ABOVE_ZERO + r"\d+",
+    r"OTEL_METRIC_EXPORT_INTERVAL": _ABOVE_ZERO + r"\d+(\.\d*)?|inf(inity)?",
+    r"OTEL_METRICS_EXEMPLAR_FILTER": r"always_on|always_off|trace_based",
+}
+"""The values that Python's SDK takes, by variable. Other SDKs take more, such as `http/json`, `zstd` and `10s`."""
 
 
 class Target(NamedTuple):
@@ -14,7 +29,40 @@ class Target(NamedTuple):
 
 
 def targets(settings: Telemetry) -> dict[str, Target]:
-    """Gives the target of each of `traces`, `metrics` and `logs` that is exported."""
+    """Gives the target of each of `traces`, `metrics` and `logs` that is exported.
+
+    It first sets aside the variables that the SDK would fail on, for this process and its children. So it has to be
+    called before torchft is imported: that imports the SDK, which reads some of them at once.
+    """
+    warnings = _set_aside_unusable()
+    found = _targets(settings)
+    if found and os.environ.get("LOCAL_RANK", "0") == "0":
+        for warning in warnings:
+            print(f"warning: {warning}", file=sys.stderr)
+    return found
+
+
+def _set_aside_unusable() -> list[str]:
+    """Puts the default in place of each unusable value, and gives a warning for each that this changes.
+
+    A cluster sets these variables for all its programs, so no value of theirs is a reason not to train.
+    """
+    warnings = []
+    for name, given in sorted(os.environ.items()):
+        usable = next((values for names, values in _USABLE.items() if re.fullmatch(names, name)), None)
+        if usable is None or re.fullmatch(usable, value := given.strip().lower(), re.ASCII):
+            continue
+        del os.environ[name]
+        if value and re.fullmatch(_PROTOCOL, name):
+            # OTLP over HTTP has one port and one path for JSON and protobuf. Unset, a wider `grpc` might apply.
+            os.environ[name] = "http/protobuf"
+        if value not in ("", "none"):
+            instead = os.environ.get(name, "the default")
+            warnings.append(f"{name} is {given!r}, which Python's OpenTelemetry cannot use. Telemetry uses {instead}")
+    return warnings
+
+
+def _targets(settings: Telemetry) -> dict[str, Target]:
     if settings.enable is False or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return {}
     found = {}
@@ -23,8 +71,6 @@ def targets(settings: Telemetry) -> dict[str, Target]:
         wanted = settings.enable or settings.endpoint or _variable(signal, "ENDPOINT")
         if "otlp" in exporters or (wanted and not exporters):
             protocol = settings.protocol or _variable(signal, "PROTOCOL").lower() or "http/protobuf"
-            if protocol not in ("grpc", "http/protobuf"):
-                raise BadInput(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}, and should be grpc or http/protobuf")
             base, grpc = settings.endpoint, protocol == "grpc"
             found[signal] = Target(grpc, base if grpc or not base else f"{base.rstrip('/')}/v1/{signal}")
     return found
