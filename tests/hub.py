@@ -5,7 +5,11 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
+
+_ROUTE = re.compile(
+    r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+)(?:/(revision|tree|paths-info|resolve)/([^/]+)/?(.*))?"
+)
 
 
 def use_hub(address, cache, set_value=setattr):
@@ -19,19 +23,33 @@ def use_hub(address, cache, set_value=setattr):
     set_value(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
 
 
+def use_hub_for_data(address, cache, set_value=setattr):
+    """Points `datasets` there too."""
+    from datasets import config
+
+    use_hub(address, cache, set_value)
+    set_value(config, "HF_ENDPOINT", address)
+    set_value(config, "HF_HUB_OFFLINE", False)
+    set_value(config, "HF_DATASETS_CACHE", cache / "datasets")
+    set_value(config, "DOWNLOADED_DATASETS_PATH", cache / "downloads")
+    set_value(config, "USE_PARQUET_EXPORT", False)  # That is another server's.
+
+
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.requests = []
         self.revisions = {}
+        self.down = False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def publish(self, name, folder):
-        """Makes the folder's files the newest revision of `name`."""
+    def publish(self, name, folder, branch="main"):
+        """Makes the folder's files the newest revision of the model or data set `name`. Gives the commit."""
         files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
-        self.revisions[name, "main"] = self.revisions[name, commit] = commit, files
+        self.revisions[name, branch] = self.revisions[name, commit] = commit, files
+        return commit
 
     def close(self):
         self.shutdown()
@@ -42,11 +60,20 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
         self.server.requests.append((self.command, path, self.headers["Range"]))
-        asked = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
-        if not asked or not (found := self.server.revisions.get((asked[1], asked[3] or "main"))):
+        if self.server.down:
+            return self._answer(503, b"")
+        asked = _ROUTE.fullmatch(path)
+        if not asked or (asked[1], "main") not in self.server.revisions:
             return self._answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if not (found := self.server.revisions.get((asked[1], asked[3] or "main"))):
+            return self._answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         commit, files = found
-        if asked[2] == "tree":
+        if asked[2] == "tree" and asked[4]:  # It has no folders.
+            return self._answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+        if asked[2] in ("tree", "paths-info"):
+            if self.command == "POST":
+                wanted = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+                files = {name: data for name, data in files.items() if name in wanted}
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files.items()
             ]
@@ -60,14 +87,14 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(206, data[int(part[1]) : int(part[2]) + 1], headers)
         return self._answer(200, data, headers)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def _answer(self, status, body, headers=None):
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *_):

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -24,11 +25,24 @@ DATASETS = ("pydoc", "c4", "c4_test", "c4_validation")
 DatasetName = Annotated[Text, AfterValidator(lambda name: name.lower() if name.lower() in DATASETS else name)]
 
 
-def _check_dataset(section: str, name: str, path: str | None) -> None:
-    if path is None and name not in DATASETS and not is_hub_name(name):
+def name_and_revision(dataset: str) -> tuple[str, str | None]:
+    """Splits `OWNER/NAME@REVISION`."""
+    name, at, revision = dataset.partition("@")
+    return name, revision if at else None
+
+
+def _check_dataset(section: str, dataset: str, path: str | None) -> None:
+    if path is not None:
+        return
+    name, revision = name_and_revision(dataset)
+    if name not in DATASETS and not is_hub_name(name):
         raise ValueError(
-            f"{section}.dataset = {name!r} is unknown. Use {', '.join(DATASETS)}, or OWNER/NAME on Hugging Face; "
+            f"{section}.dataset = {dataset!r} is unknown. Use {', '.join(DATASETS)}, or OWNER/NAME on Hugging Face; "
             f"for files, set {section}.dataset_path"
+        )
+    if revision is not None and (name in ("pydoc", "c4_test") or not re.fullmatch(r"\w[\w./+-]*", revision)):
+        raise ValueError(
+            f"{section}.dataset = {dataset!r}: after @ comes a branch, tag or commit of a data set on Hugging Face"
         )
 
 
@@ -48,7 +62,7 @@ def _check_mix(mix: list[MixedSource]) -> None:
 
 class Training(Section):
     dataset: DatasetName = "pydoc"
-    """`pydoc` (the Python documentation, built in), `c4`, `c4_test`, or `OWNER/NAME` on Hugging Face."""
+    """`pydoc` (the Python documentation, built in), `c4`, `c4_test`, or `OWNER/NAME[@REVISION]` on Hugging Face."""
     dataset_subset: Text | None = None
     """The configuration of a data set that is named as `OWNER/NAME`."""
     dataset_split: Text = "train"
@@ -90,7 +104,7 @@ class Training(Section):
             raise ValueError("training.dataset_path and training.dataset_mix both name the data. Unset one of them")
         else:
             _check_mix(self.file_sources)
-        if not self.file_sources and self.dataset in DATASETS and self.dataset_field != "text":
+        if not self.file_sources and name_and_revision(self.dataset)[0] in DATASETS and self.dataset_field != "text":
             raise ValueError(
                 f"training.dataset_field = {self.dataset_field!r} does not apply to {self.dataset}. "
                 "Set training.dataset_path"

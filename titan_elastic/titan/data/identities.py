@@ -1,6 +1,5 @@
 """Tells data from other data where no index does: streams, a recipe's own sources, and what a processor makes."""
 
-import dataclasses
 import glob
 import os
 import re
@@ -15,6 +14,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.corpus.files import open_whole
 from titan_elastic.corpus.index import marks_of
 from titan_elastic.protocol.positions import NO_MARK, File
+from titan_elastic.titan.data.config_trees import children_of
 
 _MARKED_BYTES = 4096
 _MARKED_DOCUMENTS = 8
@@ -87,13 +87,6 @@ def words_of(node: Any) -> Iterator[Any]:
     for name, child in children_of(node):
         if not _CREDENTIAL.search(str(name)):
             yield from words_of(child)
-
-
-def children_of(node: Any) -> list[tuple[Any, Any]]:
-    """Gives the fields of a config, or the items of a collection, each with its name."""
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
-    return list(node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list | tuple) else ())
 
 
 def processed_marks(documents: Any) -> str:

@@ -14,6 +14,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import KnownInputs, held_out_input, training_inputs
+from titan_elastic.titan.data.hub_revisions import at_folders_commits, reads_the_hub
 from titan_elastic.titan.data.named_sources import find_sources
 from titan_elastic.titan.data.recipe_sources import recipe_corpus
 from titan_elastic.titan.data.sources import Corpus
@@ -71,6 +72,9 @@ def build_validator(own: Any, settings: Settings, vocabulary: int) -> Any:
     else:
         dataset = _held_out_dataset(settings, vocabulary)
         loader = GrainDataLoader.Config(dataset=dataset, shuffle=False, read_options=_READ_OPTIONS)
+    if isinstance(loader, GrainDataLoader.Config) and reads_the_hub(loader.dataset):
+        pinned = functools.partial(at_folders_commits, loader.dataset, RunFolder(settings))
+        loader = replace(loader, dataset=_FoundLater(functools.cache(pinned)))
     config = MonitoredValidator.Config(freq=validation.freq, steps=validation.steps, dataloader=loader)
     if validation.steps == -1 and data_ranks(settings) > 1:
         raise BadInput(

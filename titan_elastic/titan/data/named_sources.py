@@ -13,7 +13,7 @@ from typing import Any
 from torchtitan.components.data import HuggingFaceStreamingSource, SingleDatasetConfig
 from torchtitan.components.data.text_datasets import DATASETS
 
-from titan_elastic.config.data_sections import MixedSource
+from titan_elastic.config.data_sections import MixedSource, name_and_revision
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.locations import is_url
 from titan_elastic.config.schema import Settings
@@ -27,6 +27,7 @@ from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import Input, KnownInputs, Unsuitable
 from titan_elastic.protocol.positions import File, Loading
 from titan_elastic.titan.data import streaming
+from titan_elastic.titan.data.hub_revisions import HubData, hub_data
 from titan_elastic.titan.data.identities import resolve, without_credentials
 from titan_elastic.titan.data.pinned_files import pin
 from titan_elastic.titan.data.processors import RowProcessor
@@ -43,15 +44,17 @@ def find_sources(settings: Settings, vocabulary: int) -> list[Source]:
                 found = _at_path(each, vocabulary, folder, streams=settings.dataloader.streaming)
             sources.append(replace(found, weight=each.weight))
         return sources
-    name = training.dataset
+    name, revision = name_and_revision(training.dataset)
     if name == "pydoc":
         return [_pydoc()]
     if name in DATASETS:
-        return [_remote(name, name, lambda *_: DATASETS[name])]
-    hub = HuggingFaceStreamingSource.Config(path=name, name=training.dataset_subset, split=training.dataset_split)
-    reading = functools.partial(streaming.dataset, hub, training.dataset_field, name, vocabulary)
-    identity = f"{name} ({training.dataset_subset or 'default'}, {training.dataset_split})"
-    return [_remote(name, identity, lambda _, loading: reading(loading), training.dataset_field)]
+        stock = replace(DATASETS[name], source=replace(DATASETS[name].source, revision=revision))
+        return [_remote(name, name, lambda *_: stock, hub_data(stock.source, folder))]
+    subset, split, field = training.dataset_subset, training.dataset_split, training.dataset_field
+    source = HuggingFaceStreamingSource.Config(path=name, name=subset, split=split, revision=revision)
+    reading = functools.partial(streaming.dataset, source, field, name, vocabulary)
+    identity = f"{name} ({subset or 'default'}, {split})"
+    return [_remote(name, identity, lambda _, loading: reading(loading), hub_data(source, folder), field)]
 
 
 def _at_path(named: MixedSource, vocabulary: int, folder: RunFolder, *, streams: bool) -> Source:
@@ -154,11 +157,13 @@ def _streamed(path: str, files: list[DataFile], vocabulary: int, *, whole: bool)
     )
 
 
-def _remote(name: str, identity: str, dataset: Any, field: str = "text") -> Source:
+def _remote(name: str, identity: str, dataset: Any, hub: HubData | None, field: str = "text") -> Source:
     """Describes a remote source. Its name is all that is known of it before it is read."""
+    file = File(identity, marks=marks_of([f"{identity} {field}"]))
     return Source(
         name=name,
-        files=[File(identity, marks=marks_of([f"{identity} {field}"]))],
+        files=[file],
+        hub={file: hub} if hub else {},
         dataset=dataset,
         access="streamed",
         whole_documents=field == "messages",

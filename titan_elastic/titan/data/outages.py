@@ -87,7 +87,7 @@ def _refuse_unless_outage(error: Exception, corpus: Corpus, *, ever_read: bool, 
     except BadInput as explained:
         raise bad_data(str(explained)) from None
     if isinstance(error, BadInput):
-        raise bad_data(str(error)) from None
+        raise bad_data(f"{error}{_about_pins(corpus)}") from None
     # Hugging Face's streams raise errors of any kind when a download breaks off.
     if not is_outage(error) and not any(source.access == "streamed" for source in corpus.sources):
         traceback.print_exception(error)
@@ -97,4 +97,14 @@ def _refuse_unless_outage(error: Exception, corpus: Corpus, *, ever_read: bool, 
     # A wrong name, split or subset. What was never read from cannot have dropped out.
     if isinstance(error, FileNotFoundError | ValueError) and not ever_read:
         names = ", ".join(source.name for source in corpus.sources)
-        raise bad_data(f"Cannot read the data, {names}: {brief(error)}") from None
+        raise bad_data(f"Cannot read the data, {names}: {brief(error)}{_about_pins(corpus)}") from None
+
+
+def _about_pins(corpus: Corpus) -> str:
+    """Tells a user who would mend a data set on the Hub that the run does not follow it by itself."""
+    if not (names := [data.name for source in corpus.sources for data in source.hub.values()]):
+        return ""
+    how = "add @COMMIT to training.dataset"
+    if corpus.of_recipe:
+        how = "set its source's revision, and dataloader.allow_repeated_data"
+    return f". The run keeps to one commit of {', '.join(names)}; to read a mended one, {how}"

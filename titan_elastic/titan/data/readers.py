@@ -77,7 +77,7 @@ class Pipelines:
     def loader_supply(self, number: int, order: Order, reader: int) -> LoaderSupply:
         (source, files), part, deal = self.found[number], self.positions.parts[number], order.deal(number)
         assert part.loading
-        loader = replace(self._loader, dataset=source.packed(files, part.loading), seed=self._seed(number))
+        loader = replace(self._loader, dataset=source.packed_as_stored(files, part), seed=self._seed(number))
         arguments = self._arguments | {"num_tokens_per_microbatch": part.loading.tokens}
         samples = part.documents if source.counted and part.documents else None
         lane = functools.partial(Lane, loader, arguments, streams=deal.streams, samples=samples)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +31,9 @@ from titan_elastic.corpus.newcomers import sound_files
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import Input, KnownInputs
 from titan_elastic.protocol.positions import File
-from titan_elastic.titan.data.identities import children_of, describe, marks_of_source, resolve, words_of
+from titan_elastic.titan.data.config_trees import children_of, nodes_of, with_nodes
+from titan_elastic.titan.data.hub_revisions import HubData, at_folders_commits, hub_data
+from titan_elastic.titan.data.identities import describe, marks_of_source, resolve, words_of
 from titan_elastic.titan.data.outages import blaming_the_recipe
 from titan_elastic.titan.data.pinned_files import pin, url_of
 from titan_elastic.titan.data.sources import Corpus, Source, identify
@@ -47,6 +49,8 @@ class _Leaf(NamedTuple):
     """Gives a source's config for the files with those numbers."""
     grows: bool = False
     problem: BadInput | None = None
+    hub: HubData | None = None
+    """The data set on the Hub that it streams."""
 
 
 def recipe_corpus(loader: Any, folder: RunFolder) -> Corpus:
@@ -111,7 +115,7 @@ def _undivided(loader: Any, leaves: dict[int, _Leaf]) -> Source:
     if loader.shuffle and not all(leaf.files[0].documents for leaf in leaves.values()):
         steps.append(f"streaming_shuffle_buffer_size={loader.streaming_shuffle_buffer_size}")
     mixes = [
-        [float(each.weight) for each in node.datasets] for node in _nodes(pipeline) if type(node) is DatasetMixConfig
+        [float(each.weight) for each in node.datasets] for node in nodes_of(pipeline) if type(node) is DatasetMixConfig
     ]
     alone = next(iter(leaves.values())) if len(leaves) == 1 and not mixes else None
     files = [file for leaf in leaves.values() for file in leaf.files]
@@ -135,6 +139,7 @@ def _undivided(loader: Any, leaves: dict[int, _Leaf]) -> Source:
         whole_documents=type(pipeline) is not ConcatThenSplitPackingConfig,
         counted=bool(alone),
         steps=steps,
+        hub={leaf.files[0]: leaf.hub for leaf in leaves.values() if leaf.hub},
         most_documents=loader.max_num_documents,
         processed=processed if alone and files[0].documents else None,
         problem=next((leaf.problem for leaf in leaves.values() if leaf.problem), None),
@@ -163,7 +168,9 @@ def _look_at(config: Any, folder: RunFolder) -> _Leaf:
         return streamed
     described = describe(config)
     # Building a stream of Hugging Face's asks the network, where an outage has to be waited out.
-    source = None if type(config) is HuggingFaceStreamingSource.Config else config.build()
+    if type(config) is HuggingFaceStreamingSource.Config:
+        return _Leaf(described.name, [described], lambda _: config, hub=hub_data(config, folder))
+    source = at_folders_commits(config, folder).build()
     if not isinstance(source, RandomAccessDataSource):
         return _Leaf(described.name, [described], lambda _: config)
     if not len(source):
@@ -206,13 +213,6 @@ def _matched(patterns: Sequence[str]) -> list[Path]:
     return paths
 
 
-def _nodes(node: Any) -> Iterator[Any]:
-    """Gives a config and everything in it."""
-    yield node
-    for _, child in children_of(node):
-        yield from _nodes(child)
-
-
 def _outline(node: Any) -> list[str]:
     """Names the steps of a pipeline on which the meaning of its loader's state depends."""
     if isinstance(node, SingleDatasetConfig):
@@ -224,21 +224,12 @@ def _outline(node: Any) -> list[str]:
 
 
 def _datasets_in(pipeline: Any) -> list[Any]:
-    return [node for node in _nodes(pipeline) if isinstance(node, SingleDatasetConfig)]
+    return [node for node in nodes_of(pipeline) if isinstance(node, SingleDatasetConfig)]
 
 
-def _with_sources(node: Any, sources: dict[int, Any]) -> Any:
+def _with_sources(pipeline: Any, sources: dict[int, Any]) -> Any:
     """Gives a copy of a pipeline in which the data sets with those ids read those sources."""
-    if id(node) in sources:
-        return replace(node, source=sources[id(node)])
-    if not any(id(each) in sources for each in _nodes(node)):
-        return node
-    if isinstance(node, list | tuple):
-        return type(node)(_with_sources(child, sources) for child in node)
-    if isinstance(node, dict):
-        return {key: _with_sources(child, sources) for key, child in node.items()}
-    fields = (field.name for field in dataclasses.fields(node) if field.init)
-    return replace(node, **{name: _with_sources(getattr(node, name), sources) for name in fields})
+    return with_nodes(pipeline, {id(each): replace(each, source=sources[id(each)]) for each in _datasets_in(pipeline)})
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Launch:
         return self.data_ranks * max(self.group_size, 1)
 
     def first_positions(self, restarts: int = 0) -> Positions:
-        sources = self.corpus.sources
+        sources = [source.pinned([]) for source in self.corpus.sources]
         positions = data_changes.first_positions(self.identity, sources, self.tokens, self._new_loading(sources))
         self._check_sizes(positions)
         self._mark_processed(positions)
@@ -56,7 +56,7 @@ class Launch:
         if changed := differences(self.identity, positions.identity) or self._other_kind_of_group(positions):
             raise Misfit(changed)
         self.check_reading(positions)
-        offers = self.corpus.offers(undivided=positions.undivided)
+        offers = self._pinned_offers(positions)
         fitted = data_changes.fit(positions, offers, self.readers, self.tokens, self._new_loading(offers))
         if fitted.positions.packs and not self.is_text:
             raise Misfit(
@@ -91,6 +91,19 @@ class Launch:
                 if offer.name == name and offer.weight and (lack := _lacking(wanted, offer)):
                     return f"{lack} ({offer.problem})" if offer.problem else lack
         return ""
+
+    def _pinned_offers(self, positions: Positions) -> list[Source]:
+        """Gives the offers at the job's commits on the Hub.
+
+        Positions from before there were pins take theirs now, which is no change of the data.
+        """
+        for part, source, files in self._located(positions):
+            if source.hub and not any(file.digest for file in part.files if source.on_hub(file)):
+                pinned = source.pinned([]).files
+                pairs = zip(part.files, files, strict=True)
+                part.files = [pinned[number] if source.on_hub(file) else file for file, number in pairs]
+        stored = [file for part in positions.parts for file in part.files]
+        return [offer.pinned(stored) for offer in self.corpus.offers(undivided=positions.undivided)]
 
     def _located(self, positions: Positions) -> list[tuple[Part, Source, list[int]]]:
         offers = self.corpus.offers(undivided=positions.undivided)

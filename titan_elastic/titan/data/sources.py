@@ -1,8 +1,8 @@
 """What a launch finds of the data: weighted sources, each with its files and TorchTitan's config for reading them."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torchtitan.components.data import ConcatThenSplitPackingConfig, FirstFitPackingConfig
@@ -11,7 +11,8 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.corpus.index import DataFile
 from titan_elastic.job.known_inputs import Input
 from titan_elastic.protocol.data_changes import signature
-from titan_elastic.protocol.positions import File, Loading
+from titan_elastic.protocol.positions import File, Loading, Part
+from titan_elastic.titan.data.hub_revisions import HubData, at_commits, commit_of
 
 _UNEVEN = 1.1
 """Streams whose files differ in size by more than this factor take rows in turn."""
@@ -49,6 +50,8 @@ class Source:
     """What is wrong with a file that was left out. Only a replica that rejoins a job may do without it."""
     explain_failure: Callable[[], None] = lambda: None
     """Raises BadInput if a streamed file is broken: Hugging Face's own errors do not say where."""
+    hub: Mapping[File, HubData] = field(default_factory=dict)
+    """Those of its files that are streamed from the Hub. They have no digest: in the positions, that is their pin."""
 
     @property
     def outline(self) -> str:
@@ -67,6 +70,27 @@ class Source:
         if self.access == "packed":
             return dataset
         return (FirstFitPackingConfig if self.whole_documents else ConcatThenSplitPackingConfig)(dataset=dataset)
+
+    def on_hub(self, file: File) -> HubData | None:
+        return self.hub.get(file._replace(digest="")) if self.hub else None
+
+    def pinned(self, stored: Sequence[File]) -> "Source":
+        """Gives this source with a pin on each file from the Hub: that of the job's `stored` files, or a new one."""
+        if not self.hub:
+            return self
+        pins = {file._replace(digest=""): file.digest for file in stored}
+        files = [
+            file._replace(digest=self.hub[file].pin(pins.get(file, ""))) if file in self.hub else file
+            for file in self.files
+        ]
+        return replace(self, files=files)
+
+    def packed_as_stored(self, files: Sequence[int], part: Part) -> Any:
+        """Gives the config that reads a part as the job does: with its loading, and at its commits on the Hub."""
+        pins = ((self.on_hub(file), file.digest) for file in part.files)
+        commits = {(data.name, data.revision): commit_of(pin) for data, pin in pins if data}
+        dataset = self.packed(files, part.loading)
+        return at_commits(dataset, lambda source: commits.get((source.path, source.revision))) if commits else dataset
 
     def loading(self, files: Sequence[int], readers: int, tokens: int, context: int, *, repeat: bool) -> Loading | None:
         """Says how TorchTitan's loader would read those files, or None where they need no loader."""
