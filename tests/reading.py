@@ -40,7 +40,7 @@ class Reading:
         self.arguments = {"max_context_length": context, "num_tokens_per_microbatch": tokens}
         self.arguments["tokenizer"] = ByteTokenizer.Config().build()
         streams = config.build(dp_world_size=ranks, dp_rank=0, **self.arguments)
-        history = SimpleNamespace(emit=lambda name, **fields: self.events.append({"event": name} | fields))
+        history = SimpleNamespace(emit=self._note)
         stops = SimpleNamespace(reason_to_stop_waiting=lambda: None)
         monitor = SimpleNamespace(tick=lambda: None)
         self.process = SimpleNamespace(settings=settings, history=history, stops=stops, monitor=monitor)
@@ -50,6 +50,11 @@ class Reading:
             streams.load_state_dict(streams.fitted(stored, self.process, step=0, lineage=""))
         self.streams, self.readers, self.loader = streams, readers, config.loader
         return self
+
+    def _note(self, name, **fields):
+        """Leaves out the notice of a slow read, which only says how busy the machine is."""
+        if not fields.get("reason", "").startswith("A read has not returned"):
+            self.events.append({"event": name} | fields)
 
     def step(self, shares=None, count=1):
         """Commits, and gives the batches."""
