@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.harness import ROOT, free_port, wait_until
+from tests.harness import FOREVER, ROOT, free_port, wait_until
 from tests.programs import get, running
 from titan_elastic.cli import main
 from titan_elastic.runtime.extension import torchft_extension
@@ -64,3 +64,26 @@ def test_the_doctor_tells_an_old_lighthouse_from_a_good_one_and_leaves_its_job_a
         assert line.startswith("PROBLEM") and "too old" in line and "titan-elastic lighthouse" in line
     else:
         assert (doctor.result(), line) == (0, f"ok       Lighthouse: {address} answers")
+
+
+def test_a_replica_says_that_its_lighthouse_is_too_old(serve, address, new_job):
+    job = new_job(size=1, lighthouse=address)
+    with serve(old=True):
+        replica = job.start()
+        assert replica.wait() == 2
+    assert f"error: Replica 0 cannot join: the lighthouse at {address} is too old" in replica.output
+    assert "titan-elastic lighthouse" in replica.output and "Traceback" not in replica.output
+    assert job.outcome() == ["fatal", "bad_input"]
+
+
+def test_a_job_outlasts_an_old_lighthouse_that_takes_the_place_of_its_own(serve, address, new_job):
+    job = new_job(size=1, lighthouse=address, settings={"training.steps": FOREVER})
+    with serve(old=False):
+        job.start()
+        job.wait_for_members([0])
+    with serve(old=True):
+        job.wait_for("quorum.waiting", reason=lambda reason: "too old" in reason)
+    with serve(old=False):
+        job.wait_for_members([0])
+        job.stop()
+    job.assert_valid()

@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from titan_elastic.config.environment import FILE, join_address, locate, split_address
+from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import connect_timeout, heartbeat_timeout
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.peer_server import listen
@@ -16,6 +17,7 @@ from titan_elastic.protocol import members
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.requests import AskLighthouse, Quorum
 from titan_elastic.runtime.lighthouse import Lighthouse
+from titan_elastic.runtime.lighthouse_check import too_old
 from titan_elastic.runtime.transport import StreamTransport
 from titan_elastic.runtime.upstream import StateManager
 
@@ -29,7 +31,7 @@ class QuorumClient:
         self._transport = transport
         self._manager: StateManager | None = None
         self._address = self._moved_to = ""
-        self._closed = False
+        self._closed = self._had_quorum = False
         self._located: Future[str] | None = None
         self.heartbeat_timeout = heartbeat_timeout(settings)
         self.trouble = ""
@@ -52,6 +54,9 @@ class QuorumClient:
 
         There is one request in flight, however long it takes. The lighthouse would count a request that timed out
         as present, and the others would then wait for a replica that never heard of the quorum.
+
+        Raises BadInput if the first quorum shows a lighthouse that is too old. One that takes a good one's place later
+        counts as an outage: the replica may hold steps that are not saved, and the operator can still mend it.
         """
         while not self._closed:
             try:
@@ -62,7 +67,13 @@ class QuorumClient:
                 self.trouble = brief(error)
                 time.sleep(_RETRY_SECONDS)
                 continue
-            self.trouble, states = "", members.decode(texts)
+            if not any(texts):  # Even this replica's own state is missing.
+                if not self._had_quorum:
+                    raise BadInput(f"Replica {self._settings.replica_id} cannot join: {too_old(self._address)}")
+                self.trouble = too_old(self._address)
+                time.sleep(_RETRY_SECONDS)
+                continue
+            self._had_quorum, self.trouble, states = True, "", members.decode(texts)
             # The ids start again at 1 when the lighthouse does.
             return Quorum(fingerprint(quorum_id, [state.incarnation for state in states]), states, quorum_id)
         raise InterruptedError("closed")
