@@ -21,8 +21,14 @@ os.environ.update(
     RUST_LOG="warn",
 )
 for name in list(os.environ):
-    if name.startswith(("TORCHFT_", "TITAN_ELASTIC_", "SLURM_", "OTEL_")):
+    if name.startswith(("TORCHFT_", "TITAN_ELASTIC_", "SLURM_", "OTEL_", "KUBERNETES_", "JOB_COMPLETION_")):
         del os.environ[name]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_state_folder(tmp_path_factory):
+    """Keeps the notes of mounts out of the caller's home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from titan_elastic.job.outcome import Report, tell_launcher
 from titan_elastic.job.standing import Standing
 from titan_elastic.launch import launcher as module
 from titan_elastic.launch.job import LocalJob
-from titan_elastic.protocol.exits import FINISHED, Exit, refusal
+from titan_elastic.protocol.exits import FINISHED, Exit, host_fault, refusal
 from titan_elastic.protocol.members import MemberState, admit
 
 
@@ -91,6 +91,15 @@ def test_a_replica_that_is_refused_starts_again_only_for_a_lost_secret(launch, d
     job = launch(2)
     job.exits(1, refusal(1, objection.message))
     assert bool(job.replicas[1].child) == starts_again
+
+
+def test_a_fault_of_the_host_is_tried_again_only_if_the_replica_has_started_before(launch):
+    job = launch(2)
+    job.commits(0, 1)
+    for replica in (0, 1):
+        job.exits(replica, host_fault("no GPU"))
+    job.after(60)
+    assert [bool(replica.child) for replica in job.replicas] == [True, False]
 
 
 def test_a_replica_whose_python_is_on_storage_that_is_away_is_started_later(launch, monkeypatch):

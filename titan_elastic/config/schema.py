@@ -1,6 +1,7 @@
 """The sections that keep a job going, and the whole. docs/settings.md is generated from them."""
 
 import functools
+import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -166,6 +167,8 @@ class Resilience(Section):
     """In-process restarts in a row, of a replica that gets no further, before it exits."""
     max_identical_failures: Annotated[int, Field(ge=2)] = 3
     """The same failure at the same step, this many times running, stops the job."""
+    health_check_command: Text | None = None
+    """The site's own check of a host, which runs before the host joins, without a shell. It must exit 0."""
     check_for_nan_in_loss_and_grad: bool = True
     """Deal with a non-finite result as `[guards]` says. Off, TorchTitan's own check crashes every member."""
     check_for_spiky_loss: bool = False
@@ -184,6 +187,16 @@ class Resilience(Section):
             if name not in usable:
                 raise ValueError(f"resilience.exit_signals cannot hold {name}. Choose from {', '.join(usable)}")
         return names
+
+    @field_validator("health_check_command")
+    @classmethod
+    def _has_words(cls, command: str | None) -> str | None:
+        try:
+            if command is None or shlex.split(command):
+                return command
+        except ValueError as error:
+            raise ValueError(f"resilience.health_check_command cannot be split into words: {error}") from None
+        raise ValueError("resilience.health_check_command names no program")
 
 
 class Monitor(Section):

@@ -1,6 +1,7 @@
 """Remembers which paths a run has read, which tells data that is away from a path that is wrong."""
 
 import contextlib
+import glob
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.locations import is_url
 from titan_elastic.config.schema import Settings
-from titan_elastic.corpus.files import Outage
+from titan_elastic.corpus.files import Outage, Unreadable
 from titan_elastic.job.folder import RunFolder
 
 
@@ -23,6 +24,38 @@ class Input(NamedTuple):
 
 class Unsuitable(BadInput):
     """The data was read, and does not suit the model. No wait would change that."""
+
+
+class Missing(BadInput):
+    """This host lacks something that the settings need. Either they are wrong, or the host is."""
+
+    surely = False
+    """Whether it is known to be the host."""
+
+
+def is_absent(path: str) -> bool:
+    """Says whether a local path, glob or Megatron prefix names nothing, or an empty folder. An outage is neither."""
+    if is_url(path):
+        return False
+    path = os.path.expanduser(path)
+    try:
+        with os.scandir(path) as entries:
+            return not any(entries)
+    except FileNotFoundError:
+        return not (os.path.exists(f"{path}.bin") or any(glob.iglob(path, recursive=True)))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+
+
+@contextlib.contextmanager
+def noting_absence(*inputs: Input) -> Iterator[None]:
+    """Turns a refusal into Missing if one of the inputs is absent."""
+    try:
+        yield
+    except BadInput as error:
+        if isinstance(error, Unreadable | Unsuitable) or not any(is_absent(each.path) for each in inputs):
+            raise
+        raise Missing(str(error)) from None
 
 
 def training_inputs(settings: Settings) -> list[Input]:
@@ -73,7 +106,8 @@ class KnownInputs:
     def reading(self, *inputs: Input) -> Iterator[None]:
         """Turns a refusal of expected inputs into Outage: a file that is half copied looks like a broken one."""
         try:
-            yield
+            with noting_absence(*inputs):
+                yield
         except (BadInput, FileNotFoundError) as error:
             if isinstance(error, Outage | Unsuitable) or not self.expects(*inputs):
                 raise

@@ -25,6 +25,8 @@ class Report(BaseModel):
     """Whether the history and the outcome file have this report already."""
     outage: str = ""
     """The trouble with storage that ended a trainer's start. Its supervisor waits that out, and forks another."""
+    elsewhere: bool = False
+    """Whether the fault is that of another host of this replica."""
 
 
 class OutcomeFile:
@@ -62,6 +64,8 @@ class OutcomeFile:
 
 
 def tell_launcher(replica: int, report: Report) -> None:
+    if report.elsewhere:  # A scheduler keeps the job off every host that reports a fault of its own.
+        report = Report(why=Exit(outcome="failed", reason="error", message=report.why.message))
     if folder := os.environ.get(environment.LAUNCH_FOLDER):
         with contextlib.suppress(OSError):
             if Path(folder).is_dir():
@@ -78,4 +82,8 @@ def take_report(launch_folder: Path, replica: int) -> Report | None:
         reports.append(Report.model_validate_json(path.read_text()))
         path.unlink()
     gravity = ["fatal", "finished", "failed", "interrupted"]
-    return min(reports, key=lambda report: gravity.index(report.why.outcome), default=None)
+    return min(
+        reports,
+        key=lambda report: (gravity.index(report.why.outcome), report.why.reason not in ("host_fault", "refused")),
+        default=None,
+    )

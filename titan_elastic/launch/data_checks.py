@@ -5,7 +5,6 @@ import functools
 import os
 
 from titan_elastic.config import locations
-from titan_elastic.config.errors import BadInput
 from titan_elastic.config.schema import Settings
 from titan_elastic.corpus.files import Outage, find_files, format_of
 from titan_elastic.corpus.index import index_files, peek
@@ -13,7 +12,7 @@ from titan_elastic.corpus.newcomers import sound_files
 from titan_elastic.corpus.streaming import is_streamed
 from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.folder import RunFolder
-from titan_elastic.job.known_inputs import Input, KnownInputs, held_out_input, training_inputs
+from titan_elastic.job.known_inputs import Input, KnownInputs, Missing, held_out_input, noting_absence, training_inputs
 
 _C4_TEST = "tests/assets/c4_test/data.json"
 
@@ -29,7 +28,7 @@ def check_data(settings: Settings, *, only_new: bool = False) -> None:
         if streams and locations.is_url(named.path):
             format_of(named.path)
         elif not (only_new and known.expects(named)):
-            with contextlib.suppress(*[Outage] * only_new):
+            with contextlib.suppress(*[Outage] * only_new), noting_absence(named):
                 files = find_files(named.path)
                 for file in () if checked else files:
                     peek(file, named.field)
@@ -40,7 +39,7 @@ def check_data(settings: Settings, *, only_new: bool = False) -> None:
     }
     for name, dataset in by_name.items():
         if dataset == "c4_test" and not os.path.exists(_C4_TEST):
-            raise BadInput(
+            raise Missing(
                 f'{name}.dataset = "c4_test" is {_C4_TEST} in a checkout of TorchTitan, and this folder has '
                 f'none. Use "pydoc", which is built in, or set {name}.dataset_path'
             )

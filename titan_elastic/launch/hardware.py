@@ -1,19 +1,91 @@
-"""Divides this machine among the replicas."""
+"""Finds this machine's GPUs and cores without torch, and divides them among the replicas."""
 
+import contextlib
 import os
 import subprocess
+from pathlib import Path
 
 from titan_elastic.config.errors import BadInput
 
+ROOT = Path("/")
+"""Where /dev and /sys are."""
+_CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+_NONE = ("", "-1", "NoDevFiles")
+"""Older releases of Slurm set the last in a job that has no GPU."""
+_PCI_CLASSES = {"0x10de": ("0x0300", "0x0302"), "0x1002": ("0x0380", "0x1200")}
+"""By vendor: NVIDIA's display and 3D controllers, and AMD's other display controllers and accelerators."""
+
 
 def visible_gpus() -> list[str]:
-    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu.strip() for gpu in named.split(",") if gpu.strip() not in ("", "-1")]
+    """Gives the GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them."""
+    amd = _amd_gpus()
+    for name in _masks(amd):
+        if (mask := os.environ.get(name)) is not None:
+            named = [gpu.strip() for gpu in mask.split(",") if gpu.strip() not in _NONE]
+            # The other masks count within what ROCR_VISIBLE_DEVICES leaves.
+            return [str(index) for index in range(len(named))] if name == _ROCR else named
     try:
         query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
         return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split()
     except (OSError, subprocess.SubprocessError):
-        return []
+        return [str(index) for index in range(sum(map(_is_usable, _nvidia_nodes())) or amd)]
+
+
+def signs_of_a_gpu() -> str | None:
+    """Names something that shows a GPU on this host, whether or not it has a driver that works."""
+    if nodes := _nvidia_nodes():
+        return str(nodes[0])
+    if _amd_gpus():
+        return str(ROOT / "dev" / "kfd")
+    for device in sorted(ROOT.glob("sys/bus/pci/devices/*")):
+        if _read(device / "class").startswith(_PCI_CLASSES.get(_read(device / "vendor"), ())):
+            return f"PCI device {device.name}"
+    return _grant()
+
+
+def cpu_was_asked(*, scheduled: bool = False) -> bool:
+    """Says whether the GPUs are hidden on purpose.
+
+    Where a scheduler has granted GPUs, an empty mask is the site's mistake, so only -1 counts.
+    """
+    masks = [os.environ[name].strip() for name in _masks(_amd_gpus()) if name in os.environ]
+    return "-1" in masks or ("" in masks and not (scheduled and _grant()))
+
+
+def _masks(amd_gpus: int) -> tuple[str, ...]:
+    """Gives the variables that hide GPUs, the one that prevails first."""
+    return (_HIP, _CUDA, _ROCR) if amd_gpus else (_CUDA,)
+
+
+def _grant() -> str | None:
+    return next((f"{name}={os.environ[name]}" for name in _GRANTS if os.environ.get(name)), None)
+
+
+def _nvidia_nodes() -> list[Path]:
+    return sorted(ROOT.glob("dev/nvidia[0-9]*"))
+
+
+def _amd_gpus() -> int:
+    """Counts the AMD GPUs that this process may open. Beside an NVIDIA GPU, one is taken for a display adapter."""
+    if _nvidia_nodes() or not (ROOT / "dev" / "kfd").exists():
+        return 0
+    count = 0
+    for path in ROOT.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
+        node = dict(line.partition(" ")[::2] for line in _read(path).splitlines())
+        render = ROOT / "dev" / "dri" / f"renderD{node.get('drm_render_minor')}"
+        count += node.get("simd_count", "0") != "0" and _is_usable(render)
+    return count
+
+
+def _is_usable(node: Path) -> bool:
+    return os.access(node, os.R_OK | os.W_OK)
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""
 
 
 def usable_cores() -> int:
@@ -29,4 +101,5 @@ def divide(gpus: list[str], cores: int, replicas: int, ranks: int) -> list[dict[
         )
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(cores // (replicas * ranks), 1))}
     parts = [",".join(gpus[replica * ranks : (replica + 1) * ranks]) for replica in range(replicas)]
-    return [threads | ({"CUDA_VISIBLE_DEVICES": part} if gpus else {}) for part in parts]
+    masks = [name for name in (_CUDA, _HIP) if gpus and name in _masks(_amd_gpus())]
+    return [threads | dict.fromkeys(masks, part) for part in parts]

@@ -27,7 +27,8 @@ from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import hardware
 from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import torchrun
-from titan_elastic.launch.early_checks import STOPPED_EARLY, preflight_unless_away, wait_for_settings
+from titan_elastic.launch.early_checks import STOPPED_EARLY, wait_for_settings
+from titan_elastic.launch.health import check_host
 from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
@@ -79,9 +80,9 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     try:
         settings = wait_for_settings(lambda: read_settings(arguments), lambda: signals)
         settings = with_lighthouse(settings, environment.lighthouse_address())
-        settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
         replica = settings.fault_tolerance.replica_id
-        _check(settings, signals)
+        _check(settings, shape, signals)
+        settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
         where = []
         if shape.hosts_per_replica > 1:
             where = [f"--nnodes={shape.hosts_per_replica}", f"--node-rank={place}"]
@@ -102,9 +103,10 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     return code_of(why)
 
 
-def _check(settings: Settings, signals: list[int]) -> None:
-    """Runs the checks, which may take a download. Raises BadInput, and Stop on a signal."""
-    checks = in_background(lambda: preflight_unless_away(settings), "preflight")
+def _check(settings: Settings, shape: Shape, signals: list[int]) -> None:
+    """Runs the checks, which may take a download. Raises BadInput, and Stop on a signal or a host's fault."""
+    counted = None if shape.ranks_per_host else shape.hosts_per_replica * shape.local_ranks
+    checks = in_background(lambda: check_host(settings, counted), "preflight")
     while not wait([checks], 0.1).done:
         if signals:
             raise Stop(STOPPED_EARLY)

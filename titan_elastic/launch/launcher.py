@@ -223,6 +223,10 @@ class Launcher:
         if why.reason == "refused":
             self._give_up(replica, why, "turned away", now)
             return
+        # At a first start, it would come back on the same hardware. Later, what it lacks may be away for a while.
+        if why.reason == "host_fault" and not replica.restarts.total and not replica.standing.step:
+            self._give_up(replica, why, "its host is at fault", now)
+            return
         # The same arguments were good before, so what it cannot find now is on storage that is away.
         doubtful = why.reason == "bad_input" and replica.restarts.total and not replica.standing.in_job
         if (report.job_over and why.reason != "diverged") or (why.outcome in ("finished", "fatal") and not doubtful):

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 
 from titan_elastic.config import otlp
@@ -16,10 +17,12 @@ from titan_elastic.job import pretrained
 from titan_elastic.job.autoresume import find_autoresume
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.identity import secret_from_environment
+from titan_elastic.job.known_inputs import Missing
 from titan_elastic.launch.data_checks import check_data
+from titan_elastic.launch.mounts import Unwritable, check_mounts
 from titan_elastic.protocol.exits import Stop
 from titan_elastic.protocol.restoring import refusal_to_continue
-from titan_elastic.storage.directory import CheckpointDirectory, checkpoint_location
+from titan_elastic.storage.directory import CheckpointDirectory, checkpoint_location, noted_folder
 from titan_elastic.storage.store import check_location
 
 
@@ -37,20 +40,30 @@ def preflight(settings: Settings) -> None:
 
 def check_files(settings: Settings, *, only_new: bool = False) -> None:
     """Checks all but the model, which may take a download."""
-    check_versions()
+    _require(check_versions)
     otlp.targets(settings.telemetry)
     run = RunFolder(settings)
+    with contextlib.suppress(OSError):  # Storage that fails is mounted.
+        check_mounts(settings)
     check_writable("job.dump_folder", run.path, run if only_new else None)
     secret_from_environment()
     check_data(settings, only_new=only_new)
     if settings.resilience.adlr_autoresume:
-        find_autoresume()
+        _require(find_autoresume)
     if settings.checkpoint.enable:
         _check_checkpoints(settings, run if only_new else None)
 
 
-def check_writable(key: str, folder: Path, run: RunFolder | None = None) -> None:
-    """Raises BadInput for a folder that cannot be made or written, and OSError if its storage fails.
+def _require(find: Callable[[], object]) -> None:
+    """Raises Missing if software is refused. Another host may have it."""
+    try:
+        find()
+    except BadInput as error:
+        raise Missing(str(error)) from None
+
+
+def check_writable(key: str, folder: Path, run: RunFolder | None = None, *, was_written: bool = False) -> None:
+    """Raises Unwritable for a folder that cannot be made or written, and OSError if its storage fails.
 
     Once `run` has begun, a read-only file system is one that has failed: many remount themselves so after an error.
     """
@@ -59,7 +72,10 @@ def check_writable(key: str, folder: Path, run: RunFolder | None = None) -> None
         _mode_of(existing)  # `access` says no for EIO too.
         if run and os.statvfs(existing).f_flag & os.ST_RDONLY and run.has_run:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(existing))
-        raise BadInput(f"{key} is {folder}, and {existing} is not a folder that can be written")
+        with contextlib.suppress(PermissionError):
+            was_written = was_written or bool(run and folder == run.path and run.has_run)
+        trouble = f"{existing} is not a folder that can be written" + ". This run has written there" * was_written
+        raise Unwritable(key, folder, trouble, surely=was_written)
 
 
 def _mode_of(path: Path) -> int | None:
@@ -77,7 +93,8 @@ def _check_checkpoints(settings: Settings, run: RunFolder | None) -> None:
     check_location("checkpoint.initial_load_path", settings.checkpoint.initial_load_path or "")
     if "://" not in location:  # An object store is asked later, where an outage can be waited out.
         with contextlib.suppress(OSError):  # So is a folder that fails.
-            check_writable("checkpoint.folder", Path(location), run)
+            saved_there = bool(run and noted_folder(run.path) == settings.checkpoint.folder)
+            check_writable("checkpoint.folder", Path(location), run, was_written=saved_there)
             found = [] if continues(settings) else CheckpointDirectory(location).survey()
             if steps := [checkpoint.step for checkpoint in found if checkpoint.condition != "leftover"]:
                 raise BadInput(refusal_to_continue(location, max(steps)))

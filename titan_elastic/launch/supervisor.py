@@ -26,7 +26,7 @@ from titan_elastic.protocol.restarts import Restarts
 _LATE_IMPORT = "_TITAN_ELASTIC_LATE_IMPORT"
 _WARN_SECONDS = 10.0
 _WORTH_A_RESTART = ("error", "killed", "crashed", "hung", "diverged")
-_NOT_CAUSED_BY_A_SIBLING = ("killed", "crashed", "hung", "storage_unavailable")
+_NOT_CAUSED_BY_A_SIBLING = ("killed", "crashed", "hung", "storage_unavailable", "host_fault", "refused")
 
 
 class Supervisor:
@@ -170,6 +170,10 @@ class Supervisor:
         culprits, report = blame(exits)
         why, step = report.why, max(ended.step for ended in exits)
         self._history.common["step"] = committed = max(ended.committed for ended in exits)
+        if why.reason == "host_fault":
+            # Rank 0 may have begun the outcome file after another rank had written to it.
+            recorded = report.recorded and (self._rank != 0 or culprits[0].rank == 0)
+            return Report(why=why, recorded=recorded, elsewhere=not _is_on_this_host(culprits[0].rank))
         if why.reason not in _WORTH_A_RESTART or why.outcome == "fatal":
             return report
         for ended in culprits if self._rank == 0 and why.reason != "diverged" else ():
@@ -195,6 +199,11 @@ class Supervisor:
         self._signals.holds_state = False
         time.sleep(delay)
         return None
+
+
+def _is_on_this_host(rank: int) -> bool:
+    first = int(os.environ["RANK"]) - int(os.environ["LOCAL_RANK"])
+    return first <= rank < first + int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def blame(exits: list[TrainerExit]) -> tuple[list[TrainerExit], Report]:

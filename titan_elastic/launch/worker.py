@@ -24,6 +24,7 @@ from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.background import brief
 from titan_elastic.job.data_waits import Patience, patience_outside_steps
 from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.known_inputs import Missing
 from titan_elastic.job.monitor import Monitor
 from titan_elastic.job.network import address_towards, interface_with
 from titan_elastic.job.outages import StorageWait, outage_behind
@@ -34,8 +35,10 @@ from titan_elastic.job.signals import Signals, die_with_parent, exit_signals
 from titan_elastic.job.standing import report_standing
 from titan_elastic.job.stops import Stops, allocation_start
 from titan_elastic.job.watchdog_state import WatchdogState
+from titan_elastic.launch import blame, hardware, health
 from titan_elastic.launch.data_checks import index_data
 from titan_elastic.launch.early_checks import wait_for_settings
+from titan_elastic.launch.mounts import Unwritable, note_mounts
 from titan_elastic.launch.preflight import preflight
 from titan_elastic.launch.settings import ARGUMENTS, read_settings
 from titan_elastic.launch.watcher import Watcher, start_watcher
@@ -58,7 +61,7 @@ def work(read: Callable[[], Settings]) -> NoReturn:
     outages.expose()
     warnings: list[str] = []
     try:
-        settings = with_lighthouse(wait_for_settings(read), environment.lighthouse_address())
+        settings = with_lighthouse(wait_for_settings(read, is_rank=True), environment.lighthouse_address())
         settings = resolve(settings, int(os.environ["WORLD_SIZE"]), warnings.append)
         worker = Worker(settings, warnings, allocation_start())
     except (BadInput, Stop) as error:
@@ -136,10 +139,14 @@ class Worker:
             report = Report(why=Exit(outcome="failed", reason="signal", message="Received SIGINT"))
         except Exception as error:
             report = self._explain(error)
+        if not self._signals.holds_state:
+            report.why = blame.reconsider(report.why, self._settings)
         self._exit(report)
 
     def start(self) -> Report:
         StorageWait(self._settings).outlast(self._prepare)
+        if os.environ["LOCAL_RANK"] == "0" and not os.environ.get(health.CHECKED):
+            health.run_hook(self._settings)
         resilience, watchdog_state = self._settings.resilience, WatchdogState()
         self._watcher = start_watcher(self._settings, watchdog_state)
         if not (resilience.enable_ft_package or resilience.inprocess_restart):
@@ -160,8 +167,12 @@ class Worker:
         if not self._signals.holds_state and (outage := outage_behind(error, self._folder.path)):
             why = Exit(outcome="failed", reason="storage_unavailable", message=f"Storage failed at the start: {outage}")
             return Report(why=why, outage=outage)
-        if isinstance(error, BadInput):
+        if isinstance(error, BadInput) and self._signals.holds_state:
             return Report(why=Exit(outcome="fatal", reason="bad_input", message=str(error)))
+        if isinstance(error, BadInput):
+            no_folder = isinstance(error, Unwritable) and error.key == "job.dump_folder"
+            why = blame.exit_for(error, self._settings, has_joined=self._stops is not None)
+            return Report(why=why, recorded=no_folder)
         traceback.print_exc()
         return Report(why=Exit(outcome="failed", reason="error", message=brief(error)))
 
@@ -175,7 +186,28 @@ class Worker:
 
     def _train(self, watchdog_state: WatchdogState) -> NoReturn:
         monitor = Monitor(self._settings, self._folder.path, self._rank, watchdog_state)
-        _import_trainer()(self._settings, functools.partial(self._enter, monitor), self._patience(monitor.tick))
+        train = _import_trainer()
+        self._require_gpu()
+        train(self._settings, functools.partial(self._enter, monitor), self._patience(monitor.tick))
+
+    def _require_gpu(self) -> None:
+        """Raises Stop on a host whose GPU torch cannot use, and Missing if the settings need a GPU where none is."""
+        from titan_elastic.titan import ON_CPU
+
+        if ON_CPU and not hardware.cpu_was_asked(scheduled=blame.is_scheduled()):
+            if trouble := health.unused_gpu():
+                raise Stop(blame.fault_here(trouble))
+            if (ft := self._settings.fault_tolerance).enable and ft.process_group == "nccl":
+                raise Missing('fault_tolerance.process_group is "nccl", and this machine has no GPU. Use "gloo"')
+
+    def _check_device(self, monitor: Monitor) -> None:
+        """Starts CUDA, so it must not run in a process that still forks a trainer."""
+        from titan_elastic.titan.devices import trouble_with_device
+
+        seconds = health.check_seconds(self._settings)
+        with monitor.waiting(seconds):
+            if trouble := trouble_with_device(seconds, deterministic=self._settings.debug.deterministic):
+                raise Stop(blame.fault_here(trouble))
 
     def _patience(self, tick: Callable[[], None] = lambda: None) -> Patience:
         return patience_outside_steps(self._settings, self._history.emit, self._signals, self._started, tick)
@@ -185,9 +217,12 @@ class Worker:
         with monitor.waiting(self._settings.fault_tolerance.quorum_timeout_seconds):
             # A run that ended with its data goes on only if there is more.
             StorageWait(self._settings).outlast(self._stop_if_finished)
+        self._check_device(monitor)
         self._stops = Stops(self._settings.resilience, self._signals, self._started)
         process = Process(self._settings, self._history, self._stops, monitor, shared)
         process.folder.data_found = data
+        if os.environ["LOCAL_RANK"] == "0":
+            note_mounts(self._settings)
         if self._rank == 0:
             self._outcome.begin()
             if not continues(self._settings):
@@ -244,7 +279,7 @@ class Worker:
             self._outcome.end(why)
 
     def _say(self, why: Exit) -> None:
-        if why.code and (self._rank == 0 or why.reason == "error"):
+        if why.code and (self._rank == 0 or why.reason in ("error", "host_fault")):
             print(f"error: {why.message}", file=sys.stderr)
         elif self._rank == 0:
             print(f"Replica {self._replica} {why.outcome}{': ' if why.message else ''}{why.message}")

@@ -37,6 +37,7 @@ Reason = Literal[
 """Why a replica stopped, in one word for programs."""
 
 TORCHRUN_GRACE_SECONDS = 30
+_OTHER_SETTINGS = "its settings differ"
 _SAFETY = 1.5
 _TEARDOWN_SECONDS = 3.0
 
@@ -63,7 +64,13 @@ def already_finished(step: int) -> Exit:
 
 
 def refusal(replica: int, reason: str) -> Exit:
-    return Exit(outcome="fatal", reason="refused", message=f"Replica {replica} is turned away: {reason}")
+    """Gives the exit of a process that may not join.
+
+    Only other settings are fatal. Whoever holds its id may be about to end, and another secret, job, release or copy
+    of the data may be this host's alone.
+    """
+    outcome: Outcome = "fatal" if reason.startswith(_OTHER_SETTINGS) else "failed"
+    return Exit(outcome=outcome, reason="refused", message=f"Replica {replica} is turned away: {reason}")
 
 
 def host_fault(message: str) -> Exit:

@@ -22,8 +22,6 @@ class Code(IntEnum):
 
 
 def code_of(why: Exit) -> Code:
-    if why.reason == "refused":
-        return Code.RETRY  # Its predecessor may be about to end.
     return {"finished": Code.FINISHED, "interrupted": Code.RESUME, "failed": Code.RETRY, "fatal": Code.FATAL}[
         why.outcome
     ]
