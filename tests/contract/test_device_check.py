@@ -5,7 +5,10 @@ import threading
 import pytest
 import torch
 
-from tests.harness import PATIENCE
+from tests.harness import DEMO, PATIENCE
+from titan_elastic.launch import hardware
+from titan_elastic.launch.doctor import examine_setup
+from titan_elastic.titan import devices
 from titan_elastic.titan.devices import trouble_with_device
 
 
@@ -38,3 +41,20 @@ def test_a_device_that_fails_or_hangs_is_named(monkeypatch):
     monkeypatch.setattr(torch, "matmul", lambda *_: over.wait() and fail())
     assert "did not multiply" in trouble_with_device(0.01)
     over.set()
+
+
+def test_the_doctor_runs_the_checks_of_a_host(tmp_path, monkeypatch, capsys):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev" / "nvidia0").touch()
+    monkeypatch.setattr(hardware, "ROOT", tmp_path)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    arguments = [f"--job.config_file={DEMO}", f"--job.dump_folder={tmp_path / 'run'}"]
+    assert examine_setup([*arguments, "--resilience.health_check_command=true"]) == 0, capsys.readouterr().out
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert examine_setup([*arguments, "--resilience.health_check_command=false"]) == 1
+    output = capsys.readouterr().out
+    assert "PROBLEM  Host" in output and "PROBLEM  Devices: There is a GPU" in output
+    monkeypatch.setattr(devices, "gpu_names", lambda: ["stand-in"] * 2)
+    assert examine_setup([]) == 0 and "2 x stand-in" in capsys.readouterr().out
+    monkeypatch.setattr(torch, "matmul", lambda left, right: left @ right + 1)
+    assert examine_setup([]) == 1 and "wrong product" in capsys.readouterr().out

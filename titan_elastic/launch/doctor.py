@@ -1,8 +1,7 @@
 """`titan-elastic doctor`: what stands between this machine and a run, and what to do about it."""
 
+import os
 import platform
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,8 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.config.weights import hf_weights, initial_weights
 from titan_elastic.job import pretrained
 from titan_elastic.job.background import brief, in_background
-from titan_elastic.launch import hardware
+from titan_elastic.launch import hardware, health
+from titan_elastic.launch.mounts import check_mounts
 from titan_elastic.launch.preflight import check_files, check_writable
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.exits import Stop
@@ -30,6 +30,7 @@ def examine_setup(argv: Sequence[str]) -> int:
     settings = resolve(read_settings(argv), None, lambda text: print(f"warning: {text}")) if argv else None
     checks: dict[str, Callable[[], str]] = {"Python": lambda: f"{platform.python_version()} on {platform.system()}"}
     checks |= {package: partial(_version, package) for package in (*versions.EXACTLY, *versions.BELOW)}
+    checks |= {"Host": partial(_host, settings)} if settings else {}  # The site's hook may need idle GPUs.
     checks |= {"Devices": partial(_devices, settings), "Lighthouse": partial(_lighthouse, settings)}
     if settings:
         checks |= {"Checkpoints": partial(_checkpoints, settings), "Run folder and data": partial(_files, settings)}
@@ -52,17 +53,35 @@ def _version(package: str) -> str:
     return str(versions.installed(package))
 
 
+def _host(settings: Settings) -> str:
+    try:
+        check_mounts(settings)
+        health.check_storage(settings)
+        peers = health.check_peers(settings)
+        health.run_hook(settings)
+    except (Stop, OSError) as error:
+        raise BadInput(str(error)) from None
+    hook = ", and resilience.health_check_command passes" if settings.resilience.health_check_command else ""
+    return f"no mount is known to be missing, {peers} hosts of the job answer{hook}"
+
+
 def _devices(settings: Settings | None) -> str:
-    if not (gpus := hardware.visible_gpus()):
-        if settings and settings.fault_tolerance.enable and settings.fault_tolerance.process_group == "nccl":
-            raise BadInput('there is no GPU, and fault_tolerance.process_group is "nccl". Use "gloo"')
-        return f"no GPU, so training runs on {hardware.usable_cores()} CPU cores"
-    question = (
-        "import torch; print(*{torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())}, sep=', ')"
-    )
-    if not (names := subprocess.run([sys.executable, "-c", question], capture_output=True, text=True).stdout.strip()):
-        raise BadInput(f"torch sees none of the {len(gpus)} GPUs. Install a build of torch that fits the driver")
-    return f"{len(gpus)} x {names}"
+    if not hardware.cpu_was_asked() and (hardware.signs_of_a_gpu() or hardware.visible_gpus()):
+        versions.check_versions()
+        from titan_elastic.titan import devices
+
+        names = devices.gpu_names()
+        for rank in range(len(names)):
+            os.environ["LOCAL_RANK"] = str(rank)
+            if trouble := devices.trouble_with_device(health.check_seconds(settings or Settings())):
+                raise BadInput(trouble)
+        if names:
+            return f"{len(names)} x {', '.join(sorted(set(names)))}, and each multiplies matrices correctly"
+        if trouble := health.unused_gpu():
+            raise BadInput(trouble)
+    if settings and settings.fault_tolerance.enable and settings.fault_tolerance.process_group == "nccl":
+        raise BadInput('there is no GPU, and fault_tolerance.process_group is "nccl". Use "gloo"')
+    return f"no GPU, so training runs on {hardware.usable_cores()} CPU cores"
 
 
 def _lighthouse(settings: Settings | None) -> str:

@@ -81,7 +81,7 @@ def unused_gpu() -> str | None:
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     hidden = "" if mask is None else f" with CUDA_VISIBLE_DEVICES={mask!r}"
     return (
-        f"It has a GPU ({sign}), and {why_no_gpu()}{hidden}. Check the driver, the build of torch, and that the job "
+        f"There is a GPU ({sign}), and {why_no_gpu()}{hidden}. Check the driver, the build of torch, and that the job "
         "was given the GPU. To train on the CPU, set CUDA_VISIBLE_DEVICES=-1"
     )
 

@@ -31,6 +31,15 @@ def trouble_with_device(seconds: float, *, deterministic: bool = False) -> str |
     return f"{device} gives a wrong product of two matrices, in {' and '.join(wrong)}" if wrong else None
 
 
+def gpu_names() -> list[str]:
+    """Names each device that torch sees. Raises Missing if the driver fails."""
+    try:
+        count = 0 if ON_CPU else utils.device_module.device_count()
+        return [utils.device_module.get_device_name(index) for index in range(count)]
+    except RuntimeError as error:
+        raise Missing(f"torch cannot use the GPUs: {brief(error)}") from None
+
+
 def why_no_gpu() -> str:
     """Says what is known of the reason why torch uses no GPU."""
     made_for = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
