@@ -1,0 +1,130 @@
+"""What the controller decides about a StatefulSet's pods, and how it words that."""
+
+from dataclasses import replace
+
+import pytest
+
+from titan_elastic.launch.kubernetes.objects import patch_to_avoid
+from titan_elastic.launch.kubernetes.termination import read_termination, write_termination
+from titan_elastic.protocol.exits import host_fault
+from titan_elastic.protocol.pods import (
+    Ending,
+    Pod,
+    bad_nodes,
+    end_of_run,
+    moves_in_a_row,
+    nodes_to_avoid,
+    why_abandon,
+    why_replace,
+)
+
+TRAINING = Pod(name="pod-0", node="a", ready=True, ready_changed=20, running_since=10)
+PENDING = Pod(name="pod-2", node=None, ready=False, ready_changed=0)
+
+
+def exited(code, reason="error", **facts):
+    """A pod whose container ran from time 10 to time 100, was never ready, and is held back."""
+    ending = Ending(code=code, reason=reason, message="It broke", started=10, ended=100)
+    return replace(Pod(name="pod-1", node="b", ready=False, ready_changed=0, backing_off=True, ending=ending), **facts)
+
+
+def test_a_finished_run_ends_once_nobody_can_be_saving():
+    assert end_of_run([TRAINING, exited(0)], 101) is None
+    for other in (PENDING, replace(TRAINING, running_since=105), exited(0, name="pod-0"), exited(78, name="pod-0")):
+        assert end_of_run([other, exited(0)], 110).outcome == "finished"
+
+
+def test_a_fatal_exit_ends_the_run_unless_its_pod_is_left_from_an_earlier_one():
+    why = end_of_run([TRAINING, exited(78, "bad_input")], 101)
+    assert (why.outcome, why.message) == ("fatal", "pod-1 on b exited with 78 (bad_input): It broke")
+    assert end_of_run([TRAINING, exited(78, deadline=400)], 101) is None
+    assert end_of_run([], 101) is None
+
+
+def test_a_run_is_given_up_only_when_all_have_long_failed_to_train():
+    failing = exited(1, restarts=5)
+    assert end_of_run([failing], 1800).reason == "restart_limit"
+    assert end_of_run([failing], 1799) is None
+    assert end_of_run([exited(1, restarts=4)], 9000) is None
+    for other in (TRAINING, PENDING, replace(TRAINING, ready=False, ready_changed=8000)):
+        assert end_of_run([failing, other], 9000) is None
+
+
+def test_a_fault_that_follows_the_pods_to_every_host_ends_the_run():
+    pods = [exited(1, "host_fault"), PENDING]
+    assert (moves_in_a_row(5, 1, pods), moves_in_a_row(5, 1, [*pods, TRAINING])) == (6, 0)
+    assert end_of_run(pods, 101, moves=5) is None
+    assert "It broke" in end_of_run(pods, 101, moves=6).message
+    assert end_of_run([pods[0], TRAINING], 101, moves=6) is None
+
+
+@pytest.mark.parametrize("reason", ["host_fault", "evicted"])
+def test_a_pod_leaves_a_faulty_host_only_once_its_successor_will_avoid_it(reason):
+    pods = [exited(1, reason)]
+    assert why_replace(pods[0], pods, {}) is None
+    assert (avoided := nodes_to_avoid({}, pods, 100)) == {"b": 700}
+    assert reason in why_replace(pods[0], pods, avoided)
+    assert nodes_to_avoid(avoided, pods, 699) == avoided
+
+
+def test_a_node_is_tried_again_later_by_a_pod_that_found_no_other():
+    waiting = replace(PENDING, avoids=frozenset("b"))
+    assert why_replace(waiting, [waiting], nodes_to_avoid({"b": 700}, [waiting], 699)) is None
+    assert why_replace(waiting, [waiting], nodes_to_avoid({"b": 700}, [waiting], 700))
+
+
+def test_other_failures_blame_the_node_only_if_they_repeat_while_others_train():
+    assert list(bad_nodes([TRAINING, exited(139, restarts=2)])) == ["b"]
+    assert not bad_nodes([exited(139, restarts=9)])
+    for pod in (
+        exited(1, restarts=1),
+        exited(1, restarts=9, ready_changed=100),
+        exited(1, "refused", restarts=9),
+        exited(75, restarts=9),
+        exited(1, "host_fault", ready=True),
+    ):
+        assert not bad_nodes([TRAINING, pod])
+
+
+def test_only_a_pod_that_trained_skips_the_back_off():
+    def skips(pod):
+        return bool(why_replace(pod, [pod], {}))
+
+    assert [skips(exited(code, ready_changed=100)) for code in (75, 1, 0, 78)] == [True, True, False, False]
+    assert not skips(exited(1))
+    assert not skips(exited(1, ready_changed=100, backing_off=False))
+    assert not skips(exited(1, ready_changed=100, deadline=400))
+
+
+def test_a_pod_that_may_be_saving_keeps_its_whole_grace_period():
+    evicted = replace(TRAINING, evicted=100, deadline=430)
+    assert why_abandon(replace(evicted, ready=False, ready_changed=85), 101) == "its node a does not answer"
+    for pod in (evicted, replace(evicted, ready=False, ready_changed=130), exited(1, deadline=430)):
+        assert (why_abandon(pod, 430), why_abandon(pod, 431)) == (None, "its grace period is over")
+    assert why_abandon(exited(1), 9000) is None
+
+
+def test_avoiding_a_node_keeps_the_users_affinity_and_is_undone():
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = [{"matchExpressions": [{"key": "pool", "operator": "In", "values": [pool]}]} for pool in ("spot", "own")]
+    users = {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}
+    assert patch_to_avoid({"metadata": {}, "spec": users}, {}) is None
+    avoiding = patch_to_avoid({"metadata": {}, "spec": users}, {"b": 700})
+    rule = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["b"]}]}
+    assert avoiding["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == [t | rule for t in terms]
+    assert patch_to_avoid(avoiding, {"b": 700}) is None
+    assert patch_to_avoid(avoiding | {"spec": users}, {"b": 700}) == avoiding  # After a `kubectl apply`.
+    assert patch_to_avoid(avoiding, {})["spec"] == users
+    plain = patch_to_avoid({"metadata": {}, "spec": {}}, {"b": 700})
+    assert patch_to_avoid(plain, {})["spec"] == {"affinity": {"nodeAffinity": {required: None}}}
+
+
+def test_a_termination_message_keeps_its_reason_however_long_and_is_written_only_in_a_pod(tmp_path):
+    path = tmp_path / "termination-log"
+    write_termination(host_fault("No GPU"), path)
+    assert not path.exists()
+    path.touch()
+    write_termination(host_fault("No\nGPU " + "é" * 9000), path)
+    reason, message = read_termination(path.read_text())
+    assert reason == "host_fault" and message.startswith("No GPU é") and path.stat().st_size <= 4096
+    assert read_termination("") is read_termination("exec: no such file") is None

@@ -1,0 +1,1 @@
+"""What runs on Kubernetes only: the controller of a StatefulSet of replicas, and what a replica tells it."""

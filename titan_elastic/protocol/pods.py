@@ -1,0 +1,141 @@
+"""Decides what a StatefulSet of replicas needs that Kubernetes will not do by itself.
+
+Kubernetes replaces a deleted pod at once, and restarts a container in place whatever its exit code. It never ends the
+run, never moves a pod off a bad node, and waits for ever for a dead node to confirm that a pod is gone.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from titan_elastic.protocol.exits import Exit
+from titan_elastic.protocol.requeues import Code
+
+AVOID_SECONDS = 600.0
+"""How long a bad node gets no pod. It ends, so that a fault of all nodes does not shut the job out for good."""
+_RESTARTS_TO_MOVE = 2
+_RESTARTS_TO_GIVE_UP = 5
+_SECONDS_TO_GIVE_UP = 1800.0
+_MOVES_A_POD_TO_GIVE_UP = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """How a pod's container last exited."""
+
+    code: int
+    reason: str
+    message: str = ""
+    started: float
+    ended: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod:
+    name: str
+    node: str | None
+    ready: bool
+    """Whether its replica trains."""
+    ready_changed: float
+    running_since: float | None = None
+    backing_off: bool = False
+    """Whether the kubelet is holding back its container's restart."""
+    restarts: int = 0
+    ending: Ending | None = None
+    avoids: frozenset[str] = frozenset()
+    """The nodes that were avoided when it was made."""
+    evicted: float | None = None
+    """When a taint of its node evicted it."""
+    deadline: float | None = None
+    """When its grace period ends, if it is being deleted."""
+
+
+def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0) -> Exit | None:
+    """Says why all pods should go, if they should. `moves` is what `moves_in_a_row` last gave."""
+    most_moves = _MOVES_A_POD_TO_GIVE_UP * max(len(pods), 2)
+    pods = [pod for pod in pods if pod.deadline is None]
+    endings = [(pod, pod.ending) for pod in pods if pod.ending]
+    if finished := {pod.name: ending for pod, ending in endings if ending.code == Code.FINISHED}:
+        first = min(finished.values(), key=lambda ending: ending.ended)
+        # One that has been running since before then may be writing the last checkpoint.
+        if any(pod.name not in finished and (pod.running_since or first.ended) < first.ended for pod in pods):
+            return None
+        return Exit(outcome="finished", reason="finished")
+    for pod, ending in endings:
+        if ending.code == Code.FATAL:
+            return Exit(outcome="fatal", reason="unknown", message=_describe(pod, ending))
+    # A path with a typo looks like a missing mount, on every node that an autoscaler cares to add.
+    if moves >= most_moves and not any(pod.ready for pod in pods) and (bad := bad_nodes(pods)):
+        message = f"Hosts failed {moves} times with no replica training. {next(iter(bad.values()))}"
+        return Exit(outcome="failed", reason="host_fault", message=message)
+    # While a pod has no node, the others may only be waiting for it.
+    if all(pod.node and not pod.ready and now - pod.ready_changed >= _SECONDS_TO_GIVE_UP for pod in pods):
+        for pod, ending in endings:
+            if pod.restarts >= _RESTARTS_TO_GIVE_UP:
+                message = f"No replica has trained for {_SECONDS_TO_GIVE_UP / 60:g} minutes. {_describe(pod, ending)}"
+                return Exit(outcome="failed", reason="restart_limit", message=message)
+    return None
+
+
+def bad_nodes(pods: Sequence[Pod]) -> dict[str, str]:
+    """Gives the nodes that pods should leave, each with the reason."""
+    return {pod.node: why for pod in pods if pod.node and (why := _blame(pod, pods))}
+
+
+def nodes_to_avoid(avoided: Mapping[str, float], pods: Sequence[Pod], now: float) -> dict[str, float]:
+    """Gives the nodes that new pods must avoid, each with the time at which that ends."""
+    still = {node: until for node, until in avoided.items() if until > now}
+    return dict.fromkeys(bad_nodes(pods), now + AVOID_SECONDS) | still
+
+
+def moves_in_a_row(before: int, newly_avoided: int, pods: Sequence[Pod]) -> int:
+    """Counts the times that a node was avoided since a replica last trained."""
+    return 0 if any(pod.ready for pod in pods) else before + newly_avoided
+
+
+def why_replace(pod: Pod, pods: Sequence[Pod], avoided: Mapping[str, float]) -> str | None:
+    """Says why the pod should be deleted in order, so that the StatefulSet makes another."""
+    if pod.deadline is not None:
+        return None
+    if pod.node is None:
+        return "a node that it avoids may be used again" if pod.avoids - avoided.keys() else None
+    if pod.node in avoided and (why := _blame(pod, pods)):
+        return why
+    if pod.backing_off and pod.ending and pod.ending.code not in (Code.FINISHED, Code.FATAL) and _trained(pod):
+        return "it trained until it exited, so it need not wait out the kubelet's back-off"
+    return None
+
+
+def why_abandon(pod: Pod, now: float) -> str | None:
+    """Says why a pod that is being deleted should be removed without its kubelet's word.
+
+    If it lives on behind a cut, the job turns its successor away until it has ended.
+    """
+    if pod.deadline is None:
+        return None
+    # A dead node's pods are marked unready first, and evicted later. One that was ready may be saving.
+    if pod.evicted is not None and not pod.ready and pod.ready_changed <= pod.evicted:
+        return f"its node {pod.node} does not answer"
+    return "its grace period is over" if now > pod.deadline else None
+
+
+def _trained(pod: Pod) -> bool:
+    """Says whether the pod has been ready since the start of the container that last exited."""
+    return pod.ready or bool(pod.ending and pod.ending.started < pod.ready_changed)
+
+
+def _blame(pod: Pod, pods: Sequence[Pod]) -> str | None:
+    """Says what speaks against the pod's node."""
+    if pod.deadline is not None or pod.ready or not (ending := pod.ending):
+        return None
+    if ending.reason in ("host_fault", "evicted"):
+        return _describe(pod, ending)
+    failing = ending.code not in (Code.FINISHED, Code.RESUME, Code.FATAL) and ending.reason != "refused"
+    # Where others train with the same config, the config is not to blame.
+    if failing and pod.restarts >= _RESTARTS_TO_MOVE and not _trained(pod) and any(other.ready for other in pods):
+        return f"It keeps failing while others train. {_describe(pod, ending)}"
+    return None
+
+
+def _describe(pod: Pod, ending: Ending) -> str:
+    told = f"{pod.name} on {pod.node} exited with {ending.code} ({ending.reason})"
+    return f"{told}: {ending.message}" if ending.message else told
