@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     replica = command("replica", "run this host's part of a replica, with exit codes for a scheduler", settings=True)
     replica.add_argument(
-        "--hosts", metavar="NAMES", help="the host of each index: a,b,c or a pattern such as pod-{}.svc"
+        "--hosts", metavar="NAMES", help="the host of each index: a,b,c or a pattern such as pod-{}.svc (Kubeflow's)"
     )
     slurm = command("slurm", "be a Slurm batch script: run the replicas, and requeue the job", settings=True)
     slurm.add_argument("--max-requeues", type=_at_least(0), default=100, metavar="N", help="(100)")

@@ -20,7 +20,8 @@ def torchrun(ranks: int, grace: int, rendezvous: Sequence[str] = ()) -> list[str
 
     By default it is the only host.
     """
-    where = rendezvous or ["--standalone", "--local-addr=127.0.0.1"]
+    # Even with --standalone, torchrun would wait for as many hosts as PET_NNODES says.
+    where = rendezvous or ["--standalone", "--nnodes=1", "--node-rank=0", "--local-addr=127.0.0.1"]
     options = [*where, f"--nproc-per-node={ranks}", f"--shutdown-timeout={grace}", "--signals-to-handle=SIGTERM"]
     return [sys.executable, "-m", "titan_elastic.runtime.torchrun", *options, "-m", "titan_elastic.train"]
 

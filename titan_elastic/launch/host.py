@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -29,13 +29,14 @@ from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import torchrun
 from titan_elastic.launch.early_checks import STOPPED_EARLY, wait_for_settings
 from titan_elastic.launch.health import check_host
+from titan_elastic.launch.kubernetes.termination import write_termination
 from titan_elastic.launch.last_writes import wait_for_last_writes
+from titan_elastic.launch.placement import take_placement
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
 from titan_elastic.protocol.requeues import Code, code_of
 from titan_elastic.spool.unwritten import Unwritten
 
-_INDEXES = ("SLURM_PROCID", "JOB_COMPLETION_INDEX")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 """Slurm warns of the time limit with SIGUSR1, and srun passes that one on to its tasks."""
 _LAST_WRITES_SECONDS = 30.0
@@ -72,13 +73,18 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     signals: list[int] = []
     for stop_signal in _STOP_SIGNALS:
         signal.signal(stop_signal, lambda number, _: signals.append(number))
-    index = int(next((number for name in _INDEXES if (number := environment.number(name))), 0))
+    placement = take_placement()
+    shape = replace(shape, ranks_per_host=shape.ranks_per_host or placement.ranks_per_host)
+    index = placement.index or 0
     place = index % shape.hosts_per_replica
     replica = int(environment.number(environment.REPLICA_ID) or 0) + index // shape.hosts_per_replica
-    if any(os.environ.get(name) for name in _INDEXES):
+    if placement.index is not None:
         os.environ[environment.REPLICA_ID] = str(replica)
     try:
         settings = wait_for_settings(lambda: read_settings(arguments), lambda: signals)
+        if not settings.fault_tolerance.group_size and (size := placement.group_size(shape.hosts_per_replica)):
+            os.environ[environment.GROUP_SIZE] = str(size)
+            settings = wait_for_settings(lambda: read_settings(arguments), lambda: signals)
         settings = with_lighthouse(settings, environment.lighthouse_address())
         replica = settings.fault_tolerance.replica_id
         _check(settings, shape, signals)
@@ -86,7 +92,8 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
         where = []
         if shape.hosts_per_replica > 1:
             where = [f"--nnodes={shape.hosts_per_replica}", f"--node-rank={place}"]
-            where += [f"--master-addr={_host(hosts, index - place)}", f"--master-port={shape.master_port + replica}"]
+            first = placement.host_name(index - place, hosts)
+            where += [f"--master-addr={first}", f"--master-port={shape.master_port + replica}"]
         why = _run(settings, where, shape.local_ranks, arguments, signals)
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
@@ -94,6 +101,7 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     except Stop as stop:
         print(f"error: {stop}", file=sys.stderr)
         why = stop.why
+    write_termination(why)
     if folder := os.environ.get(environment.RESULTS):
         result = Result(why=why, replica=replica, hostname=socket.gethostname(), node=os.environ["SLURMD_NODENAME"])
         try:
@@ -113,13 +121,6 @@ def _check(settings: Settings, shape: Shape, signals: list[int]) -> None:
     checks.result()
     if signals:
         raise Stop(STOPPED_EARLY)
-
-
-def _host(hosts: str | None, index: int) -> str:
-    names = (hosts or "").replace("{}", str(index)).split(",")
-    if not hosts or ("{}" not in hosts and index >= len(names)):
-        raise BadInput(f"A replica of several hosts needs --hosts, with the name of host {index}")
-    return names[0 if "{}" in hosts else index]
 
 
 def _stop_by_sigterm_alone(stop_signals: set[signal.Signals], parent: int) -> None:
