@@ -7,6 +7,10 @@ COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY configs/demo.toml configs/
 COPY titan_elastic titan_elastic
 RUN pip install --no-cache-dir --constraint requirements.lock ".[s3]" && useradd --uid 10001 --create-home trainer
+# GKE mounts the driver here, and sets no paths. Elsewhere NVIDIA's container runtime adds the parts that are named.
+ENV PATH=$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 WORKDIR /home/trainer
 ENTRYPOINT ["titan-elastic"]

@@ -1,73 +1,26 @@
-"""A real API server takes the manifests. No pod runs, so the containers' commands run on hosts in their place."""
+"""The Job's containers, whose commands run on hosts in the pods' place."""
 
 import contextlib
-import json
 import os
 import re
 import shlex
-import subprocess
 import sys
 
 import pytest
-import yaml
 
 from tests.harness import DEMO, FOREVER, ROOT, wait_until
+from tests.kubernetes import SECRET, find, manifests
 from tests.launching import BIN, Run
-from tests.programs import need, running
+from tests.programs import running
 
 pytestmark = pytest.mark.system
-FOLDER = ROOT / "deploy" / "kubernetes"
-SECRET = "a secret for this test only"
-
-
-def manifests(name):
-    text = subprocess.run(
-        [need("kubectl"), "kustomize", FOLDER / name], capture_output=True, text=True, check=True
-    ).stdout
-    return {each["kind"]: each for each in yaml.safe_load_all(text)}
-
-
-def test_an_api_server_accepts_them_under_the_restricted_pod_security_standard(network, tmp_path):
-    host, key = network.add("control"), tmp_path / "key"
-    subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
-    (tmp_path / "tokens").write_text("token,admin,1,system:masters\n")
-    server = [need("kube-apiserver"), "--etcd-servers=http://127.0.0.1:2379", "--bind-address=127.0.0.1"]
-    server += [f"--advertise-address={host.address}", f"--cert-dir={tmp_path}", f"--token-auth-file={tmp_path}/tokens"]
-    server += [f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"]
-    server += ["--service-account-issuer=https://control", "--service-cluster-ip-range=10.77.1.0/24"]
-
-    def kubectl(*words):
-        options = [
-            "--server=https://127.0.0.1:6443",
-            "--token=token",
-            "--insecure-skip-tls-verify",
-            f"--cache-dir={tmp_path}",
-        ]
-        command = ["ip", "netns", "exec", host.namespace, need("kubectl"), *options, *map(str, words)]
-        return subprocess.run(command, capture_output=True, text=True)
-
-    log = tmp_path / "log"
-    with (
-        running([*host.prefix, need("etcd"), f"--data-dir={tmp_path}/etcd"], log, cwd=ROOT),
-        running([*host.prefix, *server], log, cwd=ROOT),
-    ):
-        wait_until(lambda: kubectl("get", "--raw=/readyz").stdout == "ok", lambda: log.read_text()[-3000:], every=0.5)
-        for name in ("base", "several-pods"):
-            kubectl("create", "namespace", name)
-            assert not kubectl("label", "namespace", name, "pod-security.kubernetes.io/warn=restricted").returncode
-            done = kubectl(
-                "apply", "--namespace", name, "--validate=strict", "--warnings-as-errors", "-k", FOLDER / name
-            )
-            assert done.returncode == 0, done.stderr
-            spec = json.loads(kubectl("get", "--namespace", name, "job/titan-elastic", "-o=json").stdout)["spec"]
-            assert (spec["backoffLimitPerIndex"], len(spec["podFailurePolicy"]["rules"])) == (10, 3)
 
 
 class Pods(contextlib.ExitStack):
     def __init__(self, network, folder, name):
         super().__init__()
         self.found, self.run, self._folder = manifests(name), Run(folder / "runs" / "train"), folder
-        self.job = self.found["Job"]["spec"]
+        self.job = find(self.found, "Job")["spec"]
         self.container = self.job["template"]["spec"]["containers"][0]
         self.hosts = [
             network.add(f"titan-elastic-{index}", aliases=[f"titan-elastic-{index}.titan-elastic"])
@@ -76,15 +29,22 @@ class Pods(contextlib.ExitStack):
         for volume in ("config", "runs"):
             (folder / volume).mkdir()
         self.configure()
-        lighthouse = self.found["Deployment"]["spec"]["template"]["spec"]["containers"][0]
+        lighthouse = find(self.found, "Deployment")["spec"]["template"]["spec"]["containers"][0]
         self._start(network.add("titan-elastic-lighthouse"), lighthouse, {})
 
     def configure(self, steps=FOREVER):
-        text = self.found["ConfigMap"]["data"]["train.toml"].replace("steps = 1000", f"steps = {steps}")
+        text = find(self.found, "ConfigMap")["data"]["train.toml"].replace("steps = 1000", f"steps = {steps}")
         (self._folder / "config" / "train.toml").write_text(text.replace("seq_len = 128", "seq_len = 16"))
 
     def start(self, index):
         return self._start(self.hosts[index], self.container, {"JOB_COMPLETION_INDEX": str(index)})
+
+    def start_as_kubeflow_does(self, index):
+        """Nothing but torchrun's variables says which host it is, and of how many."""
+        environ = {"PET_NNODES": str(len(self.hosts)), "PET_NODE_RANK": str(index), "PET_NPROC_PER_NODE": "auto"}
+        environ |= {"PET_MASTER_ADDR": "titan-elastic-0.titan-elastic", "PET_MASTER_PORT": "29500"}
+        others = [each for each in self.container["env"] if each["name"] != "TITAN_ELASTIC_GROUP_SIZE"]
+        return self._start(self.hosts[index], self.container | {"env": others}, environ)
 
     def action(self, code):
         rules = self.job["podFailurePolicy"]["rules"]
@@ -118,7 +78,8 @@ def test_the_containers_command_maps_every_exit_to_the_right_action(network, tmp
             pod.terminate()
         assert [(code := pod.wait(200), pods.action(code)) for pod in (first, second)] == [(75, "Ignore")] * 2
         pods.configure(steps=(last := run.events("checkpoint.saved")[-1]["step"] + 2))
-        assert [pod.wait(200) for pod in (pods.start(0), pods.start(1))] == [0, 0]
+        assert [pod.wait(200) for pod in [pods.start_as_kubeflow_does(index) for index in (0, 1)]] == [0, 0]
+        assert run.commits()[-1]["members"] == [0, 1]
         assert [event["step"] for event in run.commits()] == list(range(1, last + 1))
         pods.configure(steps=0)
         assert (code := pods.start(0).wait(200), pods.action(code)) == (78, "FailJob")
@@ -139,7 +100,7 @@ def test_the_dockerfile_copies_what_exists_and_its_user_is_the_manifests():
     text = (ROOT / "deploy" / "Dockerfile").read_text()
     sources = [source for line in re.findall(r"^COPY (.+) \S+$", text, re.MULTILINE) for source in line.split()]
     assert str(DEMO.relative_to(ROOT)) in sources and all((ROOT / source).exists() for source in sources)
-    pod = manifests("base")["Job"]["spec"]["template"]["spec"]
+    pod = find(manifests("base"), "Job")["spec"]["template"]["spec"]
     assert f"USER {pod['securityContext']['runAsUser']}\n" in text
     grace = next(int(word.split("=")[1]) for word in pod["containers"][0]["args"] if "shutdown_timeout" in word)
     assert pod["terminationGracePeriodSeconds"] > grace

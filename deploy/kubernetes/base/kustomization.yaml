@@ -1,4 +1,4 @@
-# The secret is not here. Create it once, as docs/clusters.md says.
+# The secret is not here. Create it once, as docs/kubernetes.md says.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [lighthouse.yaml, replicas.yaml, volume.yaml, network-policy.yaml]

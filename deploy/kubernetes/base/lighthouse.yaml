@@ -12,6 +12,9 @@ spec:
       labels: {app.kubernetes.io/component: lighthouse}
     spec:
       automountServiceAccountToken: false
+      tolerations:  # Leave a dead node after 15 s, not 300.
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

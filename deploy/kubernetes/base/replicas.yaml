@@ -25,6 +25,11 @@ spec:
       restartPolicy: Never
       terminationGracePeriodSeconds: 330  # Above shutdown_timeout_seconds, which must cover a step and a save.
       automountServiceAccountToken: false
+      shareProcessNamespace: true  # As process 1, Python would miss an early SIGTERM, and reap no orphans.
+      tolerations:  # Leave a dead node after 15 s, not 300.
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -62,6 +67,8 @@ spec:
             httpGet: {path: /readyz, port: inspector}
             timeoutSeconds: 5
           resources:
+            # Without requests a pod is the first to be starved and evicted. Ask for most of the node.
+            requests: {cpu: "32", memory: 256Gi}
             limits: {nvidia.com/gpu: 8}
           securityContext:
             allowPrivilegeEscalation: false

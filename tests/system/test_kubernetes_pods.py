@@ -1,0 +1,137 @@
+"""The manifests on real nodes, where real pods train. Only the requests and the config are made smaller."""
+
+import pytest
+
+from tests.harness import FOREVER, wait_until
+from tests.kubelets import start_nodes
+from tests.kubernetes import ControlPlane, condition, find, job_of_trainer, manifests
+from tests.launching import Run
+
+pytestmark = [pytest.mark.system, pytest.mark.soak]
+
+
+class Cluster(Run):
+    def __init__(self, plane, network, folder):
+        super().__init__(folder / "runs" / "train")
+        self.plane, self._network = plane, network
+        self.folder.parent.mkdir()
+        self.folder.parent.chmod(0o777)
+        plane.share_volume()
+
+    @property
+    def output(self):
+        logs = self.plane.attempt("logs", "--selector=app.kubernetes.io/name=titan-elastic", "--prefix", "--tail=8")
+        return self.plane.describe() + logs.stdout
+
+    def boot(self, *names, without_mount=()):
+        (bare := self.plane.folder / "bare").mkdir(mode=0o755)
+        runs = {name: bare if name in without_mount else self.folder.parent for name in names}
+        self.nodes = start_nodes(self.plane, self._network, runs)
+
+    def apply(self, objects, steps=FOREVER, flags=(), gpus=8):
+        config = find(objects, "ConfigMap")["data"]
+        config["train.toml"] = config["train.toml"].replace("steps = 1000", f"steps = {steps}")
+        for each in objects:
+            if each["kind"] in ("Job", "StatefulSet"):
+                container = each["spec"]["template"]["spec"]["containers"][0]
+                container["args"] += ["--training.seq_len=16", *flags]
+                container["resources"] = {
+                    "requests": {"cpu": "500m", "memory": "1Gi"},
+                    "limits": {"nvidia.com/gpu": gpus},
+                }
+        self.plane.apply(*objects)
+
+    def train_together(self):
+        """Waits for a step of both replicas that is yet to come."""
+        seen = len(self.events("step.committed", members=[0, 1]))
+        self.wait_for("step.committed", seen + 8, members=[0, 1])
+
+    def wait_until_no_replica_is_left(self):
+        listed = ["get", "pods", "--selector=app.kubernetes.io/component=replica", "-o=name"]
+        wait_until(lambda: not self.plane.kubectl(*listed), lambda: self.output, 300, 0.5)
+
+
+@pytest.fixture
+def cluster(network, tmp_path):
+    with ControlPlane(network, tmp_path) as plane:
+        yield Cluster(plane, network, tmp_path)
+
+
+def test_a_preempted_replica_rejoins_and_a_stopped_run_resumes_and_finishes(cluster):
+    plane = cluster.plane
+    cluster.boot("node-a", "node-b")
+    cluster.apply(manifests("statefulset"))
+    cluster.train_together()
+    plane.preempt(pod := plane.pod(1))
+    plane.pod(1, unlike=pod)
+    cluster.train_together()
+    assert plane.pod(0)["status"]["containerStatuses"][0]["restartCount"] == 0
+    plane.kubectl("scale", "statefulset/titan-elastic", "--replicas=0")
+    cluster.wait_until_no_replica_is_left()
+    cluster.apply(manifests("statefulset"), steps=(last := cluster.commits()[-1]["step"] + 2))
+    assert plane.outcome() == ("finished", None)
+    cluster.wait_until_no_replica_is_left()
+    assert [event["step"] for event in cluster.commits()] == list(range(1, last + 1))
+    cluster.assert_valid()
+
+
+def test_a_replica_comes_back_after_its_node_died_with_the_lighthouse_and_the_controller(cluster):
+    plane = cluster.plane
+    cluster.boot("node-a", "node-b", "node-c")
+    plane.kubectl("cordon", "node-b", "node-c")
+    cluster.apply(manifests("statefulset"))
+    wait_until(lambda: len(plane.events("Scheduled")) == 3, plane.describe, every=0.5)
+    plane.kubectl("uncordon", "node-b", "node-c")
+    cluster.train_together()
+    ((index, lost),) = [(i, pod) for i in (0, 1) if (pod := plane.pod(i))["spec"]["nodeName"] == "node-a"]
+    cluster.nodes["node-a"].die()
+    assert plane.pod(index, unlike=lost)["spec"]["nodeName"] != "node-a"
+    cluster.train_together()
+    assert plane.events("PodDeleted") == [f"Deleted titan-elastic-{index}: its node node-a does not answer"]
+    assert plane.pod(1 - index)["status"]["containerStatuses"][0]["restartCount"] == 0
+    cluster.assert_valid()
+
+
+def test_a_bad_config_ends_the_run_with_its_message(cluster):
+    cluster.boot("node-a", "node-b")
+    cluster.apply(manifests("statefulset"), flags=["--training.stepz=1"])
+    outcome, message = cluster.plane.outcome()
+    assert outcome == "fatal" and "training.stepz" in message
+    cluster.wait_until_no_replica_is_left()
+
+
+def test_a_replica_leaves_a_node_that_lacks_the_mount(cluster):
+    plane = cluster.plane
+    cluster.boot("node-a", "node-b", "node-c", without_mount=["node-b"])
+    plane.kubectl("cordon", "node-c")
+    cluster.apply(manifests("statefulset"))
+    (told,) = wait_until(lambda: plane.events("NodeAvoided"), lambda: cluster.output, 300, 0.5)
+    assert "node-b" in told and "host_fault" in told
+    plane.kubectl("uncordon", "node-c")
+    cluster.train_together()
+    assert {plane.pod(index)["spec"]["nodeName"] for index in (0, 1)} == {"node-a", "node-c"}
+
+
+def test_a_replica_of_two_pods_rejoins_after_one_was_preempted(cluster):
+    plane = cluster.plane
+    cluster.boot("node-a", "node-b")
+    cluster.apply(manifests("statefulset-several-pods"), gpus=4)
+    cluster.train_together()
+    plane.preempt(pod := plane.pod(2))
+    plane.pod(2, unlike=pod)
+    cluster.train_together()
+    cluster.assert_valid()
+
+
+def test_the_variables_of_kubeflow_trainer_give_each_pod_its_place(cluster):
+    objects = manifests("kubeflow")
+    find(objects, "TrainJob")["spec"]["trainer"]["numNodes"] = 4
+    cluster.boot("node-a", "node-b")
+    cluster.apply(job_of_trainer(objects), steps=4, flags=["--hosts-per-replica=2"], gpus=4)
+    wait_until(
+        lambda: condition(cluster.plane.get("job/titan-elastic-node-0"), "Complete"), lambda: cluster.output, 400, 1
+    )
+    places = sorted((e["replica"], e["rank"], e["host"]) for e in cluster.events("replica.started"))
+    assert places == [(index // 2, index % 2, f"titan-elastic-node-0-{index}") for index in range(4)]
+    assert [event["members"] for event in cluster.commits()] == [[0, 1]] * 4
+    cluster.assert_valid()
