@@ -61,6 +61,7 @@ class Pods(contextlib.ExitStack):
     def _start(self, host, container, environ):
         environ |= {each["name"]: each.get("value", SECRET) for each in container.get("env", ())}
         environ |= {"PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        environ["PYTHONPATH"] = str(ROOT)
         command = shlex.join([*container["command"], *container.get("args", ())])
         script = f"mount --bind {shlex.quote(str(self._folder))} /mnt && exec {command}"
         self.callback(host.end_everything)
