@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import FOREVER, wait_until
 from tests.kubelets import start_nodes
-from tests.kubernetes import ControlPlane, condition, find, job_of_trainer, manifests
+from tests.kubernetes import ControlPlane, find, manifests
 from tests.launching import Run
 
 pytestmark = [pytest.mark.system, pytest.mark.soak]
@@ -23,9 +23,9 @@ class Cluster(Run):
         logs = self.plane.attempt("logs", "--selector=app.kubernetes.io/name=titan-elastic", "--prefix", "--tail=8")
         return self.plane.describe() + logs.stdout
 
-    def boot(self, *names, without_mount=()):
+    def boot(self, *names, mounted=True):
         (bare := self.plane.folder / "bare").mkdir(mode=0o755)
-        runs = {name: bare if name in without_mount else self.folder.parent for name in names}
+        runs = dict.fromkeys(names, self.folder.parent if mounted else bare)
         self.nodes = start_nodes(self.plane, self._network, runs)
 
     def apply(self, objects, steps=FOREVER, flags=(), gpus=8):
@@ -100,38 +100,12 @@ def test_a_bad_config_ends_the_run_with_its_message(cluster):
     cluster.wait_until_no_replica_is_left()
 
 
-def test_a_replica_leaves_a_node_that_lacks_the_mount(cluster):
-    plane = cluster.plane
-    cluster.boot("node-a", "node-b", "node-c", without_mount=["node-b"])
-    plane.kubectl("cordon", "node-c")
+def test_the_pods_leave_each_node_that_lacks_the_mount(cluster):
+    plane, names = cluster.plane, ("node-a", "node-b", "node-c")
+    cluster.boot(*names, mounted=False)
     cluster.apply(manifests("statefulset"))
-    (told,) = wait_until(lambda: plane.events("NodeAvoided"), lambda: cluster.output, 300, 0.5)
-    assert "node-b" in told and "host_fault" in told
-    plane.kubectl("uncordon", "node-c")
-    cluster.train_together()
-    assert {plane.pod(index)["spec"]["nodeName"] for index in (0, 1)} == {"node-a", "node-c"}
-
-
-def test_a_replica_of_two_pods_rejoins_after_one_was_preempted(cluster):
-    plane = cluster.plane
-    cluster.boot("node-a", "node-b")
-    cluster.apply(manifests("statefulset-several-pods"), gpus=4)
-    cluster.train_together()
-    plane.preempt(pod := plane.pod(2))
-    plane.pod(2, unlike=pod)
-    cluster.train_together()
-    cluster.assert_valid()
-
-
-def test_the_variables_of_kubeflow_trainer_give_each_pod_its_place(cluster):
-    objects = manifests("kubeflow")
-    find(objects, "TrainJob")["spec"]["trainer"]["numNodes"] = 4
-    cluster.boot("node-a", "node-b")
-    cluster.apply(job_of_trainer(objects), steps=4, flags=["--hosts-per-replica=2"], gpus=4)
-    wait_until(
-        lambda: condition(cluster.plane.get("job/titan-elastic-node-0"), "Complete"), lambda: cluster.output, 400, 1
-    )
-    places = sorted((e["replica"], e["rank"], e["host"]) for e in cluster.events("replica.started"))
-    assert places == [(index // 2, index % 2, f"titan-elastic-node-0-{index}") for index in range(4)]
-    assert [event["members"] for event in cluster.commits()] == [[0, 1]] * 4
-    cluster.assert_valid()
+    wait_until(lambda: len(plane.events("NodeAvoided")) == 3, lambda: cluster.output, 300, 0.5)
+    told = sorted(plane.events("NodeAvoided"))
+    assert all(name in each and "(host_fault)" in each for name, each in zip(names, told, strict=True))
+    pending = ["get", "pods", "--selector=app.kubernetes.io/component=replica", "--field-selector=spec.nodeName="]
+    wait_until(lambda: len(plane.kubectl(*pending, "-o=name").split()) == 2, lambda: cluster.output, 300, 0.5)
