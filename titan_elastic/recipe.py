@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from titan_elastic.config.files import Entry, read_entries
+from titan_elastic.config.errors import refuse
+from titan_elastic.config.files import Entry
+from titan_elastic.config.primus import ConfigFile, read_config_file
 from titan_elastic.config.versions import check_versions
 
 if TYPE_CHECKING:
@@ -27,6 +29,8 @@ def make_elastic(
     from titan_elastic.titan.python_recipes import hand_over
 
     where = "the call of make_elastic"
-    entries = [Entry("fault_tolerance.enable", True, where), *(read_entries(Path(config_file)) if config_file else ())]
+    file = read_config_file(Path(config_file)) if config_file else ConfigFile()
+    refuse(file.problems)
+    entries = [Entry("fault_tolerance.enable", True, where), *(entry for layer in file.layers for entry in layer)]
     entries += [Entry(f"{name}.{key}", value, where) for name, keys in sections.items() for key, value in keys.items()]
     return hand_over(config, entries, work)

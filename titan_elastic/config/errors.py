@@ -22,17 +22,8 @@ def refuse(problems: Iterable[str]) -> None:
         raise BadInput("\n  - ".join([f"The settings have {count} problems:", *found[:MOST_PROBLEMS]]))
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    """Gives the known name that is most like `name`, however little."""
-    return _alike(name, known, 0)[0]
-
-
 def near(name: str, known: Iterable[str]) -> str | None:
-    """Gives the known name of which `name` may be a misspelling."""
-    return next(iter(_alike(name, known, _NEAR)), None)
-
-
-def _alike(name: str, known: Iterable[str], cutoff: float) -> list[str]:
-    """Only the names' starts are compared, since difflib's work is cubic."""
+    """Gives the known name that `name` may be a misspelling of. Only starts are compared: difflib's work is cubic."""
     spellings = {each[:_COMPARED].lower(): each for each in known}
-    return [spellings[each] for each in difflib.get_close_matches(name[:_COMPARED].lower(), spellings, 1, cutoff)]
+    matches = difflib.get_close_matches(name[:_COMPARED].lower(), spellings, n=1, cutoff=_NEAR)
+    return spellings[matches[0]] if matches else None

@@ -25,7 +25,8 @@ def _workload(settings: Settings) -> str:
     model, training, p = settings.model, settings.training, settings.parallelism
     batch = f"{training.local_batch_size}x{accumulation(settings)}x{training.seq_len}"
     layout = f"{data_ranks(settings)}x{p.tensor_parallel_degree}x{p.pipeline_parallel_degree}"
-    return f"{model.name}/{model.flavor}/{training.mixed_precision_param}/{batch}/{layout}"
+    shape = "".join(f",{key}={size}" for key, size in sorted(model.shape_changes.items()))
+    return f"{model.name}/{model.flavor}{shape}/{training.mixed_precision_param}/{batch}/{layout}"
 
 
 class Monitor:

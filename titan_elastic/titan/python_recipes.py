@@ -12,7 +12,7 @@ from torchtitan.config import Configurable
 from torchtitan.distributed.activation_remat import FullActivationRematConfig
 from torchtitan.trainer import Trainer
 
-from titan_elastic.config.errors import BadInput, nearest
+from titan_elastic.config.errors import BadInput, near
 from titan_elastic.config.files import Entry
 from titan_elastic.config.load import load_settings
 from titan_elastic.config.retired import RETIRED
@@ -58,8 +58,8 @@ def find_recipe(module: str, function: str) -> Any:
         recipes = vars(importlib.import_module(module))
         if not callable(recipes.get(function)):
             names = [name for name, each in recipes.items() if getattr(each, "__module__", None) == module]
-            hint = f"Did you mean {nearest(function, names)}? It has {', '.join(names)}" if names else "It has none"
-            raise BadInput(f"--config {function} is no function of {module}. {hint}")
+            hint = f"Did you mean {meant}? " if (meant := near(function, names)) else ""
+            raise BadInput(f"--config {function} is no function of {module}. {hint}It has {', '.join(names) or 'none'}")
         return recipes[function]()
     except BadInput:
         raise

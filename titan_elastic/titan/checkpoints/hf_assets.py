@@ -43,9 +43,10 @@ def blueprint_of(config: Any, settings: Settings) -> Blueprint:
         described[_CONTEXT] = max(described[_CONTEXT], original.get(_CONTEXT) or 0)
     by_name = not (described or settings.sources.recipe or settings.model.shape_origin)
     has_files = isinstance(config.tokenizer, HuggingFaceTokenizer.Config)
+    flavor = settings.model.model_dump(include={"name", "flavor", "vocab_size"}) | settings.model.shape_changes
     return Blueprint(
         config=described,
-        flavor=settings.model.model_dump(include={"name", "flavor", "vocab_size"}) if by_name else None,
+        flavor=flavor if by_name else None,
         lora=lora_scales(config.model),
         tokenizer="files" if has_files else "bytes" if type(config.tokenizer) is ByteTokenizer.Config else "custom",
         dtype=settings.checkpoint.export_dtype,
