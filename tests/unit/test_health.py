@@ -15,6 +15,8 @@ from tests.launching import all_gone
 from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
+from titan_elastic.job.folder import RunFolder
+from titan_elastic.job.known_inputs import KnownInputs
 from titan_elastic.job.outcome import Report, take_report
 from titan_elastic.job.roster import Entry, Roster
 from titan_elastic.launch import blame, hardware, health, mounts
@@ -115,6 +117,12 @@ def test_a_missing_path_is_the_hosts_fault_once_the_lighthouse_hears_from_a_repl
         torchft_extension().LighthouseClient(address, timedelta(seconds=PATIENCE)).heartbeat("another")
         why = start(tmp_path, typo)
     assert why.reason == "host_fault" and "Other replicas are running" in why.message
+
+
+def test_a_run_on_built_in_data_does_not_wait_for_a_path_that_it_has_never_read(tmp_path):
+    (tmp_path / "run" / "job" / "members").mkdir(parents=True)
+    KnownInputs(RunFolder(settings_of(tmp_path))).note([])
+    assert start(tmp_path, {"training.dataset_path": tmp_path / "typo"}).reason == "bad_input"
 
 
 def test_what_no_other_host_would_mend_stays_bad_input_under_a_scheduler(tmp_path):

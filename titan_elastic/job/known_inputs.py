@@ -79,8 +79,9 @@ class KnownInputs:
         """Records the inputs. It writes nothing for those on record, so a restart does not wait for a frozen disk."""
         paths = (self._folder / _name_of(each) for each in inputs)
         with contextlib.suppress(OSError):
-            for path in (path for path in paths if not path.exists()):
+            if not self._folder.exists():  # With no inputs too, or the run would pass for one from before the record.
                 self._folder.mkdir(parents=True, exist_ok=True)
+            for path in (path for path in paths if not path.exists()):
                 path.touch()
 
     def has(self, given: Input) -> bool:
