@@ -7,6 +7,8 @@
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# --exclusive alone does not grant the memory.
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Seconds before the time limit. They must cover a step and a save, and Slurm may be a minute early.

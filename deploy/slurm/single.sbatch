@@ -5,6 +5,10 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# --exclusive alone does not grant the memory.
+#SBATCH --mem=0
+# A dead node then costs only its own replica, unless it runs this script: then the job is requeued.
+#SBATCH --no-kill
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Seconds before the time limit. They must cover a step and a save, and Slurm may be a minute early.

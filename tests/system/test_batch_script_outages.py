@@ -10,8 +10,7 @@ from tests.launching import BIN
 from tests.programs import running
 
 COMMANDS = {
-    "srun": 'touch "$HOME/running"; until [ -e "$HOME/cancelled" ]; do sleep 0.05; done; exit "$TASK_CODE"',
-    "scancel": 'touch "$HOME/cancelled"',
+    "srun": 'trap "exit $TASK_CODE" USR1; touch "$HOME/running"; while kill -0 $PPID; do sleep 0.05; done',
     "squeue": "echo RUNNING",
     "scontrol": 'if [ "$1" = requeue ]; then touch "$HOME/requeued"; else echo node; fi',
 }
@@ -31,7 +30,7 @@ def batch_script(folder, config, run_dir, code=0):
     ("trouble", "code"),
     [
         pytest.param("EIO", 75, marks=pytest.mark.system),
-        pytest.param("ESTALE", 0, marks=pytest.mark.system),
+        pytest.param("ESTALE", 78, marks=pytest.mark.system),
         pytest.param("hang", 75, marks=pytest.mark.soak),
     ],
 )
@@ -43,7 +42,7 @@ def test_a_warning_reaches_the_tasks_and_their_exit_code_decides_on_the_requeue(
             script.send_signal(signal.SIGUSR1)
             wait_until(lambda: script.poll() is not None or (tmp_path / "requeued").exists(), log.read_text)
         assert script.wait(60) == code, log.read_text()
-    assert (tmp_path / "requeued").exists() == bool(code)
+    assert (tmp_path / "requeued").exists() == (code == 75)
 
 
 @pytest.mark.system

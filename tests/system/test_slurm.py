@@ -1,107 +1,41 @@
-"""On a real Slurm, on a host of its own. Its second node is only a name, for a job to wait for."""
+"""The shipped batch scripts, unchanged, on a real Slurm of four nodes."""
 
-import contextlib
 import os
-import re
-import subprocess
-import tempfile
-from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.harness import DEMO, FOREVER, ROOT, flags, wait_until
-from tests.hosts import Network
-from tests.launching import BIN, Run
-from tests.programs import need, running
+from tests.harness import FOREVER, wait_until
+from tests.slurm import Slurm, can_track_by_cgroup
 
 pytestmark = pytest.mark.system
-QUICK = {"training.seq_len": 32, "training.local_batch_size": 1, "fault_tolerance.heartbeat_timeout_ms": 2000}
-CONFIG = """
-ClusterName=test
-SlurmctldHost=node(127.0.0.1)
-SlurmUser=root
-AuthType=auth/munge
-# A requeued job waits until its credential has expired, which is two minutes by default.
-AuthInfo=socket={folder}/munge.socket,cred_expire=6
-CredType=cred/munge
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-MailProg=/bin/true
-SlurmdParameters=config_overrides
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
-KillWait=60
-ReturnToService=2
-NodeName=node NodeAddr=127.0.0.1 CPUs=8
-NodeName=spare NodeAddr=127.0.0.2 CPUs=8 State=DRAIN Reason=imaginary
-PartitionName=all Nodes=node,spare Default=YES OverSubscribe=FORCE
-"""
-
-
-class Slurm:
-    def __init__(self, host, folder):
-        self._host, self._folder = host, folder
-        self.environ = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{BIN}:{os.environ['PATH']}"}
-
-    def __call__(self, *command):
-        words = ["ip", "netns", "exec", self._host.namespace, *map(str, command)]
-        return subprocess.run(words, env=self.environ, capture_output=True, text=True, cwd=ROOT).stdout.strip()
-
-    def submit(self, script, folder, *options, settings):
-        """Without --exclusive, since the replicas have to share the one node."""
-        text = (ROOT / "deploy" / "slurm" / script).read_text().replace("#SBATCH --exclusive\n", "")
-        (self._folder / script).write_text(text)
-        run = Run(folder)
-        options = ["--parsable", "--nodes=1", f"--output={run.log}", *options, self._folder / script]
-        run.id = self(
-            "sbatch", *options, f"--job.config_file={DEMO}", f"--job.dump_folder={folder}", *flags(QUICK | settings)
-        )
-        return run
-
-    def field(self, job, name):
-        return re.search(rf"\b{name}=(\S*)", self("scontrol", "show", "job", job))[1]
-
-    def wait(self, run, state):
-        wait_until(lambda: self.field(run.id, "JobState") == state, lambda: run.output[-4000:], 240, every=0.3)
+SOAK = pytest.mark.soak
+ENDLESS = {"training.steps": FOREVER, "checkpoint.interval": FOREVER, "fault_tolerance.digest_interval": 2}
 
 
 @pytest.fixture(scope="module")
-def daemons():
-    programs = [need(name, root=True) for name in ("munged", "slurmctld", "slurmd")]
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # A socket's path must be short.
-        host = stack.enter_context(Network(folder)).add("node")
-        slurm = Slurm(host, folder)
-        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
-        (folder / "munge.key").write_bytes(os.urandom(64))
-        files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed", "log")]
-        munged = [programs[0], "--foreground", "--force", f"--socket={folder}/munge.socket", *files]
-        stack.enter_context(running(munged, folder / "log"))
-        wait_until((folder / "munge.socket").exists, (folder / "log").read_text)
-        for command in ([programs[1], "-D"], [programs[2], "-D", "-N", "node"]):
-            stack.enter_context(running([*host.prefix, *command], folder / "log", env=slurm.environ, cwd=ROOT))
-        stack.callback(host.end_everything)
-        wait_until(
-            lambda: "idle" in slurm("sinfo", "-h", "-n", "node", "-o", "%T"), (folder / "log").read_text, every=0.3
-        )
+def cluster():
+    with Slurm("cgroup" if can_track_by_cgroup() else "linuxproc", node_timeout=20) as slurm:
         yield slurm
 
 
 @pytest.fixture
-def slurm(daemons):
-    yield daemons
-    daemons("scancel", "--partition=all")
+def slurm(cluster):
+    yield cluster
+    cluster.reset()
+
+
+def wait_for_text(run, text, count=1):
+    wait_until(lambda: run.output.count(text) >= count, lambda: run.output[-4000:], 240)
+
+
+def assert_nothing_lost(run):
+    assert run.events("checkpoint.saved")[-1]["step"] == len(run.commits()), run.output
+    run.assert_valid()
 
 
 def test_a_single_job_is_preempted_warned_and_finishes_with_no_step_lost(slurm, tmp_path):
-    run = slurm.submit("single.sbatch", tmp_path / "run", "--ntasks-per-node=2", settings={"training.steps": 36})
+    run = slurm.submit("single.sbatch", tmp_path / "run", settings={"training.steps": 36})
     run.wait_for("step.committed", step=3)
     slurm("scontrol", "requeue", run.id)
     run.wait_for("step.committed", step=run.wait_for("checkpoint.loaded")["step"] + 2)
@@ -110,38 +44,140 @@ def test_a_single_job_is_preempted_warned_and_finishes_with_no_step_lost(slurm, 
     assert slurm.field(run.id, "Restarts") == "2"
     assert [event["step"] for event in run.commits()] == list(range(1, 37))
     assert {event["group_size"] for event in run.events("replica.started")} == {2}
+    assert "\n1: Replica 1 finished" in run.output
     run.assert_valid()
 
 
-def test_an_array_goes_on_while_the_task_with_the_lighthouse_is_requeued(slurm, tmp_path):
-    run = slurm.submit("array.sbatch", tmp_path / "run", "--array=3-4", settings={"training.steps": FOREVER})
+@SOAK
+@pytest.mark.parametrize("tracking", ["cgroup", "linuxproc"])
+@pytest.mark.parametrize("delivery", ["tasks", "script", "everything", "warning to tasks", "preemption", "time limit"])
+def test_a_stop_saves_and_is_requeued_however_slurm_delivers_it(tmp_path, tracking, delivery):
+    with Slurm(tracking) as slurm:
+        nodes = 2 if tracking == "cgroup" and delivery in ("tasks", "preemption") else 1
+        run = slurm.submit("single.sbatch", tmp_path / "run", f"--nodes={nodes}", settings=ENDLESS)
+        run.wait_for("step.committed", step=3)
+        command = {
+            "tasks": f"scancel --signal=TERM {run.id}",
+            "script": f"scancel --batch --signal=TERM {run.id}",
+            "everything": f"scancel --full --signal=TERM {run.id}",
+            "warning to tasks": f"scancel --signal=USR1 {run.id}",
+            "preemption": "sbatch --partition=urgent --nodes=4 --exclusive --output=/dev/null --wrap=true",
+            "time limit": f"scontrol update JobId={run.id} TimeLimit=1",
+        }[delivery]
+        slurm(*command.split())
+        if "scancel" in command:
+            slurm(*command.split())
+        wait_until(lambda: slurm.field(run.id, "Restarts") == "1", lambda: run.output[-4000:], 240, every=0.3)
+        slurm("scancel", run.id)
+        assert "Outcome: interrupted" in run.output
+        assert_nothing_lost(run)
+
+
+@pytest.mark.parametrize("how", ["dies", pytest.param("is requeued", marks=SOAK)])
+def test_an_array_goes_on_while_the_node_with_the_lighthouse(slurm, tmp_path, how):
+    run = slurm.submit("array.sbatch", tmp_path / "run", "--array=3-4", settings=ENDLESS)
     run.wait_for("step.committed", members=[0, 1])
     first = (run.folder / "job/lighthouse").read_text().split()[0]
-    processes = psutil.process_iter(["cmdline"])
-    server = next(p for p in processes if first.removeprefix("http://") in (p.info["cmdline"] or ()))
-    replica, task = (
-        int(server.environ()["TITAN_ELASTIC_REPLICA_ID"]),
-        f"{run.id}_{server.environ()['SLURM_ARRAY_TASK_ID']}",
-    )
-    slurm("scontrol", "requeue", task)
+    node = next(name for name, host in slurm.hosts.items() if f"//{host.address}:" in first)
+    task = slurm("squeue", "-h", f"--nodelist={node}", "-o%i")
+    replica = int(task[-1]) - 3
+    slurm.kill(node) if how == "dies" else slurm("scontrol", "requeue", task)
+    run.wait_for("step.committed", members=[1 - replica])
     run.wait_for("step.committed", members=[0, 1], step=run.wait_for("replica.healed", replica=replica)["step"] + 1)
     assert (run.folder / "job/lighthouse").read_text().split()[0] != first
     slurm("scancel", run.id)
     wait_until(lambda: not slurm("squeue", "-h"), lambda: run.output[-4000:], every=0.3)
     assert len(run.events("replica.started", replica=1 - replica)) == 1
-    assert run.events("checkpoint.saved")[-1]["step"] == len(run.commits())
+    assert_nothing_lost(run)
+
+
+@SOAK
+@pytest.mark.parametrize(("nodes", "dead"), [(2, "n2"), (4, "n4"), (4, "n3")])
+def test_a_dead_node_costs_a_single_job_one_replica_until_it_is_requeued(slurm, tmp_path, nodes, dead):
+    settings = ENDLESS | {"hosts-per-replica": nodes // 2}
+    run = slurm.submit("single.sbatch", tmp_path / "run", f"--nodes={nodes}", settings=settings)
+    run.wait_for("step.committed", members=[0, 1], step=3)
+    slurm.kill(dead)
+    wait_for_text(run, f"is not started again: the job has lost {dead}")
+    run.wait_for("step.committed", members=[0], step=run.commits()[-1]["step"] + 2)
+    assert slurm.field(run.id, "Restarts") == "0" and len(run.events("replica.started", replica=0, rank=0)) == 1
+    slurm("scancel", "--batch", "--signal=USR1", run.id)
+    wait_for_text(run, "Requeueing")
+    assert_nothing_lost(run)
+
+
+@SOAK
+@pytest.mark.parametrize(("dead", "fewest"), [("n1", 1), ("n2", 2)], ids=["the script's", "one too many"])
+def test_a_single_job_that_cannot_do_without_a_dead_node_saves_and_is_requeued(slurm, tmp_path, dead, fewest):
+    settings = ENDLESS | {"fault_tolerance.min_replica_size": fewest}
+    run = slurm.submit("single.sbatch", tmp_path / "run", settings=settings)
+    run.wait_for("step.committed", step=3)
+    slurm.kill(dead)
+    loaded = run.wait_for("checkpoint.loaded")["step"]
+    run.wait_for("step.committed", step=loaded + 1, members=[0, 1])
+    assert loaded >= 3 and slurm.field(run.id, "Restarts") == "1"
     run.assert_valid()
+
+
+@SOAK
+def test_a_dead_node_that_slurm_has_not_given_up_does_not_hold_the_job_past_its_time_limit(tmp_path):
+    with Slurm("linuxproc") as slurm:
+        run = slurm.submit("single.sbatch", tmp_path / "run", "--time=2", "--signal=B:USR2@0", settings=ENDLESS)
+        run.wait_for("step.committed", step=3)
+        slurm.kill("n2")
+        slurm("scancel", "--batch", "--signal=USR1", run.id)
+        wait_for_text(run, "Requeueing")
+        assert "Replica 1 on n2 has not stopped in time" in run.output and "TIME LIMIT" not in run.output
+        assert_nothing_lost(run)
+
+
+@SOAK
+def test_a_replica_that_fails_in_a_single_job_starts_again_on_its_node(slurm, tmp_path):
+    run = slurm.submit("single.sbatch", tmp_path / "run", settings=ENDLESS | {"resilience.inprocess_restart": False})
+    run.wait_for("step.committed", members=[0, 1])
+    psutil.Process(run.wait_for("replica.started", replica=1)["pid"]).kill()
+    run.wait_for("step.committed", members=[0, 1], step=run.wait_for("replica.healed", replica=1)["step"] + 1)
+    assert slurm.field(run.id, "Restarts") == "0" and len(run.events("replica.started", replica=0)) == 1
+
+
+@SOAK
+def test_two_replicas_share_a_node(slurm, tmp_path):
+    options = ["--nodes=1", "--ntasks-per-node=2"]
+    run = slurm.submit("single.sbatch", tmp_path / "run", *options, settings={"training.steps": 3})
+    slurm.wait(run, "COMPLETED")
+    assert [event["members"] for event in run.commits()] == [[0, 1]] * 3
+
+
+@SOAK
+def test_a_node_that_lacks_the_mount_is_left_out_and_then_excluded(slurm, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    slurm.on("n2", "mount", "-t", "tmpfs", "-o", "ro", "empty", shared)
+    run = slurm.submit("single.sbatch", shared / "run", settings=ENDLESS | {"fault_tolerance.start_timeout_seconds": 3})
+    wait_for_text(run, "Replica 1 on n2 is not started again")
+    run.wait_for("step.committed", members=[0])
+    slurm("scancel", "--batch", "--signal=USR1", run.id)
+    wait_until(lambda: slurm.field(run.id, "ExcNodeList") == "n2", lambda: run.output[-4000:], every=0.3)
+    assert run.output.count("on n2 failed") == 1
+
+
+@SOAK
+def test_a_path_that_no_node_has_is_tried_five_times(slurm, tmp_path):
+    settings = {"job.dump_folder": "/dev/null/run"}
+    run = slurm.submit("single.sbatch", tmp_path / "run", "--nodes=1", "--comment=mine", settings=settings)
+    slurm.wait(run, "FAILED")
+    assert slurm.field(run.id, "Restarts") == "4" and "it failed 5 times in a row" in run.output
+    assert slurm("squeue", "-h", "--states=all", "-j", run.id, "-o%k") == "mine [titan-elastic: attempts 0 to 4 failed]"
 
 
 def test_failures_are_requeued_and_a_host_that_keeps_failing_is_excluded(slurm, tmp_path):
     settings = {"training.steps": FOREVER, "resilience.inprocess_restart": False, "checkpoint.interval": 2}
-    run = slurm.submit("single.sbatch", tmp_path / "run", settings=settings)
+    run = slurm.submit("single.sbatch", tmp_path / "run", "--nodes=1", settings=settings)
     for launch in (1, 2):
         pid = run.wait_for("replica.started", count=launch)["pid"]
         run.wait_for("checkpoint.saved", pid=pid)
         psutil.Process(pid).kill()
         slurm.wait(run, "PENDING")
-        assert slurm.field(run.id, "ExcNodeList") == ("(null)" if launch == 1 else "node")
+        assert slurm.field(run.id, "ExcNodeList") == ("(null)" if launch == 1 else "n1")
     assert run.events("checkpoint.loaded")
 
 
@@ -149,31 +185,30 @@ def test_failures_are_requeued_and_a_host_that_keeps_failing_is_excluded(slurm, 
     ("settings", "code", "message"),
     [
         ({"training.steps": "many"}, 2, "training.steps is 'many'"),
-        pytest.param({"resilience.exit_interval": 1, "max-requeues": 0}, 75, "--max-requeues", marks=pytest.mark.soak),
+        pytest.param({"resilience.exit_interval": 1, "max-requeues": 0}, 75, "--max-requeues", marks=SOAK),
         ({"optimizer.lr": 100, "guards.spiky_loss_action": "abort"}, 78, "Guard"),
     ],
     ids=["a bad config", "the limit", "a guard"],
 )
 def test_what_a_requeue_cannot_mend_is_not_requeued(slurm, tmp_path, settings, code, message):
-    run = slurm.submit("single.sbatch", tmp_path / "run", settings=settings)
+    run = slurm.submit("single.sbatch", tmp_path / "run", "--nodes=1", settings=settings)
     slurm.wait(run, "FAILED")
     assert (slurm.field(run.id, "ExitCode"), slurm.field(run.id, "Restarts")) == (f"{code}:0", "0")
     assert message in run.output
 
 
-@pytest.mark.soak
+@SOAK
 @pytest.mark.parametrize("trouble", ["EIO", "hang"])
-def test_a_warning_during_an_outage_of_the_run_folder_saves_and_requeues(slurm, mount, tmp_path, trouble):
+def test_a_warning_during_an_outage_of_the_run_folder_saves_and_requeues(mount, tmp_path, trouble):
     disk, saves = mount(), tmp_path / "saves"
-    if "run" not in slurm("sh", "-c", f"mkdir {disk.path}/run; ls {disk.behind}"):
-        pytest.skip("a new mount does not reach Slurm's namespace")
-    settings = {"training.steps": FOREVER, "checkpoint.interval": FOREVER, "checkpoint.folder": saves}
-    settings["job.dump_folder"] = disk.path / "run"
-    run = slurm.submit("single.sbatch", tmp_path / "unused", settings=settings)
-    run.folder = disk.behind / "run"
-    run.wait_for("step.committed", step=3)
-    with disk.failing(trouble):
-        slurm("scancel", "--batch", "--signal=USR1", run.id)
-        wait_until(lambda: "Requeueing" in run.output, lambda: run.output[-4000:])
-    assert "Outcome: interrupted" in run.output and list(saves.glob("step-*/manifest.json"))
-    assert run.wait_for("checkpoint.loaded")["step"] >= 3
+    os.mkdir(disk.path / "run")
+    with Slurm("linuxproc") as slurm:  # A node sees only the mounts that were there when it started.
+        settings = ENDLESS | {"checkpoint.folder": saves, "job.dump_folder": disk.path / "run"}
+        run = slurm.submit("single.sbatch", tmp_path / "unused", "--nodes=1", settings=settings)
+        run.folder = disk.behind / "run"
+        run.wait_for("step.committed", step=3)
+        with disk.failing(trouble):
+            slurm("scancel", "--batch", "--signal=USR1", run.id)
+            wait_for_text(run, "Requeueing")
+        assert "Outcome: interrupted" in run.output and list(saves.glob("step-*/manifest.json"))
+        assert run.wait_for("checkpoint.loaded")["step"] >= 3

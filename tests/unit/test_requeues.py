@@ -6,10 +6,11 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.launch.host import Shape
 from titan_elastic.launch.slurm import BatchJob
 from titan_elastic.protocol.exits import FINISHED, Exit
-from titan_elastic.protocol.requeues import Record, gravest
+from titan_elastic.protocol.requeues import Record, StepRestarts, gravest, split_by_node
 
 CRASH, NO_QUORUM = Exit(outcome="failed", reason="crashed"), Exit(outcome="failed", reason="no_quorum")
 SIGNAL, GUARD = Exit(outcome="interrupted", reason="signal"), Exit(outcome="fatal", reason="guard")
+HOST_FAULT = Exit(outcome="failed", reason="host_fault")
 
 
 def test_the_gravest_exit_decides_and_a_finished_run_beats_all():
@@ -23,11 +24,31 @@ def test_the_gravest_exit_decides_and_a_finished_run_beats_all():
 def test_a_host_is_excluded_for_its_own_failures_with_no_good_run_between():
     record = Record()
     for why in (CRASH, SIGNAL, CRASH, NO_QUORUM):
-        record.note(why, progressed=True, hosts=["a", "b"], blamed="a")
+        record.note(why, progressed=True, hosts=["a", "b"])
+        record.blame("a", why)
     assert record.bad_hosts == []
-    record.note(CRASH, progressed=True, hosts=["a", "b"], blamed="a")
-    record.note(Exit(outcome="failed", reason="evicted"), progressed=True, hosts=["c", "b"], blamed="b")
-    assert record.bad_hosts == ["a", "b"]
+    for host, why in (("a", CRASH), ("b", Exit(outcome="failed", reason="evicted")), ("c", HOST_FAULT)):
+        record.blame(host, why)
+    assert record.bad_hosts == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("task_nodes", "tasks_per_replica", "steps"),
+    [
+        ("abc", 1, ["a", "b", "c"]),
+        ("abcd", 2, ["ab", "cd"]),
+        ("aabb", 1, ["aa", "bb"]),
+        ("aaabbbcc", 2, ["aaabbb", "cc"]),
+    ],
+)
+def test_steps_hold_whole_replicas_and_share_no_node(task_nodes, tasks_per_replica, steps):
+    assert [task_nodes[run.start : run.stop] for run in split_by_node(task_nodes, tasks_per_replica)] == steps
+
+
+def test_a_step_starts_again_three_times_in_a_row_and_never_on_a_faulty_host():
+    restarts = StepRestarts()
+    assert [restarts.delay(CRASH, ran, 600) for ran in (9, 9, 4000, 9, 9, 9)] == [2, 4, 2, 4, 8, None]
+    assert [StepRestarts().delay(why, 9, 600) for why in (SIGNAL, HOST_FAULT)] == [600, None]
 
 
 def test_requeues_end_at_the_limit_or_after_five_failures_with_no_step():
@@ -35,7 +56,7 @@ def test_requeues_end_at_the_limit_or_after_five_failures_with_no_step():
     assert record.objection(2, 3) is None and "--max-requeues" in record.objection(3, 3)
     for progressed in [False] * 4 + [True] + [False] * 5:
         assert record.objection(0, 100) is None
-        record.note(CRASH, progressed=progressed, hosts=[], blamed=None)
+        record.note(CRASH, progressed=progressed, hosts=[])
     assert "5 times in a row" in record.objection(0, 100)
 
 

@@ -3,7 +3,6 @@
 import functools
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,20 +11,16 @@ from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve, with_lighthouse
 from titan_elastic.config.schema import Settings
 from titan_elastic.job.background import in_background
-from titan_elastic.job.folder import write_whole
 from titan_elastic.job.outcome import take_report
 from titan_elastic.job.signals import die_with_parent, exit_signals
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import hardware
-from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import torchrun
 from titan_elastic.launch.early_checks import STOPPED_EARLY, wait_for_settings
 from titan_elastic.launch.health import check_host
@@ -33,6 +28,7 @@ from titan_elastic.launch.kubernetes.termination import write_termination
 from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.placement import take_placement
 from titan_elastic.launch.settings import read_settings
+from titan_elastic.launch.task_results import ResultSender
 from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
 from titan_elastic.protocol.requeues import Code, code_of
 from titan_elastic.spool.unwritten import Unwritten
@@ -55,20 +51,12 @@ class Shape:
         return self.ranks_per_host or len(hardware.visible_gpus()) or 1
 
 
-class Result(BaseModel):
-    """How one host's part of a replica ended, for the batch script."""
-
-    why: Exit
-    replica: int
-    hostname: str
-    node: str
-
-
 def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     """Runs this host's ranks of a replica, and gives the exit code.
 
     `hosts` names the host of each index: a list, or a pattern with `{}`.
     """
+    batch_script = ResultSender()
     spool.route_output()  # torchrun logs a signal before it passes it on.
     signals: list[int] = []
     for stop_signal in _STOP_SIGNALS:
@@ -101,13 +89,10 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     except Stop as stop:
         print(f"error: {stop}", file=sys.stderr)
         why = stop.why
+    for stop_signal in _STOP_SIGNALS:  # Python drops its handlers as it exits, and one more would change the code.
+        signal.signal(stop_signal, signal.SIG_IGN)
     write_termination(why)
-    if folder := os.environ.get(environment.RESULTS):
-        result = Result(why=why, replica=replica, hostname=socket.gethostname(), node=os.environ["SLURMD_NODENAME"])
-        try:
-            attempt(lambda: write_whole(Path(folder) / f"task-{index}", result.model_dump_json()))
-        except OSError as error:
-            print(f"warning: only the exit code tells the batch script how this task ended: {error}", file=sys.stderr)
+    batch_script.tell(why, replica)
     return code_of(why)
 
 

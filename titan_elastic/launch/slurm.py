@@ -6,81 +6,35 @@ Other processes read and write the run folder for it, so it passes signals on an
 import contextlib
 import functools
 import os
-import re
 import shutil
 import signal
-import subprocess
 import sys
 import time
-import uuid
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve
 from titan_elastic.history import events
+from titan_elastic.history.events import Event
 from titan_elastic.history.reader import HistoryTail, segments
 from titan_elastic.job.folder import RunFolder, write_whole
 from titan_elastic.job.network import advertised_host
 from titan_elastic.job.stops import allocation_start
-from titan_elastic.launch.apart import Apart, attempt
+from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.early_checks import STOPPED_EARLY, preflight_unless_away, wait_for_settings
-from titan_elastic.launch.host import Result, Shape
+from titan_elastic.launch.host import Shape
 from titan_elastic.launch.lighthouse_failover import LighthouseFailover
 from titan_elastic.launch.settings import read_settings
+from titan_elastic.launch.slurm_deputy import deputies
+from titan_elastic.launch.slurm_job import SlurmJob, own_job_name, say
+from titan_elastic.launch.slurm_steps import Step, StepEnd, Steps
 from titan_elastic.protocol.exits import Exit, Stop, shutdown_timeout
-from titan_elastic.protocol.requeues import Code, Record, code_of, exit_of, gravest
+from titan_elastic.protocol.requeues import Code, Record, code_of, gravest, split_by_node
 
-_POLL_SECONDS = 0.2
 _LAST_WORDS_SECONDS = 2.0
 _CULPRITS = (events.RANK_FAILED, events.RANK_HUNG, events.RANK_SUSPECT)
-
-
-def _ask(*command: str) -> str:
-    """Runs a Slurm command with SIGTERM blocked, and gives its output.
-
-    A requeue signals every process of the job, and this one must get to its end.
-    """
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout.strip()
-    except (OSError, subprocess.SubprocessError) as error:
-        _say(f"`{' '.join(command)}` failed: {getattr(error, 'stderr', None) or error}")
-        return ""
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-
-
-def _say(text: str) -> None:
-    print(f"[slurm] {text}", flush=True)
-
-
-def _task_hosts() -> list[str]:
-    """Gives the node of each task. SLURM_TASKS_PER_NODE is like `2(x3),1`."""
-    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_TASKS_PER_NODE"])
-    counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
-    nodes = _ask("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
-    return [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
-
-
-def _read_results(folder: Path) -> list[Result]:
-    """Gives the results of the tasks that have ended, in the order in which they did."""
-    paths = sorted(folder.glob("task-*"), key=lambda path: path.stat().st_mtime)
-    return [Result.model_validate_json(path.read_text()) for path in paths]
-
-
-def _follow_results(folder: Path) -> Iterator[list[Result]]:
-    with contextlib.suppress(OSError):
-        for earlier in set(folder.parent.iterdir()) - {folder}:
-            shutil.rmtree(earlier, ignore_errors=True)
-    known: list[Result] = []
-    while True:
-        with contextlib.suppress(OSError, ValueError):
-            if len(results := _read_results(folder)) > len(known):
-                yield (known := results)
-        time.sleep(_POLL_SECONDS)
 
 
 class BatchJob:
@@ -92,12 +46,9 @@ class BatchJob:
         self._signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda number, _: self._signals.append(number))
-        self._name = os.environ["SLURM_JOB_ID"]
-        if "SLURM_ARRAY_TASK_ID" in os.environ:  # An array's last task has the id of the whole array.
-            self._name = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
         self._arguments, self._shape, self._max_requeues = arguments, shape, max_requeues
-        self._hosts = _task_hosts()
-        self._requeues = int(environment.number("SLURM_RESTART_COUNT") or 0)
+        self._job = SlurmJob(own_job_name())
+        self._hosts = self._job.task_nodes
 
     def run(self, lighthouse_port: int) -> Code:
         """Runs the job, requeues it if that helps, and gives the exit code. Raises BadInput."""
@@ -106,8 +57,9 @@ class BatchJob:
             self._prepare(lighthouse_port)
             why, record = self._run_attempt()
         except Stop as stop:
-            why, record = stop.why, Record()
-        _say(f"Outcome: {why.outcome} ({why.message or why.reason})")
+            why = stop.why
+            record = self._record_without_folder([os.environ["SLURMD_NODENAME"]] if why.reason == "host_fault" else [])
+        say(f"Outcome: {why.outcome} ({why.message or why.reason})")
         if (code := code_of(why)) not in (Code.FINISHED, Code.FATAL):
             self._requeue(record)
         return code
@@ -124,7 +76,8 @@ class BatchJob:
         if not (settings.checkpoint.enable and settings.resilience.exit_signal_handler):
             raise BadInput("A requeue needs a save. Set checkpoint.enable and resilience.exit_signal_handler to true")
         self._grace = settings.resilience.shutdown_timeout_seconds or shutdown_timeout(None)
-        self._home = self._folder.path / "job" / "slurm" / self._name
+        self._fewest = ft.min_replica_size - (ft.group_size - len(self._replicas))  # Other jobs run the rest.
+        self._home = self._folder.path / "job" / "slurm" / self._job.name
         self._lighthouse = None
         if ft.enable and not environment.lighthouse_address():
             assert ft.heartbeat_timeout_ms
@@ -138,31 +91,47 @@ class BatchJob:
             earlier = attempt(lambda: list(segments(self._folder.path)))
         if self._signals:  # Tasks that Slurm has not started yet would miss the signal.
             raise Stop(STOPPED_EARLY)
+        steps = self._plan_steps()
         try:
-            results, status = self._run_tasks()
+            with deputies(self._job):
+                steps.run(lambda: self._signals, self._lighthouse.tend if self._lighthouse else lambda: None)
         finally:
             if self._lighthouse:
                 self._lighthouse.close()
-        lost = Exit(outcome="interrupted" if self._signals else "failed", reason="killed", message="No task reported")
-        # srun exits with the highest of its tasks' codes, which does not need the run folder.
-        why = gravest([*(result.why for result in results), *filter(None, [exit_of(status)])] or [lost])
-        if code_of(why) not in (Code.FINISHED, Code.FATAL):
-            try:
-                return why, attempt(lambda: self._update_record(why, results, earlier, began))
-            except OSError as error:
-                _say(f"This attempt is not recorded in {self._home}: {error}")
-        return why, Record()
+        why = gravest([end.why for end in steps.last])
+        if code_of(why) in (Code.FINISHED, Code.FATAL):
+            return why, Record()
+        ends = [*steps.earlier, *steps.last]
+        try:
+            return why, attempt(lambda: self._update_record(why, ends, earlier, began))
+        except OSError as error:
+            say(f"This attempt is not recorded in {self._home}: {error}")
+        faulty = [result.node for end in ends for result in end.results if result.why.reason == "host_fault"]
+        return why, self._record_without_folder(faulty)
+
+    def _record_without_folder(self, faulty_nodes: list[str]) -> Record:
+        """Gives the record of an attempt that could not use the run folder.
+
+        If that was for a fault of its nodes, the count of such attempts is kept in the job's comment. A run folder
+        that no node can write would otherwise have one node after another excluded.
+        """
+        record = Record()
+        if faulty_nodes:
+            record.failures_in_a_row = self._job.count_failure_in_comment()
+            for node in faulty_nodes:
+                record.blame(node, Exit(outcome="failed", reason="host_fault"))
+        return record
 
     def _requeue(self, record: Record) -> None:
-        if self._is_ending():
-            _say("Slurm is already ending this job, and requeues it itself if it was preempted")
-        elif objection := record.objection(self._requeues, self._max_requeues):
-            _say(f"The job is not requeued: {objection}")
+        if self._job.is_ended_by_slurm():
+            say("Slurm is already ending this job, and requeues it itself if it was preempted")
+        elif objection := record.objection(self._job.requeues, self._max_requeues):
+            say(f"The job is not requeued: {objection}")
         else:
-            _say("Requeueing")
+            say("Requeueing")
             spool.flush(_LAST_WORDS_SECONDS)  # Slurm then ends the writer too.
-            _ask("scontrol", "requeue", self._name)
-            self._exclude(record.bad_hosts)
+            self._job.requeue()
+            self._job.exclude(record.bad_hosts)
 
     def _place_replicas(self, group_size: int) -> None:
         """Works out which of the job's replicas this batch script runs.
@@ -187,43 +156,24 @@ class BatchJob:
         os.environ[environment.GROUP_SIZE] = str(tasks * replicas)
         os.environ[environment.START_TIME] = str(allocation_start())
 
-    def _run_tasks(self) -> tuple[list[Result], int]:
-        """Runs the tasks. Gives their results in the order in which they ended, and srun's exit code.
+    def _plan_steps(self) -> Steps:
+        shape, size = self._shape, self._shape.hosts_per_replica
+        task = [sys.executable, "-m", "titan_elastic.cli", "replica"]
+        task += [f"--hosts-per-replica={size}", f"--master-port={shape.master_port}"]
+        task += [f"--nproc-per-host={shape.ranks_per_host}"] if shape.ranks_per_host else []
+        task += [*self._arguments, f"--resilience.shutdown_timeout_seconds={self._grace}"]
+        task += ["--resilience.auto_continue_train"] * bool(self._job.requeues)
+        runs = split_by_node(self._hosts, size)
+        if len(runs) > 1 and os.environ.get("SLURM_GPUS"):  # Each step would ask for all of the job's GPUs.
+            say("With --gpus, all replicas share a step, and one failure stops them all. Use --gpus-per-node")
+            runs = [range(len(self._hosts))]
+        steps = [
+            Step(self._replicas[run.start // size : run.stop // size], run.start, [self._hosts[i] for i in run], task)
+            for run in runs
+        ]
+        return Steps(self._job, steps, self._grace, self._fewest)
 
-        When one does, the others save and stop: a requeue takes them all.
-        """
-        folder, shape = self._home / "results" / uuid.uuid4().hex[:12], self._shape
-        command = ["srun", "--distribution=block", "--kill-on-bad-exit=0", "--wait=0", "--label", "--export=ALL"]
-        command += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
-        command += [sys.executable, "-m", "titan_elastic.cli", "replica", f"--hosts={','.join(self._hosts)}"]
-        command += [f"--hosts-per-replica={shape.hosts_per_replica}", f"--master-port={shape.master_port}"]
-        command += [f"--nproc-per-host={shape.ranks_per_host}"] if shape.ranks_per_host else []
-        command += [*self._arguments, f"--resilience.shutdown_timeout_seconds={self._grace}"]
-        command += ["--resilience.auto_continue_train"] * bool(self._requeues)
-        results: list[Result] = []
-        with contextlib.closing(Apart(functools.partial(_follow_results, folder))) as reader:
-            step = subprocess.Popen(command, env=os.environ | {environment.RESULTS: str(folder)})
-            stop_at = None
-            while step.poll() is None:
-                if self._lighthouse:
-                    self._lighthouse.tend()
-                (results,) = reader.take() or [results]
-                if stop_at is None and (self._signals or any(result.why.outcome != "finished" for result in results)):
-                    stop_at = time.monotonic()
-                    # On SIGTERM, Slurm has signalled the tasks too.
-                    if signal.SIGTERM not in self._signals or not self._is_ending():
-                        _ask("scancel", "--signal=TERM", self._name)
-                if stop_at and time.monotonic() > stop_at + self._grace + 10:
-                    step.terminate()
-                time.sleep(_POLL_SECONDS)
-        with contextlib.suppress(OSError):
-            results = max(results, attempt(functools.partial(_read_results, folder)), key=len)
-        return results, step.returncode
-
-    def _is_ending(self) -> bool:
-        return _ask("squeue", "--noheader", f"--jobs={self._name}", "--format=%T") not in ("RUNNING", "")
-
-    def _update_record(self, why: Exit, results: list[Result], earlier: list[str], began: float) -> Record:
+    def _update_record(self, why: Exit, ends: list[StepEnd], earlier: list[str], began: float) -> Record:
         """Notes this attempt. Raises OSError where the history cannot say whether it made progress."""
         path, record = self._home / "record.json", Record()
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -232,32 +182,23 @@ class BatchJob:
         own = [e for e in tail.poll() if e.get("replica") in self._replicas and (earlier or e["time"] >= began)]
         if tail.problems:
             raise OSError(tail.problems[0])
-        # All hosts of a replica fail together. Its supervisors have said on which it began.
-        failed = [result for result in results if result.why == why]
-        culprits = [
-            e.get("host") for e in own if e["event"] in _CULPRITS and failed and e["replica"] == failed[0].replica
-        ]
-        blamed = [result for result in failed if [result.hostname] == culprits[-1:]] or failed
-        progressed = any(event["event"] == events.STEP_COMMITTED for event in own)
-        record.note(why, progressed=progressed, hosts=self._hosts, blamed=blamed[0].node if blamed else None)
+        record.note(why, progressed=any(e["event"] == events.STEP_COMMITTED for e in own), hosts=self._hosts)
+        for end in ends:
+            if culprit := _culprit(end, own):
+                record.blame(culprit, end.why)
         with contextlib.suppress(OSError):
             write_whole(path, record.model_dump_json())
         return record
 
-    def _exclude(self, hosts: list[str]) -> None:
-        """Keeps the job off these hosts.
 
-        Slurm takes this only for a job that is pending, so it comes after the requeue.
-        """
-        if not hosts:
-            return
-        already = _ask("squeue", "--noheader", f"--jobs={self._name}", "--format=%x")
-        excluded = {*hosts, *(_ask("scontrol", "show", "hostnames", already).split() if already else ())}
-        partition = _ask(
-            "sinfo", "--noheader", "--Node", f"--partition={os.environ['SLURM_JOB_PARTITION']}", "--format=%N"
-        )
-        if len(set(partition.split()) - excluded) < len(set(self._hosts)):
-            _say(f"{', '.join(hosts)} keeps failing, and the partition has too few other nodes to exclude it")
-            return
-        _say(f"Excluding {', '.join(hosts)}, which keeps failing")
-        _ask("scontrol", "update", f"JobId={self._name}", f"ExcNodeList={','.join(sorted(excluded))}")
+def _culprit(end: StepEnd, history: list[Event]) -> str | None:
+    """Gives the node on which a step's failure began.
+
+    All hosts of a replica fail together, and its supervisors have said on which it began. Where a task has not
+    reported, its node may have died, which is no fault of the others.
+    """
+    failed = [result for result in end.results if result.why == end.why]
+    if not failed or not end.all_reported:
+        return None
+    named = [e.get("host") for e in history if e["event"] in _CULPRITS and e["replica"] == failed[0].replica]
+    return next((result.node for result in failed if [result.hostname] == named[-1:]), failed[0].node)

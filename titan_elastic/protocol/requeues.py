@@ -1,15 +1,19 @@
 """Decides what a scheduler should do with a replica, or a job, that has ended."""
 
+import itertools
 from collections.abc import Sequence
 from enum import IntEnum
 
 from pydantic import BaseModel
 
-from titan_elastic.protocol.exits import Exit
+from titan_elastic.protocol.exits import Exit, backoff
 
 _FAILURES_IN_A_ROW = 5
 _FAILURES_TO_EXCLUDE = 2
-_OF_THE_HOST = ("error", "killed", "crashed", "hung", "restart_limit", "evicted")
+_OF_THE_HOST = ("error", "killed", "crashed", "hung", "restart_limit")
+_CONDEMNS_THE_HOST = ("evicted", "host_fault")
+_RESTARTS_IN_A_ROW = 3
+_STEADY_SECONDS = 3600.0
 
 
 class Code(IntEnum):
@@ -27,11 +31,13 @@ def code_of(why: Exit) -> Code:
     ]
 
 
-def exit_of(code: int) -> Exit | None:
-    """Gives what an exit code alone tells. Anything that crashes may exit 1, so that tells nothing."""
+def exit_of(code: int | None) -> Exit | None:
+    """Gives what an exit code alone tells.
+
+    Anything that crashes may exit 1, and srun may exit 0 for tasks whose node has died, so those tell nothing.
+    """
     message = f"Not every task reported, and the highest exit code is {code}"
-    exits: dict[int, Exit] = {
-        Code.FINISHED: Exit(outcome="finished", reason="finished", message=message),
+    exits: dict[int | None, Exit] = {
         Code.RESUME: Exit(outcome="interrupted", reason="unknown", message=message),
         Code.FATAL: Exit(outcome="fatal", reason="unknown", message=message),
     }
@@ -43,6 +49,32 @@ def gravest(exits: Sequence[Exit]) -> Exit:
     return min(exits, key=lambda why: [Code.FINISHED, Code.FATAL, Code.RETRY, Code.RESUME].index(code_of(why)))
 
 
+def split_by_node(task_nodes: Sequence[str], tasks_per_replica: int) -> list[range]:
+    """Splits a job's tasks into the smallest runs that hold whole replicas, and share no node with another run."""
+    ends = [
+        end
+        for end in range(tasks_per_replica, len(task_nodes) + 1, tasks_per_replica)
+        if end == len(task_nodes) or task_nodes[end] != task_nodes[end - 1]
+    ]
+    return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
+
+
+class StepRestarts:
+    """Decides whether replicas that have ended start again on their nodes, while the rest of their job trains on."""
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+
+    def delay(self, why: Exit, ran_seconds: float, stop_seconds: float) -> float | None:
+        """Gives the seconds until they do, or None for never. A stop of the whole job takes up to `stop_seconds`."""
+        if why.outcome == "interrupted":
+            return stop_seconds  # The others may have been told to stop too, and a restart would outlive them.
+        self._in_a_row = 1 if ran_seconds > _STEADY_SECONDS else self._in_a_row + 1
+        if why.reason in _CONDEMNS_THE_HOST or self._in_a_row > _RESTARTS_IN_A_ROW:
+            return None
+        return backoff(self._in_a_row, first=2, longest=60)
+
+
 class Record(BaseModel):
     """The failures of one scheduler job, across its requeues."""
 
@@ -50,14 +82,18 @@ class Record(BaseModel):
     """Failures in a row with no step committed."""
     failures_by_host: dict[str, int] = {}
 
-    def note(self, why: Exit, *, progressed: bool, hosts: Sequence[str], blamed: str | None) -> None:
+    def note(self, why: Exit, *, progressed: bool, hosts: Sequence[str]) -> None:
+        """Notes how an attempt ended. A good one clears its hosts of earlier failures."""
         failed = code_of(why) == Code.RETRY
         self.failures_in_a_row = 0 if progressed else self.failures_in_a_row + failed
-        if failed and blamed and why.reason in _OF_THE_HOST:
-            weight = _FAILURES_TO_EXCLUDE if why.reason == "evicted" else 1
-            self.failures_by_host[blamed] = self.failures_by_host.get(blamed, 0) + weight
-        elif progressed and not failed:
+        if progressed and not failed:
             self.failures_by_host = {host: count for host, count in self.failures_by_host.items() if host not in hosts}
+
+    def blame(self, host: str, why: Exit) -> None:
+        """Counts a failure that began on this host against it, if the host may be the cause."""
+        if why.outcome == "failed" and why.reason in (*_OF_THE_HOST, *_CONDEMNS_THE_HOST):
+            weight = _FAILURES_TO_EXCLUDE if why.reason in _CONDEMNS_THE_HOST else 1
+            self.failures_by_host[host] = self.failures_by_host.get(host, 0) + weight
 
     @property
     def bad_hosts(self) -> list[str]:

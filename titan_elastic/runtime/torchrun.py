@@ -5,10 +5,12 @@ further signal for an error in its shutdown, and at the third it exits while its
 """
 
 import signal
+import sys
 from typing import Any
 
 from torch.distributed import run
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import SignalException
 
 
 def main() -> None:
@@ -19,7 +21,10 @@ def main() -> None:
         shut_down(self, *arguments, **named)
 
     LocalElasticAgent._shutdown = shut_down_undisturbed  # type: ignore[method-assign]
-    run.main()
+    try:
+        run.main()
+    except SignalException:  # A stop is no crash, and needs no traceback.
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,106 @@
+"""Asks Slurm about the job in which this process runs, and has it requeued."""
+
+import functools
+import os
+import re
+import signal
+import subprocess
+
+_SECONDS_IN = (1, 60, 3600, 86400)
+
+
+def say(text: str) -> None:
+    print(f"[slurm] {text}", flush=True)
+
+
+def _ask(*command: str) -> str:
+    """Runs a Slurm command with SIGTERM blocked, and gives its output, or nothing if it fails.
+
+    A requeue may signal every process of the job, and this one must get to its end.
+    """
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout.strip()
+    except (OSError, subprocess.SubprocessError) as error:
+        say(f"`{' '.join(command)}` failed: {getattr(error, 'stderr', None) or error}")
+        return ""
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def _expand(hostlist: str) -> list[str]:
+    return _ask("scontrol", "show", "hostnames", hostlist).split() if hostlist else []
+
+
+def own_job_name() -> str:
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # An array's last task has the id of the whole array.
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
+
+
+class SlurmJob:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.requeues = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+
+    @functools.cached_property
+    def task_nodes(self) -> list[str]:
+        """Gives the node of each task, in the batch script. SLURM_TASKS_PER_NODE is like `2(x3),1`."""
+        groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_TASKS_PER_NODE"])
+        counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+        nodes = _expand(os.environ["SLURM_JOB_NODELIST"])
+        return [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
+
+    def nodes(self) -> list[str]:
+        """Gives the nodes that the job holds now, or none if Slurm does not say."""
+        return _expand(self._field("%N"))
+
+    def lost_nodes(self) -> set[str]:
+        return set(self.task_nodes) - set(held) if (held := self.nodes()) else set()
+
+    def seconds_left(self) -> int | None:
+        """Gives the time until the job's limit, or None if it has none or Slurm does not say."""
+        if not re.fullmatch(r"(\d+-)?(\d+:)+\d+", left := self._field("%L")):
+            return None
+        return sum(int(part) * unit for part, unit in zip(reversed(re.split("[-:]", left)), _SECONDS_IN, strict=False))
+
+    def is_ended_by_slurm(self) -> bool:
+        """Says whether the job was cancelled or preempted, so that Slurm decides what becomes of it.
+
+        The time limit does not count: Slurm never requeues a job for that.
+        """
+        state, _, reason = self._field("%T %r").partition(" ")
+        return state not in ("RUNNING", "") and reason != "TimeLimit"
+
+    def count_failure_in_comment(self) -> int:
+        """Counts this attempt as failed, at the end of the job's comment, and gives how many in a row are."""
+        comment = self._field("%k").removesuffix("(null)")
+        noted = re.search(r" ?\[titan-elastic: attempts (\d+) to (\d+) failed\]$", comment)
+        first = int(noted[1]) if noted and int(noted[2]) == self.requeues - 1 else self.requeues
+        comment = comment.removesuffix(noted[0]) if noted else comment
+        comment += f" [titan-elastic: attempts {first} to {self.requeues} failed]"
+        _ask("scontrol", "update", f"JobId={self.name}", f"Comment={comment.strip()}")
+        return self.requeues - first + 1
+
+    def requeue(self) -> None:
+        _ask("scontrol", "requeue", self.name)
+
+    def exclude(self, nodes: list[str]) -> None:
+        """Keeps the job off these nodes.
+
+        Slurm takes this only for a job that is pending, so it comes after the requeue.
+        """
+        if not nodes:
+            return
+        excluded = {*nodes, *_expand(self._field("%x"))}
+        partition = _ask(
+            "sinfo", "--noheader", "--Node", f"--partition={os.environ['SLURM_JOB_PARTITION']}", "--format=%N"
+        )
+        if len(set(partition.split()) - excluded) < len(set(self.task_nodes)):
+            say(f"{', '.join(nodes)} keeps failing, and the partition has too few other nodes to exclude it")
+            return
+        say(f"Excluding {', '.join(nodes)}, which keeps failing")
+        _ask("scontrol", "update", f"JobId={self.name}", f"ExcNodeList={','.join(sorted(excluded))}")
+
+    def _field(self, layout: str) -> str:
+        return _ask("squeue", "--noheader", "--states=all", f"--jobs={self.name}", f"--format={layout}")
