@@ -5,6 +5,8 @@ import os
 import struct
 from typing import NamedTuple
 
+from titan_elastic.spool.memory_files import new_descriptor
+
 _LAYOUT = struct.Struct("=Qqqdd?16s48s16s")
 _EXCUSES = struct.Struct("=Q")
 
@@ -29,7 +31,7 @@ class Activity(NamedTuple):
 class WatchdogState:
     def __init__(self, descriptor: int | None = None) -> None:
         """Makes new shared memory, or with the `descriptor` of another WatchdogState maps the same."""
-        self.descriptor = os.memfd_create("watchdog_state") if descriptor is None else descriptor
+        self.descriptor = new_descriptor("watchdog_state") if descriptor is None else descriptor
         os.ftruncate(self.descriptor, _LAYOUT.size + _EXCUSES.size)
         self._memory = mmap.mmap(self.descriptor, _LAYOUT.size + _EXCUSES.size)
 

@@ -15,6 +15,7 @@ from titan_elastic.job.background import in_background
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.watchdog_state import WatchdogState
 from titan_elastic.protocol.exits import backoff
+from titan_elastic.spool.memory_files import new_descriptor
 
 _EXIT_SECONDS = 1.8
 _LISTING_SECONDS = 2.0
@@ -32,7 +33,7 @@ class Watcher:
         run_dir, prefix = RunFolder(settings).path, f"replica-{settings.fault_tolerance.replica_id}-"
         with contextlib.suppress(OSError):
             earlier = in_background(lambda: list(segments(run_dir, prefix)), "listing").result(_LISTING_SECONDS)
-        self._descriptors = {"watchdog_state": watchdog_state.descriptor, "notes": os.memfd_create("watcher_notes")}
+        self._descriptors = {"watchdog_state": watchdog_state.descriptor, "notes": new_descriptor("watcher_notes")}
         self._brief = {"settings": settings.to_dict(), "earlier": earlier, "since": since, **self._descriptors}
         self._stopping = threading.Event()
         self._process: subprocess.Popen[bytes] | None = None
@@ -48,7 +49,7 @@ class Watcher:
             self._process.kill()
 
     def _start(self, last_code: int | None) -> None:
-        with _starting, contextlib.suppress(OSError), os.fdopen(os.memfd_create("brief"), "w+") as file:
+        with _starting, contextlib.suppress(OSError), os.fdopen(new_descriptor("brief"), "w+") as file:
             if self._stopping.is_set():
                 return
             json.dump(self._brief | {"last_code": last_code}, file)

@@ -15,6 +15,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from titan_elastic.spool.memory_files import new_descriptor
+
 Message = tuple[Any, ...]
 """A kind, and then its arguments."""
 
@@ -107,7 +109,7 @@ class Channel:
             if len(packet.data) <= LONGEST_PACKET:
                 socket.send_fds(self._ends[0], [packet.data], packet.descriptors)
             else:
-                with open(os.memfd_create("message"), "wb") as memory:
+                with open(new_descriptor("message"), "wb") as memory:
                     memory.write(packet.data)
                     memory.flush()
                     socket.send_fds(self._ends[0], [IN_SHARED_MEMORY], [memory.fileno()])
