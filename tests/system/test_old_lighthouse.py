@@ -67,7 +67,7 @@ def test_the_doctor_tells_an_old_lighthouse_from_a_good_one_and_leaves_its_job_a
 
 
 def test_a_replica_says_that_its_lighthouse_is_too_old(serve, address, new_job):
-    job = new_job(size=1, lighthouse=address)
+    job = new_job(size=1, ranks=2, lighthouse=address)
     with serve(old=True):
         replica = job.start()
         assert replica.wait() == 2

@@ -155,7 +155,7 @@ class Driver:
         saving, outcomes = self._checkpointer.status() if self._checkpointer else (False, ())
         return Report(
             self._answer,
-            self._process.stops.requested,
+            self._process.stops.requested or (self._client.refusal if self._client else None),
             self._peers.intact,
             self._links.reached,
             saving,

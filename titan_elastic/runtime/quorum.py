@@ -8,12 +8,12 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from titan_elastic.config.environment import FILE, join_address, locate, split_address
-from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import connect_timeout, heartbeat_timeout
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.peer_server import listen
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import members
+from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.requests import AskLighthouse, Quorum
 from titan_elastic.runtime.lighthouse import Lighthouse
@@ -36,6 +36,8 @@ class QuorumClient:
         self.heartbeat_timeout = heartbeat_timeout(settings)
         self.trouble = ""
         """Why the last attempt to reach the lighthouse failed."""
+        self.refusal: Exit | None = None
+        """Why the replica has to stop, if its first quorum showed a lighthouse that is too old."""
         self._embedded = None if process.lighthouse else Lighthouse("127.0.0.1:0", int(self.heartbeat_timeout * 1000))
         self.lighthouse = self._embedded.address if self._embedded else process.lighthouse or ""
         listener = listen(process.server.host, settings.port)
@@ -55,8 +57,8 @@ class QuorumClient:
         There is one request in flight, however long it takes. The lighthouse would count a request that timed out
         as present, and the others would then wait for a replica that never heard of the quorum.
 
-        Raises BadInput if the first quorum shows a lighthouse that is too old. One that takes a good one's place later
-        counts as an outage: the replica may hold steps that are not saved, and the operator can still mend it.
+        A lighthouse that is too old, and takes a good one's place, counts as an outage: the replica may hold steps
+        that are not saved, and the operator can still mend it.
         """
         while not self._closed:
             try:
@@ -69,7 +71,8 @@ class QuorumClient:
                 continue
             if not any(texts):  # Even this replica's own state is missing.
                 if not self._had_quorum:
-                    raise BadInput(f"Replica {self._settings.replica_id} cannot join: {too_old(self._address)}")
+                    message = f"Replica {self._settings.replica_id} cannot join: {too_old(self._address)}"
+                    self.refusal = Exit(outcome="fatal", reason="bad_input", message=message)
                 self.trouble = too_old(self._address)
                 time.sleep(_RETRY_SECONDS)
                 continue
