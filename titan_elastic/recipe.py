@@ -1,6 +1,7 @@
 """The public Python interface: one function, for TorchTitan recipes."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +32,8 @@ def make_elastic(
     where = "the call of make_elastic"
     file = read_config_file(Path(config_file)) if config_file else ConfigFile()
     refuse(file.problems)
+    for message in file.warnings:
+        warnings.warn(message, stacklevel=2)
     entries = [Entry("fault_tolerance.enable", True, where), *(entry for layer in file.layers for entry in layer)]
     entries += [Entry(f"{name}.{key}", value, where) for name, keys in sections.items() for key, value in keys.items()]
     return hand_over(config, entries, work)

@@ -73,7 +73,8 @@ def test_a_stop_saves_and_is_requeued_however_slurm_delivers_it(tmp_path, tracki
         assert_nothing_lost(run)
 
 
-@pytest.mark.parametrize("how", ["dies", pytest.param("is requeued", marks=SOAK)])
+@SOAK
+@pytest.mark.parametrize("how", ["dies", "is requeued"])
 def test_an_array_goes_on_while_the_node_with_the_lighthouse(slurm, tmp_path, how):
     run = slurm.submit("array.sbatch", tmp_path / "run", "--array=3-4", settings=ENDLESS)
     run.wait_for("step.committed", members=[0, 1])

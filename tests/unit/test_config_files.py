@@ -291,6 +291,7 @@ def test_the_list_of_problems_has_an_end(config):
         ("exit_intervall", "resilience.exit_interval"),
         ("optimizer.warmup_steps", "lr_scheduler.warmup_steps"),
         ("work_group", None),
+        ("save_interval", None),
         ("wandb.host", None),
         ("training.enable", None),
         ("optimizer.momentum", None),

@@ -67,6 +67,13 @@ def test_an_override_under_a_former_name_beats_the_default(config):
     assert (found["debug.seed"], found["training.local_batch_size"]) == (5, 6)
 
 
+def test_a_trimmed_copy_of_primuss_defaults_loads_without_its_neighbours(config):
+    assert (
+        config({"a.yaml": "extends: [../module_base.yaml, quantize.yaml]\ntraining: {steps: 3}"})["training.steps"] == 3
+    )
+    assert config.said.count("is left out") == 2
+
+
 def test_primuss_own_parts_get_one_warning_and_no_suggestion(config):
     files = {
         EXPERIMENT: experiment("primus_turbo: {a: 1, b: 2}", more="env: {A: 1}\ntarget_gpu: nvidia"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 MOST_PROBLEMS = 50
 _COMPARED = 200
-_NEAR = 0.75
+_NEAR, _NEAR_IF_SHORT, _SHORT = 0.8, 0.75, 4
 
 
 class BadInput(Exception):
@@ -25,5 +25,6 @@ def refuse(problems: Iterable[str]) -> None:
 def near(name: str, known: Iterable[str]) -> str | None:
     """Gives the known name that `name` may be a misspelling of. Only starts are compared: difflib's work is cubic."""
     spellings = {each[:_COMPARED].lower(): each for each in known}
-    matches = difflib.get_close_matches(name[:_COMPARED].lower(), spellings, n=1, cutoff=_NEAR)
+    cutoff = _NEAR_IF_SHORT if len(name) <= _SHORT else _NEAR  # So that one slip counts as near in a short name too.
+    matches = difflib.get_close_matches(name[:_COMPARED].lower(), spellings, n=1, cutoff=cutoff)
     return spellings[matches[0]] if matches else None

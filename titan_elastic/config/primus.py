@@ -5,6 +5,7 @@ An experiment names a file of defaults and a model file in its checkout, and ove
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,7 +54,8 @@ def read_config_file(path: Path) -> ConfigFile:
         return _experiment(layers, reader)
     found = ConfigFile([layer.entries for layer in layers], problems=reader.unset)
     # A copy of Primus's defaults still names its neighbours in the checkout, and has always loaded without them.
-    if any(is_own(name, value) for name, value, _ in entries if name not in EXTENDS):
+    neighbours = all(re.search(r"\b(module_base|quantize)\.yaml, which", missing) for missing in reader.missing)
+    if neighbours or any(is_own(name, value) for name, value, _ in entries if name not in EXTENDS):
         return found._replace(warnings=[f"{missing}, and so is left out" for missing in reader.missing])
     reader.refuse_missing()
     return found

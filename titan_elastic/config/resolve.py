@@ -5,6 +5,7 @@ from typing import Any
 
 from titan_elastic.config import environment, semisync
 from titan_elastic.config.errors import BadInput, refuse
+from titan_elastic.config.models import SHAPE_KEYS
 from titan_elastic.config.schema import FaultTolerance, Settings
 from titan_elastic.config.weights import resolve_weights, weights_problems
 
@@ -165,6 +166,8 @@ def shared_settings(settings: Settings) -> dict[str, Any]:
             ("_path", "_mix", "_csv", "from_pretrained", "from_config", "gc_freq", "gc_debug", "print_after_conversion")
         )
     ]
+    unset = {f"model.{key}" for key in SHAPE_KEYS if key not in settings.model.shape_changes}
+    names = [name for name in names if name not in unset]  # As in a release that has no such keys.
     names += [f"{section}.{key}" for section, keys in also.items() for key in keys]
     return {name: values[name] for name in names} | dict(settings.sources.recipe_values)
 

@@ -126,6 +126,7 @@ MOVED = {
     "training.deterministic": "debug.deterministic",
     "training.debug_moe_force_load_balance": "debug.moe_force_load_balance",
     "training.compile": "compile.enable",
+    "experimental.enable_compiled_autograd": "parallelism.enable_compiled_autograd",
     "job.print_args": "job.print_config",
     "checkpoint.enable_checkpoint": "checkpoint.enable",
     "checkpoint.model_weights_only": "checkpoint.last_save_model_only",
