@@ -175,6 +175,7 @@ class Process(Owner):
             allocation_age=self._scheduler.now - self.launch.allocated_at[self.replica],
         )
         self.node = Node(setup, self._scheduler.now + self._clock)
+        self._world.scheduler.later(RESTORE_SECONDS, lambda: self.alive and self.keep_identity())
         return None, False
 
     def _drive(self):
