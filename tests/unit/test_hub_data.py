@@ -3,7 +3,9 @@
 import json
 import shutil
 
+import datasets
 import pytest
+from huggingface_hub import constants
 from torchtitan.components.data import (
     ConcatThenSplitPackingConfig,
     DatasetMixConfig,
@@ -101,7 +103,8 @@ def test_of_replicas_that_get_different_answers_the_first_wins(publish, reading,
         return own
 
     monkeypatch.setattr(HubData, "_ask", overtaken)
-    assert HubData(NAME, None, folder, None).commit() == answers[1] != answers[0]
+    source = HuggingFaceStreamingSource.Config(path=NAME, split="train")
+    assert HubData(NAME, None, folder, source).commit() == answers[1] != answers[0]
 
 
 def test_positions_from_before_there_were_pins_go_on_and_take_one(publish, reading, tmp_path):
@@ -179,18 +182,130 @@ def test_a_recipes_downloaded_data_set_is_pinned(publish, reading):
     assert letters(reading.launch(recipe=recipe).tokens(3)) == "a" and reading.events == []
 
 
-def test_held_out_data_is_pinned_when_it_is_first_read(publish, hub, reading):
-    def validated():
-        settings = reading.launch({"validation.enable": True, "validation.dataset": NAME}).process.settings
-        asked = len(hub.requests)
-        config = build_validator(None, settings, 10**6).dataloader
-        assert len(hub.requests) == asked
-        loader = config.build(dp_world_size=1, dp_rank=0, **reading.arguments)
-        batch = next(iter(loader))
-        loader.close()
-        return letters(batch.input.tolist())
+def validated(reading, hub):
+    settings = reading.launch({"validation.enable": True, "validation.dataset": NAME}).process.settings
+    asked = len(hub.requests)
+    config = build_validator(None, settings, 10**6).dataloader
+    assert len(hub.requests) == asked
+    loader = config.build(dp_world_size=1, dp_rank=0, **reading.arguments)
+    batch = next(iter(loader))
+    loader.close()
+    return letters(batch.input.tolist())
 
+
+def test_held_out_data_is_pinned_when_it_is_first_read(publish, hub, reading):
     publish("a")
-    assert validated() == "a"
+    assert validated(reading, hub) == "a"
     publish("b")
-    assert validated() == "a"
+    assert validated(reading, hub) == "a"
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """Does what HF_HUB_OFFLINE does when the libraries are imported."""
+
+    def offline(value=True):
+        for module in (constants, datasets.config):
+            monkeypatch.setattr(module, "HF_HUB_OFFLINE", value)
+
+    return offline
+
+
+@pytest.fixture
+def cached(publish, monkeypatch):
+    """Publishes the letter a, and downloads that into the cache. Gives the commit."""
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)  # That is another server's.
+    commit = publish("a")
+    datasets.load_dataset(NAME)
+    return commit
+
+
+def downloaded(**options):
+    return recipe_of(HuggingFaceRandomAccessSource.Config(path=NAME, split="train", load_dataset_kwargs=options))
+
+
+def test_offline_a_cached_data_set_trains_and_resumes_at_the_caches_commit(cached, offline, hub, reading, tmp_path):
+    offline()
+    asked = len(hub.requests)
+    expected = Reading(tmp_path / "undisturbed").launch(NAMED).tokens(6)
+    read = reading.launch(NAMED).tokens(3)
+    reading.folder = tmp_path / "elsewhere"
+    assert read + reading.launch(NAMED).tokens(3) == expected and letters(expected) == "a"
+    assert reading.streams.positions.parts[0].files[0].digest == f"main@{cached}"
+    assert validated(Reading(tmp_path / "validating"), hub) == "a"
+    assert letters(Reading(tmp_path / "recipe").launch(recipe=downloaded()).tokens(2)) == "a"
+    assert reading.events == [] and len(hub.requests) == asked
+
+
+def test_offline_a_cache_that_names_no_commit_is_read_with_a_warning(cached, offline, reading, caplog):
+    (folder,) = datasets.config.HF_DATASETS_CACHE.glob(f"*/*/*/{cached}")
+    folder.rename(folder.with_name("0123456789abcdef"))
+    offline()
+    assert letters(reading.launch(NAMED).tokens(2) + reading.launch(NAMED).tokens(2)) == "a"
+    assert f"{NAME} is not pinned" in caplog.text and reading.events == []
+
+
+def test_offline_a_subset_that_is_not_cached_is_refused(cached, offline, reading):
+    offline()
+    with pytest.raises(BadInput, match=f"offline, and its cache cannot give {NAME}"):
+        reading.launch(NAMED | {"training.dataset_subset": "fr"})
+
+
+def test_another_commit_in_the_cache_is_never_read(cached, publish, offline, hub, reading, tmp_path):
+    pinned = publish("b")
+    recipes = Reading(tmp_path / "recipe")
+    assert letters(reading.launch(NAMED).tokens(1)) == validated(Reading(reading.folder), hub) == "b"
+    shutil.copytree(reading.folder / "job" / "hub-data", recipes.folder / "job" / "hub-data")
+    offline()
+    mismatch = f"{NAME}@{pinned}.*the cache gives {cached}"
+    with pytest.raises(NoBatch, match=mismatch) as stop:
+        Reading(reading.folder).launch(NAMED | {"dataloader.retry_timeout_seconds": 0.01}).step()
+    assert stop.value.why.reason == "data_unavailable"
+    with pytest.raises(ConnectionError, match=mismatch):
+        validated(Reading(reading.folder), hub)
+    for recipe in (downloaded(), downloaded(keep_in_memory=True)):
+        with pytest.raises(Stop) as stop:
+            recipes.launch({"dataloader.retry_timeout_seconds": 0.01}, recipe=recipe)
+        assert stop.value.why.reason == "data_unavailable" and cached in stop.value.why.message
+
+
+@pytest.mark.parametrize("fault", ["down", "damaged"])
+def test_a_downloaded_data_set_is_not_unpinned_by_a_fault(cached, hub, reading, fault):
+    if fault == "damaged":
+        reading.launch(recipe=downloaded())
+        (reading.folder / "job" / "hub-data" / NAME / "main" / "commit").write_text("half")
+    hub.down = fault == "down"
+    with pytest.raises(Stop) as stop:
+        Reading(reading.folder).launch({"dataloader.retry_timeout_seconds": 0.01}, recipe=downloaded())
+    assert stop.value.why.reason == "data_unavailable"
+    assert {"down": "503", "damaged": "damaged"}[fault] in stop.value.why.message
+
+
+def test_replicas_that_pinned_different_commits_differ_until_a_heal(publish, reading, tmp_path):
+    publish("a")
+    first, alike = reading.launch(NAMED).streams, Reading(tmp_path / "alike").launch(NAMED).streams
+    publish("b")
+    late = Reading(tmp_path / "late").launch(NAMED)
+    assert first.signature() == alike.signature() != late.streams.signature()
+    late.streams.load_state_dict(first.state_dict())
+    assert late.streams.signature() == first.signature() and letters(late.tokens(2)) == "a"
+    assert late.streams.signature() == late.streams._config.corpus.signature  # What a finished run is known by.
+
+
+def test_local_data_has_no_commit_in_its_signature(reading):
+    streams = reading.launch().streams
+    assert streams.signature() == streams._config.corpus.signature
+
+
+def test_a_branch_that_is_gone_is_named_with_the_way_on(publish, hub, reading, tmp_path):
+    publish("a")
+    commit = publish("b", branch="v2")
+    reading.launch({"training.dataset": f"{NAME}@v2"}).step()
+    del hub.revisions[NAME, "v2"]
+    reading.folder = tmp_path / "elsewhere"
+    with pytest.raises(BadInput, match=r"has no revision 'v2'.*@COMMIT"):
+        reading.launch({"training.dataset": f"{NAME}@v2"})
+    assert letters(reading.launch({"training.dataset": f"{NAME}@{commit}"}).tokens(2)) == "b"
+    assert reading.streams.positions.batches == 3
+    shutil.copytree(tmp_path / "run" / "job" / "hub-data", tmp_path / "copied" / "job" / "hub-data")
+    assert letters(Reading(tmp_path / "copied").launch({"training.dataset": f"{NAME}@v2"}).tokens(2)) == "b"

@@ -6,6 +6,7 @@ keeps the commit too, so that replicas which have no positions yet begin with th
 """
 
 import contextlib
+import logging
 import os
 import re
 import shutil
@@ -18,13 +19,15 @@ from urllib.parse import quote
 
 import datasets
 from huggingface_hub import HfApi
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
 from torchtitan.components.data.sources import HuggingFaceRandomAccessSource, HuggingFaceStreamingSource
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.locations import is_hub_name
 from titan_elastic.job.folder import RunFolder, damaged, write_whole
 from titan_elastic.titan.data.config_trees import nodes_of, with_nodes
+
+logger = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _ANSWER_SECONDS = 30
@@ -38,28 +41,54 @@ class HubData:
     name: str
     revision: str | None
     folder: RunFolder = field(compare=False)
-    token: str | bool | None = field(compare=False, repr=False)
+    source: Any = field(compare=False, repr=False)
+    """TorchTitan's config for reading it."""
 
     def pin(self, stored: str = "") -> str:
         """Gives the job's `stored` pin, unless there is none, or the user has named another revision since."""
         if stored and self.revision in (None, stored.rpartition("@")[0]):
             return stored
-        return f"{self.revision or 'main'}@{self.commit()}"
+        return f"{self.revision or 'main'}@{commit}" if (commit := self.commit()) else ""
 
     def commit(self) -> str:
-        """Gives the run folder's commit for this revision, and asks the Hub only if there is none. Raises BadInput."""
+        """Gives the run folder's commit for this revision, and asks the Hub only if there is none. Raises BadInput.
+
+        Offline it asks the cache, and gives "" if that does not say which commit it holds.
+        """
         if self.revision and _COMMIT.fullmatch(self.revision):
             return self.revision
         kept = self.folder.path / "job" / "hub-data" / self.name / quote(self.revision or "main", safe="")
         if commit := _read(kept):
             return commit
-        _keep(kept, commit := self._ask())
-        return _read(kept) or commit
+        found = self._look_in_cache() if datasets.config.HF_HUB_OFFLINE else self._ask()
+        if found:
+            _keep(kept, found)
+        return _read(kept) or found
+
+    def _look_in_cache(self) -> str:
+        try:
+            commit = _cached_version(self.source, self.source.build())
+        except ValueError as error:  # The cache has other subsets or splits.
+            raise BadInput(f"Hugging Face is set to offline, and its cache cannot give {self.name}: {error}") from None
+        if not _COMMIT.fullmatch(commit):
+            logger.warning(f"{self.name} is not pinned: Hugging Face is set to offline, and its cache names no commit")
+            return ""
+        logger.warning(
+            f"Hugging Face is set to offline, so {self.name} is pinned to the cache's commit {commit}, "
+            f"which may not be where {self.revision or 'main'} is on the Hub"
+        )
+        return commit
 
     def _ask(self) -> str:
-        api = HfApi(endpoint=datasets.config.HF_ENDPOINT, token=self.token)
+        api = HfApi(endpoint=datasets.config.HF_ENDPOINT, token=self.source.load_dataset_kwargs.get("token"))
         try:
             return str(api.dataset_info(self.name, revision=self.revision, timeout=_ANSWER_SECONDS, expand=["sha"]).sha)
+        except RevisionNotFoundError:
+            raise BadInput(
+                f"The data set {self.name}@{self.revision or 'main'} is not on Hugging Face: {self.name} has no "
+                f"revision {self.revision or 'main'!r}. If a run began on it, end training.dataset in @COMMIT, or copy "
+                "job/hub-data/ from the run's first folder into this one. The commit is noted there"
+            ) from None
         except (HfHubHTTPError, HFValidationError) as error:
             if isinstance(error, HfHubHTTPError) and error.response.status_code not in _REFUSALS:
                 raise
@@ -69,10 +98,41 @@ class HubData:
             ) from None
 
 
+@dataclass(frozen=True)
+class _AtItsCommit:
+    """A source that reads no other commit than its own. Without the Hub, `datasets` takes any that it has cached."""
+
+    source: Any
+
+    def build(self) -> Any:
+        built, name, commit = self.source.build(), self.source.path, self.source.revision
+        if (cached := _cached_version(self.source, built)) in ("", commit):
+            return built
+        if _COMMIT.fullmatch(cached):
+            raise ConnectionError(
+                f"The run reads {name}@{commit}, but the Hub is offline or out of reach, and the cache gives {cached}"
+            )
+        logger.warning(f"{name} is read from a cache that names no commit, and so may not be the run's {commit}")
+        return built
+
+
+def _cached_version(source: Any, built: Any) -> str:
+    """Names the folder in the cache of `datasets` that a built source reads, if any. Its name is the commit."""
+    if isinstance(built._dataset, datasets.IterableDataset):
+        files = getattr(built._dataset._ex_iterable, "kwargs", {}).get("files", ())
+    elif source.load_dataset_kwargs.get("keep_in_memory"):  # It has forgotten its files.
+        on_disk = replace(source, load_dataset_kwargs=source.load_dataset_kwargs | {"keep_in_memory": False})
+        return _cached_version(on_disk, on_disk.build())
+    else:
+        files = [file["filename"] for file in built._dataset.cache_files]
+    first = str(files[0]) if isinstance(files, list) and files else ""
+    return Path(first).parent.name if first.endswith(".arrow") and "://" not in first else ""
+
+
 def hub_data(source: Any, folder: RunFolder) -> HubData | None:
     """Gives the data set that a source's config reads from the Hub. A folder of that name comes first."""
     if _is_on_hub(source):
-        return HubData(source.path, source.revision, folder, source.load_dataset_kwargs.get("token"))
+        return HubData(source.path, source.revision, folder, source)
     return None
 
 
@@ -83,23 +143,13 @@ def commit_of(pin: str) -> str:
 def at_commits(pipeline: Any, commit_for: Callable[[Any], str | None]) -> Any:
     """Gives a copy of a pipeline, in which each source on the Hub reads the commit that `commit_for` gives it."""
     commits = ((source, commit_for(source)) for source in filter(_is_on_hub, nodes_of(pipeline)))
-    return with_nodes(pipeline, {id(source): replace(source, revision=commit) for source, commit in commits if commit})
+    pinned = {id(source): _AtItsCommit(replace(source, revision=commit)) for source, commit in commits if commit}
+    return with_nodes(pipeline, pinned)
 
 
 def at_folders_commits(pipeline: Any, folder: RunFolder) -> Any:
     """Pins a pipeline that has no positions, or whose data is told by its content, to the run folder's commits."""
-
-    def commit_for(source: Any) -> str | None:
-        data = hub_data(source, folder)
-        assert data
-        try:
-            return data.commit()
-        except Exception:
-            if type(source) is HuggingFaceStreamingSource.Config:
-                raise
-            return None  # `datasets` may have all of it in its cache, and otherwise says what is wrong.
-
-    return at_commits(pipeline, commit_for)
+    return at_commits(pipeline, lambda source: HubData(source.path, source.revision, folder, source).commit())
 
 
 def reads_the_hub(pipeline: Any) -> bool:

@@ -20,6 +20,7 @@ from titan_elastic.protocol import data_accounts
 from titan_elastic.protocol.data_changes import Misfit, signature
 from titan_elastic.protocol.exits import Stop, refusal
 from titan_elastic.protocol.positions import Order, Place, Positions, Span, extend_spans
+from titan_elastic.titan.data.hub_revisions import commit_of
 from titan_elastic.titan.data.outages import NoBatch, bad_data, naming_outages
 from titan_elastic.titan.data.read_ahead import ReadAhead
 from titan_elastic.titan.data.readers import Pipelines, build_context, whole_data
@@ -113,10 +114,21 @@ class Streams(BaseDataLoader):
         return self._pipelines.positions
 
     def signature(self) -> str:
-        """Gives a hash of the files that the job reads, which may be fewer than this launch found."""
+        """Gives a hash of the files that the job reads, which may be fewer than this launch found.
+
+        Before the first batch it also tells the commits on the Hub, so that replicas which pinned different ones begin
+        different lineages, and heal. Later it does not: a finished run's is compared with `Corpus.signature`.
+        """
         parts = self.positions.parts
         files = ([file for part in parts if part.source == n for file in part.files] for n in range(len(parts)))
-        return signature(zip(self.positions.weights, files, strict=False))
+        of_files = signature(zip(self.positions.weights, files, strict=False))
+        return of_files if self.positions.batches else "@".join([of_files, *self._commits()])
+
+    def _commits(self) -> list[str]:
+        parts, found = self.positions.parts, self._pipelines.found.items()
+        return sorted(
+            commit_of(file.digest) for n, (source, _) in found for file in parts[n].files if source.on_hub(file)
+        )
 
     def compare_with_job(self, process: Process) -> None:
         """Raises Stop if a running replica reads data that this one lacks. A heal would find it too, but stall all."""
