@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from titan_elastic.launch.kubernetes.objects import patch_to_avoid
+from titan_elastic.launch.kubernetes.objects import patch_to_avoid, read_pod, timestamp
 from titan_elastic.launch.kubernetes.termination import read_termination, write_termination
 from titan_elastic.protocol.exits import host_fault
 from titan_elastic.protocol.pods import (
@@ -98,10 +98,28 @@ def test_only_a_pod_that_trained_skips_the_back_off():
 
 def test_a_pod_that_may_be_saving_keeps_its_whole_grace_period():
     evicted = replace(TRAINING, evicted=100, deadline=430)
-    assert why_abandon(replace(evicted, ready=False, ready_changed=85), 101) == "its node a does not answer"
-    for pod in (evicted, replace(evicted, ready=False, ready_changed=130), exited(1, deadline=430)):
+    assert why_abandon(replace(evicted, ready=False, silent=True, ready_changed=85), 101) == "its node a does not answer"
+    for pod in (evicted, replace(evicted, ready=False, silent=True, ready_changed=130), exited(1, deadline=430)):
         assert (why_abandon(pod, 430), why_abandon(pod, 431)) == (None, "its grace period is over")
     assert why_abandon(exited(1), 9000) is None
+
+
+@pytest.mark.parametrize(
+    ("containers_ready", "reason", "abandoned"),
+    [("True", None, True), ("False", "ContainersNotReady", False), ("True", "ReadinessGatesNotReady", False)],
+    ids=["its node died", "it waits for the lighthouse", "a readiness gate holds it"],
+)
+def test_an_unready_pod_loses_its_grace_period_only_on_a_dead_node(containers_ready, reason, abandoned):
+    eviction = {"status": "True", "reason": "DeletionByTaintManager", "lastTransitionTime": timestamp(100)}
+    conditions = [
+        {"type": "Ready", "status": "False", "reason": reason, "lastTransitionTime": timestamp(85)},
+        {"type": "ContainersReady", "status": containers_ready},
+        {"type": "DisruptionTarget", **eviction},
+    ]
+    metadata = {"name": "pod-0", "deletionTimestamp": timestamp(430)}
+    pod = read_pod({"metadata": metadata, "spec": {"nodeName": "a"}, "status": {"conditions": conditions}})
+    assert bool(why_abandon(pod, 101)) == abandoned
+    assert why_abandon(pod, 431)
 
 
 def test_avoiding_a_node_keeps_the_users_affinity_and_is_undone():

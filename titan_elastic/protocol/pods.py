@@ -36,6 +36,8 @@ class Pod:
     ready: bool
     """Whether its replica trains."""
     ready_changed: float
+    silent: bool = False
+    """Whether it is unready because its node is, although its kubelet last called it ready."""
     running_since: float | None = None
     backing_off: bool = False
     """Whether the kubelet is holding back its container's restart."""
@@ -112,8 +114,8 @@ def why_abandon(pod: Pod, now: float) -> str | None:
     """
     if pod.deadline is None:
         return None
-    # A dead node's pods are marked unready first, and evicted later. One that was ready may be saving.
-    if pod.evicted is not None and not pod.ready and pod.ready_changed <= pod.evicted:
+    # A dead node's pods fall silent first, and are evicted later. Any other may be saving, even if it was unready.
+    if pod.evicted is not None and pod.silent and pod.ready_changed <= pod.evicted:
         return f"its node {pod.node} does not answer"
     return "its grace period is over" if now > pod.deadline else None
 

@@ -29,6 +29,8 @@ def read_pod(pod: Object) -> Pod:
     conditions = {each["type"]: each for each in status.get("conditions", ())}
     ready, disruption = conditions.get("Ready", {}), conditions.get("DisruptionTarget", {})
     by_taint = (disruption.get("status"), disruption.get("reason")) == ("True", "DeletionByTaintManager")
+    # The node controller changes only Ready. A kubelet changes both, unless a readiness gate holds the pod back.
+    silent = ready.get("status") == "False" and conditions.get("ContainersReady", {}).get("status") == "True"
     container: Object = next((each for each in status.get("containerStatuses", ()) if each["name"] == _CONTAINER), {})
     state = container.get("state", {})
     last = state.get("terminated") or container.get("lastState", {}).get("terminated")
@@ -37,6 +39,7 @@ def read_pod(pod: Object) -> Pod:
         node=pod["spec"].get("nodeName"),
         ready=ready.get("status") == "True",
         ready_changed=_seconds(ready.get("lastTransitionTime") or metadata["creationTimestamp"]) or 0.0,
+        silent=silent and ready.get("reason") != "ReadinessGatesNotReady",
         running_since=_seconds(state.get("running", {}).get("startedAt")),
         backing_off=state.get("waiting", {}).get("reason") == "CrashLoopBackOff",
         restarts=container.get("restartCount", 0),
