@@ -18,7 +18,7 @@ from titan_elastic.protocol.pods import (
     why_replace,
 )
 
-TRAINING = Pod(name="pod-0", node="a", ready=True, ready_changed=20, running_since=10)
+TRAINING = Pod(name="pod-0", node="a", ready=True, ready_changed=5, running_since=1)
 PENDING = Pod(name="pod-2", node=None, ready=False, ready_changed=0)
 
 
@@ -84,6 +84,15 @@ def test_other_failures_blame_the_node_only_if_they_repeat_while_others_train():
         exited(1, "host_fault", ready=True),
     ):
         assert not bad_nodes([TRAINING, pod])
+
+
+def test_no_node_is_blamed_for_a_shared_outage_or_for_an_exit_that_is_past():
+    assert bad_nodes([TRAINING, exited(1, restarts=3)])
+    assert not bad_nodes([TRAINING, exited(1, restarts=3, backing_off=False, running_since=110)])
+    for recovered in (50, 120):
+        assert not bad_nodes([replace(TRAINING, ready_changed=recovered), exited(1, restarts=3)])
+    restarted = exited(1, "host_fault", backing_off=False, running_since=110)
+    assert bad_nodes([restarted]) and not bad_nodes([replace(restarted, ready_changed=500)])
 
 
 def test_only_a_pod_that_trained_skips_the_back_off():

@@ -129,11 +129,14 @@ def _blame(pod: Pod, pods: Sequence[Pod]) -> str | None:
     """Says what speaks against the pod's node."""
     if pod.deadline is not None or pod.ready or not (ending := pod.ending):
         return None
+    if pod.running_since is not None and pod.running_since < pod.ready_changed:
+        return None  # A later container has trained here.
     if ending.reason in ("host_fault", "evicted"):
         return _describe(pod, ending)
     failing = ending.code not in (Code.FINISHED, Code.RESUME, Code.FATAL) and ending.reason != "refused"
-    # Where others train with the same config, the config is not to blame.
-    if failing and pod.restarts >= _RESTARTS_TO_MOVE and not _trained(pod) and any(other.ready for other in pods):
+    stuck = pod.restarts >= _RESTARTS_TO_MOVE and pod.running_since is None and not _trained(pod)
+    # Where another trained throughout the failed attempt, neither the config nor a shared outage is to blame.
+    if failing and stuck and any(other.ready and other.ready_changed < ending.started for other in pods):
         return f"It keeps failing while others train. {_describe(pod, ending)}"
     return None
 
