@@ -50,6 +50,13 @@ def test_a_run_is_given_up_only_when_all_have_long_failed_to_train():
         assert end_of_run([failing, other], 9000) is None
 
 
+def test_restarts_from_before_an_outage_do_not_give_the_run_up():
+    waiting = exited(1, restarts=5, backing_off=False, running_since=110, ready_changed=5000)
+    assert end_of_run([waiting], 9000) is None
+    failed_since = replace(waiting, ending=replace(waiting.ending, ended=6000), running_since=6010)
+    assert end_of_run([failed_since], 9000).reason == "restart_limit"
+
+
 def test_a_fault_that_follows_the_pods_to_every_host_ends_the_run():
     pods = [exited(1, "host_fault"), PENDING]
     assert (moves_in_a_row(5, 1, pods), moves_in_a_row(5, 1, [*pods, TRAINING])) == (6, 0)

@@ -72,7 +72,8 @@ def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0) -> Exit | None:
     # While a pod has no node, the others may only be waiting for it.
     if all(pod.node and not pod.ready and now - pod.ready_changed >= _SECONDS_TO_GIVE_UP for pod in pods):
         for pod, ending in endings:
-            if pod.restarts >= _RESTARTS_TO_GIVE_UP:
+            # The count covers the pod's whole life, so it alone does not show that the pod fails now.
+            if pod.restarts >= _RESTARTS_TO_GIVE_UP and ending.ended > pod.ready_changed:
                 message = f"No replica has trained for {_SECONDS_TO_GIVE_UP / 60:g} minutes. {_describe(pod, ending)}"
                 return Exit(outcome="failed", reason="restart_limit", message=message)
     return None
