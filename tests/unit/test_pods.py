@@ -41,6 +41,15 @@ def test_a_fatal_exit_ends_the_run_unless_its_pod_is_left_from_an_earlier_one():
     assert end_of_run([], 101) is None
 
 
+def test_a_pod_with_other_settings_does_not_end_a_job_that_trains():
+    odd = exited(78, "refused", restarts=9)
+    assert end_of_run([TRAINING, odd], 101) is None
+    assert not bad_nodes([TRAINING, odd])
+    assert end_of_run([replace(TRAINING, ready=False, ready_changed=200), odd], 201) is None
+    for other in (replace(TRAINING, ready=False), replace(TRAINING, deadline=400)):
+        assert end_of_run([other, odd], 101).outcome == "fatal"
+
+
 def test_a_run_is_given_up_only_when_all_have_long_failed_to_train():
     failing = exited(1, restarts=5)
     assert end_of_run([failing], 1800).reason == "restart_limit"

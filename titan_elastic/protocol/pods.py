@@ -63,7 +63,7 @@ def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0) -> Exit | None:
             return None
         return Exit(outcome="finished", reason="finished")
     for pod, ending in endings:
-        if ending.code == Code.FATAL:
+        if ending.code == Code.FATAL and not _is_the_odd_one(pod, ending, pods):
             return Exit(outcome="fatal", reason="unknown", message=_describe(pod, ending))
     # A path with a typo looks like a missing mount, on every node that an autoscaler cares to add.
     if moves >= most_moves and not any(pod.ready for pod in pods) and (bad := bad_nodes(pods)):
@@ -124,6 +124,12 @@ def why_abandon(pod: Pod, now: float) -> str | None:
 def _trained(pod: Pod) -> bool:
     """Says whether the pod has been ready since the start of the container that last exited."""
     return pod.ready or bool(pod.ending and pod.ending.started < pod.ready_changed)
+
+
+def _is_the_odd_one(pod: Pod, ending: Ending, pods: Sequence[Pod]) -> bool:
+    """Says whether the pod was refused by a job that trains, or that may have trained since that attempt began."""
+    others = [other for other in pods if other.name != pod.name]
+    return ending.reason == "refused" and any(other.ready or other.ready_changed > ending.started for other in others)
 
 
 def _blame(pod: Pod, pods: Sequence[Pod]) -> str | None:
