@@ -22,6 +22,7 @@ class Pods(contextlib.ExitStack):
         self.found, self.run, self._folder = manifests(name), Run(folder / "runs" / "train"), folder
         self.job = find(self.found, "Job")["spec"]
         self.container = self.job["template"]["spec"]["containers"][0]
+        self.container["args"].append("--nproc-per-host=1")  # As an overlay would.
         self.hosts = [
             network.add(f"titan-elastic-{index}", aliases=[f"titan-elastic-{index}.titan-elastic"])
             for index in range(self.job["completions"])

@@ -1,4 +1,4 @@
-"""The manifests on real nodes, where real pods train. Only the requests and the config are made smaller."""
+"""The manifests on real nodes, where real pods train. Only the requests, the ranks and the config are made smaller."""
 
 import pytest
 
@@ -34,7 +34,7 @@ class Cluster(Run):
         for each in objects:
             if each["kind"] in ("Job", "StatefulSet"):
                 container = each["spec"]["template"]["spec"]["containers"][0]
-                container["args"] += ["--training.seq_len=16", *flags]
+                container["args"] += ["--nproc-per-host=1", "--training.seq_len=16", *flags]
                 container["resources"] = {
                     "requests": {"cpu": "500m", "memory": "1Gi"},
                     "limits": {"nvidia.com/gpu": gpus},

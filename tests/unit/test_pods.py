@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import yaml
 
+from tests.harness import ROOT
+from titan_elastic.cli import _parser
 from titan_elastic.launch.kubernetes.objects import patch_to_avoid, read_pod, timestamp
 from titan_elastic.launch.kubernetes.termination import read_termination, write_termination
 from titan_elastic.protocol.exits import host_fault
@@ -171,3 +174,13 @@ def test_a_termination_message_keeps_its_reason_however_long_and_is_written_only
     reason, message = read_termination(path.read_text())
     assert reason == "host_fault" and message.startswith("No GPU é") and path.stat().st_size <= 4096
     assert read_termination("") is read_termination("exec: no such file") is None
+
+
+def test_the_manifest_starts_a_rank_for_each_gpu_of_its_limit_unless_an_overlay_adds_another_number():
+    job = yaml.safe_load((ROOT / "deploy" / "kubernetes" / "base" / "replicas.yaml").read_text())
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    words = [*container["command"][1:], *container["args"]]
+    options, settings = _parser().parse_known_args(words)
+    assert options.nproc_per_host == container["resources"]["limits"]["nvidia.com/gpu"]
+    options, same_settings = _parser().parse_known_args([*words, "--nproc-per-host=1"])
+    assert (options.nproc_per_host, same_settings) == (1, settings)

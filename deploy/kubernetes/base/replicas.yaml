@@ -41,6 +41,7 @@ spec:
           image: titan-elastic
           command: [titan-elastic, replica]
           args:
+            - --nproc-per-host=8  # Keep it equal to the limit of GPUs. A host that shows fewer is then at fault.
             - --job.config_file=/mnt/config/train.toml
             - --job.dump_folder=/mnt/runs/train
             - --resilience.shutdown_timeout_seconds=300
@@ -69,7 +70,7 @@ spec:
           resources:
             # Without requests a pod is the first to be starved and evicted. Ask for most of the node.
             requests: {cpu: "32", memory: 256Gi}
-            limits: {nvidia.com/gpu: 8}
+            limits: {nvidia.com/gpu: 8}  # Keep it equal to --nproc-per-host.
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
