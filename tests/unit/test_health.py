@@ -264,10 +264,18 @@ def pci(vendor, kind):
     }
 
 
-AMD = {"dev/kfd": "", "dev/dri/renderD128": "", "dev/dri/renderD136": ""} | {
-    f"sys/class/kfd/kfd/topology/nodes/{node}/properties": f"simd_count {simds}\ndrm_render_minor {minor}\n"
-    for node, (simds, minor) in enumerate([(0, 0), (1216, 128), (1216, 136), (1216, 144)])
-}
+def amd(kind):
+    """A processor, and three partitions of one PCI device, of which this process may open two."""
+    nodes = {
+        f"sys/class/kfd/kfd/topology/nodes/{node}/properties": (
+            f"simd_count {simds}\nlocation_id {0x1700 + node - 1 if simds else 0}\ndomain 0\ndrm_render_minor {minor}\n"
+        )
+        for node, (simds, minor) in enumerate([(0, 0), (1216, 128), (1216, 136), (1216, 144)])
+    }
+    return {"dev/kfd": "", "dev/dri/renderD128": "", "dev/dri/renderD136": ""} | nodes | pci("0x1002", kind)
+
+
+AMD = amd("0x120000")
 NVIDIA = {"dev/nvidiactl": "", "dev/nvidia0": "", "dev/nvidia3": ""}
 
 
@@ -294,6 +302,19 @@ def test_a_gpu_is_noticed_with_or_without_a_driver(host, files, environ, sign, v
     os.environ.update(environ)
     assert sign in hardware.signs_of_a_gpu() if sign else hardware.signs_of_a_gpu() is None
     assert hardware.visible_gpus() == visible and not hardware.cpu_was_asked()
+
+
+@pytest.mark.parametrize(
+    ("line", "visible"),
+    [("hip: Optional[str] = None", []), ("hip: Optional[str] = '6.4.43482'", ["0", "1"]), ("hip = '5.7'", ["0", "1"])],
+)
+def test_amd_graphics_count_as_a_gpu_only_for_a_rocm_build_of_torch(host, monkeypatch, line, visible):
+    version = f"__all__ = ['cuda', 'hip']\ncuda: Optional[str] = None\n{line}\n"
+    host(amd("0x030000") | {"site/torch/__init__.py": "raise SystemExit('imported')", "site/torch/version.py": version})
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.syspath_prepend(hardware.ROOT / "site")
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    assert (hardware.visible_gpus(), bool(hardware.signs_of_a_gpu())) == (visible, bool(visible))
 
 
 def test_replicas_divide_amd_gpus_under_both_names(host):

@@ -1,7 +1,9 @@
 """Finds this machine's GPUs and cores without torch, and divides them among the replicas."""
 
 import contextlib
+import importlib.util
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -39,7 +41,7 @@ def signs_of_a_gpu() -> str | None:
     if _amd_gpus():
         return str(ROOT / "dev" / "kfd")
     for device in sorted(ROOT.glob("sys/bus/pci/devices/*")):
-        if _read(device / "class").startswith(_PCI_CLASSES.get(_read(device / "vendor"), ())):
+        if _is_for_compute(device):
             return f"PCI device {device.name}"
     return _grant()
 
@@ -67,15 +69,36 @@ def _nvidia_nodes() -> list[Path]:
 
 
 def _amd_gpus() -> int:
-    """Counts the AMD GPUs that this process may open. Beside an NVIDIA GPU, one is taken for a display adapter."""
+    """Counts the AMD GPUs that this process may open. Beside an NVIDIA GPU, one is taken for a display adapter.
+
+    So is one that is no accelerator, such as a laptop's integrated graphics, unless torch was built for ROCm.
+    """
     if _nvidia_nodes() or not (ROOT / "dev" / "kfd").exists():
         return 0
     count = 0
     for path in ROOT.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
         node = dict(line.partition(" ")[::2] for line in _read(path).splitlines())
         render = ROOT / "dev" / "dri" / f"renderD{node.get('drm_render_minor')}"
-        count += node.get("simd_count", "0") != "0" and _is_usable(render)
+        if node.get("simd_count", "0") != "0" and _is_usable(render):
+            count += _is_for_compute(_pci_device(node)) or _torch_is_for_rocm()
     return count
+
+
+def _pci_device(node: dict[str, str]) -> Path:
+    """Gives the device of a node of /dev/kfd. The location's last three bits are left out: they number partitions."""
+    domain, location = int(node.get("domain", 0)), int(node.get("location_id", 0))
+    return ROOT / "sys/bus/pci/devices" / f"{domain:04x}:{location >> 8:02x}:{location >> 3 & 31:02x}.0"
+
+
+def _is_for_compute(device: Path) -> bool:
+    return _read(device / "class").startswith(_PCI_CLASSES.get(_read(device / "vendor"), ()))
+
+
+def _torch_is_for_rocm() -> bool:
+    """Reads `torch.version.hip` from its file, since importing torch takes seconds."""
+    spec = importlib.util.find_spec("torch")
+    text = _read(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ""
+    return bool(re.search(r"""^hip\b.*= *['"]\d""", text, re.MULTILINE))
 
 
 def _is_usable(node: Path) -> bool:
