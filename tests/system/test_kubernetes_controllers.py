@@ -10,7 +10,7 @@ import yaml
 
 from tests.harness import ROOT, wait_until
 from tests.hosts import Network
-from tests.kubernetes import ControlPlane, condition, find, job_of_trainer, manifests
+from tests.kubernetes import ControlPlane, find, job_of_trainer, manifests
 from tests.programs import running
 from titan_elastic.launch.kubernetes.objects import timestamp
 
@@ -64,14 +64,18 @@ def report(plane, pod, ready=False, code=None, message=""):
     if code is not None:
         ending = {"exitCode": code, "message": message, "startedAt": now, "finishedAt": now}
         container |= {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": {"terminated": ending}}
-    conditions = [{"type": kind, "status": str(ready), "lastTransitionTime": now} for kind in ("Ready", "ContainersReady")]
+    conditions = [
+        {"type": kind, "status": str(ready), "lastTransitionTime": now} for kind in ("Ready", "ContainersReady")
+    ]
     patch = {"status": {"phase": "Running", "conditions": conditions, "containerStatuses": [container]}}
     plane.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--patch", json.dumps(patch))
 
 
-def report_node(plane, node, ready):
-    patch = {"status": {"conditions": [{"type": "Ready", "status": ready}]}}
-    plane.kubectl("patch", "node", node, "--subresource=status", "--patch", json.dumps(patch))
+def fall_silent(plane, pod):
+    """Changes Ready alone, as the node controller does for the pods of a dead node."""
+    conditions = [{"type": "Ready", "status": "False", "lastTransitionTime": timestamp(time.time())}]
+    patch = json.dumps({"status": {"conditions": conditions}})
+    plane.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--patch", patch)
 
 
 def being_deleted(plane, pod):
@@ -111,17 +115,13 @@ def test_an_evicted_pod_is_abandoned_if_its_node_is_silent_and_left_to_save_if_i
     nodes = [pod["spec"]["nodeName"] for pod in (saving, silent)]
     report(plane, saving)  # As while it waits for the lighthouse.
     report(plane, silent, ready=True)
-    report_node(plane, nodes[1], "Unknown")  # The real node controller then marks the pod.
-    name = silent["metadata"]["name"]
-    wait_until(lambda: condition(plane.get("pod", name), "Ready")["status"] == "False", plane.describe, every=0.2)
+    fall_silent(plane, silent)
     plane.kubectl("taint", "nodes", nodes[0], "gone:NoExecute")
     wait_until(lambda: being_deleted(plane, saving), plane.describe, every=0.2)
     plane.kubectl("taint", "nodes", nodes[1], "gone:NoExecute")
     assert plane.pod(1, unlike=silent)["spec"]["nodeName"] not in nodes
     assert being_deleted(plane, saving) == 330
     plane.kubectl("taint", "nodes", *nodes, "gone-")
-    report_node(plane, nodes[1], "True")
-    wait_until(lambda: not plane.get("node", nodes[1])["spec"].get("taints"), plane.describe, every=0.2)
 
 
 def test_a_pod_leaves_a_faulty_host_and_the_others_stay(plane):

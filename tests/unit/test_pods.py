@@ -126,7 +126,9 @@ def test_only_a_pod_that_trained_skips_the_back_off():
 
 def test_a_pod_that_may_be_saving_keeps_its_whole_grace_period():
     evicted = replace(TRAINING, evicted=100, deadline=430)
-    assert why_abandon(replace(evicted, ready=False, silent=True, ready_changed=85), 101) == "its node a does not answer"
+    assert (
+        why_abandon(replace(evicted, ready=False, silent=True, ready_changed=85), 101) == "its node a does not answer"
+    )
     for pod in (evicted, replace(evicted, ready=False, silent=True, ready_changed=130), exited(1, deadline=430)):
         assert (why_abandon(pod, 430), why_abandon(pod, 431)) == (None, "its grace period is over")
     assert why_abandon(exited(1), 9000) is None

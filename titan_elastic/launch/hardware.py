@@ -85,9 +85,9 @@ def _amd_gpus() -> int:
 
 
 def _pci_device(node: dict[str, str]) -> Path:
-    """Gives the device of a node of /dev/kfd. The location's last three bits are left out: they number partitions."""
+    """Gives the device of a node of /dev/kfd. The location's other bits number the partitions of one device."""
     domain, location = int(node.get("domain", 0)), int(node.get("location_id", 0))
-    return ROOT / "sys/bus/pci/devices" / f"{domain:04x}:{location >> 8:02x}:{location >> 3 & 31:02x}.0"
+    return ROOT / "sys/bus/pci/devices" / f"{domain:04x}:{location >> 8 & 255:02x}:{location >> 3 & 31:02x}.0"
 
 
 def _is_for_compute(device: Path) -> bool:
