@@ -89,11 +89,8 @@ def test_the_optimizer_the_validator_and_the_models_parts_follow_the_settings():
     (optimizer,) = built({"optimizer.implementation": "foreach", "optimizer.beta2": 0.5}).optim.optimizer.optimizers
     assert (optimizer.fused, optimizer.foreach, optimizer.betas) == (False, True, (0.9, 0.5))
     validator = built({"validation.enable": True, "validation.seq_len": 32, "validation.local_batch_size": 3}).validator
-    assert (validator.length, validator.tokens, validator.dataloader.dataset.dataset.source.split) == (
-        32,
-        96,
-        "validation",
-    )
+    unpinned = validator.dataloader.dataset.find.__wrapped__.args[0]  # Finding it would ask the Hub for its commit.
+    assert (validator.length, validator.tokens, unpinned.dataset.source.split) == (32, 96, "validation")
     assert "FlexInnerAttention" in kinds(built({"model.name": "llama3_ft", "model.flavor": "debugmodel_flex_attn"}))
     balanced = built({"model.name": "deepseek_v3", "debug.moe_force_load_balance": True})
     assert "RoundRobinTokenChoiceTopKRouter" in kinds(balanced)
