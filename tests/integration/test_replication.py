@@ -51,7 +51,7 @@ def test_other_layouts_and_models_heal_too(new_job, settings):
     job.assert_valid()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_twenty_heals_in_a_row_leave_the_donor_unharmed(new_job):
     job = new_job(size=2, settings={"training.steps": FOREVER})
     donor, victim = job.start_all()

@@ -16,7 +16,7 @@ from tests.pretrained import cpu_model, titan_logits, transformers_logits, trans
 from titan_elastic.config.load import load_settings
 from titan_elastic.titan.models.hf_config import model_config
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.soak
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG = ROOT / "configs" / "finetune.toml"
 DOCUMENTS = 12

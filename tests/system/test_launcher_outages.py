@@ -45,7 +45,8 @@ def torchrun_of(launch, replica):
     ]
 
 
-@pytest.mark.parametrize("trouble", [pytest.param("hang", marks=SYSTEM), pytest.param("EIO", marks=SOAK)])
+@SOAK
+@pytest.mark.parametrize("trouble", ["hang", "EIO"])
 def test_a_signal_during_an_outage_saves_and_the_launcher_ends_before_the_folder_is_back(mount, trouble):
     disk = mount()
     with launched(disk, 1) as launch, disk.failing(trouble):

@@ -89,6 +89,7 @@ def test_broken_saves_and_damage_are_dealt_with_without_a_rename(new_job, s3):
     job.assert_valid()
 
 
+@pytest.mark.soak
 def test_a_run_on_s3_exports_with_no_config_and_an_outage_is_one_message(new_job, s3, tmp_path):
     settings = {"checkpoint.folder": "s3://bucket/exported", "checkpoint.last_save_in_hf": True, "training.steps": 3}
     job = new_job(settings=settings | {"model.hf_assets_path": make_model_folder(tmp_path / "assets")})

@@ -170,6 +170,7 @@ def test_a_path_that_no_node_has_is_tried_five_times(slurm, tmp_path):
     assert slurm("squeue", "-h", "--states=all", "-j", run.id, "-o%k") == "mine [titan-elastic: attempts 0 to 4 failed]"
 
 
+@SOAK
 def test_failures_are_requeued_and_a_host_that_keeps_failing_is_excluded(slurm, tmp_path):
     settings = {"training.steps": FOREVER, "resilience.inprocess_restart": False, "checkpoint.interval": 2}
     run = slurm.submit("single.sbatch", tmp_path / "run", "--nodes=1", settings=settings)
@@ -187,7 +188,7 @@ def test_failures_are_requeued_and_a_host_that_keeps_failing_is_excluded(slurm, 
     [
         ({"training.steps": "many"}, 2, "training.steps is 'many'"),
         pytest.param({"resilience.exit_interval": 1, "max-requeues": 0}, 75, "--max-requeues", marks=SOAK),
-        ({"optimizer.lr": 100, "guards.spiky_loss_action": "abort"}, 78, "Guard"),
+        pytest.param({"optimizer.lr": 100, "guards.spiky_loss_action": "abort"}, 78, "Guard", marks=SOAK),
     ],
     ids=["a bad config", "the limit", "a guard"],
 )
