@@ -63,6 +63,12 @@ class Launch(Run):
         return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
 
 
+def send(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 def all_gone(processes):
     def gone(process):
         with contextlib.suppress(psutil.Error):

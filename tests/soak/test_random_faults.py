@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.harness import FOREVER, wait_until
+from tests.launching import send
 
 pytestmark = pytest.mark.soak
 SETTINGS = {
@@ -26,12 +27,6 @@ def trainers(replica):
     with contextlib.suppress(psutil.Error):
         return [child for p in replica.processes if p.is_alive() for child in psutil.Process(p.pid).children()]
     return []
-
-
-def send(processes, number):
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(number)
 
 
 @pytest.mark.parametrize(

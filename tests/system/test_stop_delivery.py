@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.harness import DEMO, FOREVER, flags, wait_until
-from tests.launching import BIN, Run, all_gone
+from tests.launching import BIN, Run, all_gone, send
 from tests.programs import running
 
 SETTINGS = {
@@ -33,12 +33,6 @@ def training(run, *arguments):
             send(below, signal.SIGKILL)
     assert run.events("checkpoint.saved")[-1]["step"] == run.commits()[-1]["step"], run.output
     run.assert_valid()
-
-
-def send(processes, number):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,12 @@ class OutcomeFile:
         return False
 
     def _write(self, why: Exit) -> None:
-        spool.replace(self._path, f"{why.outcome}\n{why.reason}\n{' '.join(why.message.split())}\n")
+        spool.replace(self._path, outcome_text(why) + "\n")
+
+
+def outcome_text(why: Exit) -> str:
+    """Gives the three lines of an outcome: the outcome, the reason and the message."""
+    return f"{why.outcome}\n{why.reason}\n{' '.join(why.message.split())}"
 
 
 def tell_launcher(replica: int, report: Report) -> None:

@@ -42,7 +42,7 @@ class Entry(BaseModel):
 
 class Roster:
     def __init__(self, run_dir: Path, me: Entry, server: PeerServer) -> None:
-        self._folder = run_dir / "job" / "roster"
+        self._folder = _folder_in(run_dir)
         self._me = me
         self._server = server
         server.handlers["ping"] = lambda connection, _: send_json(connection, me.incarnation)
@@ -176,6 +176,19 @@ class Roster:
 
     def _path(self, entry: Entry | RosterEntry) -> Path:
         return self._folder / f"replica-{entry.replica}-{entry.incarnation}"
+
+
+def readable_entries(run_dir: Path) -> list[Entry]:
+    """Gives the entries to a process that has none of its own, less those that are damaged. Raises OSError."""
+    entries = []
+    for path in _folder_in(run_dir).glob("replica-*"):
+        with contextlib.suppress(FileNotFoundError):
+            entries += [entry] if (entry := _parse(path)) else []
+    return entries
+
+
+def _folder_in(run_dir: Path) -> Path:
+    return run_dir / "job" / "roster"
 
 
 def _parse(path: Path) -> Entry | None:

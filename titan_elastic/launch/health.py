@@ -22,7 +22,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import Missing
-from titan_elastic.job.roster import Entry, _parse
+from titan_elastic.job.roster import Entry, readable_entries
 from titan_elastic.job.signals import die_with_parent
 from titan_elastic.launch import blame, hardware
 from titan_elastic.launch.apart import attempt
@@ -135,14 +135,7 @@ def check_peers(settings: Settings) -> int:
 
 def _furthest_peers(settings: Settings) -> dict[str, Entry]:
     """Gives one entry for each of a few hosts, or none where the roster cannot be read soon."""
-
-    def read() -> list[Entry]:
-        entries = []
-        for path in (RunFolder(settings).path / "job" / "roster").glob("replica-*"):
-            with contextlib.suppress(FileNotFoundError):
-                entries += [entry] if (entry := _parse(path)) else []
-        return entries
-
+    read = functools.partial(readable_entries, RunFolder(settings).path)
     hosts: dict[str, Entry] = {}
     deadline = time.monotonic() + _STORAGE_SECONDS
     with contextlib.suppress(OSError, ValueError):

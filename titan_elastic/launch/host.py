@@ -46,7 +46,7 @@ class Shape:
     """The ranks on each host. None: one for each GPU."""
     master_port: int
 
-    @property
+    @functools.cached_property
     def local_ranks(self) -> int:
         return self.ranks_per_host or len(hardware.visible_gpus()) or 1
 

@@ -30,7 +30,7 @@ from titan_elastic.launch.settings import read_settings
 from titan_elastic.launch.slurm_deputy import deputies
 from titan_elastic.launch.slurm_job import SlurmJob, own_job_name, say
 from titan_elastic.launch.slurm_steps import Step, StepEnd, Steps
-from titan_elastic.protocol.exits import Exit, Stop, shutdown_timeout
+from titan_elastic.protocol.exits import Exit, Stop, host_fault, shutdown_timeout
 from titan_elastic.protocol.requeues import Code, Record, code_of, gravest, split_by_node
 
 _LAST_WORDS_SECONDS = 2.0
@@ -119,7 +119,7 @@ class BatchJob:
         if faulty_nodes:
             record.failures_in_a_row = self._job.count_failure_in_comment()
             for node in faulty_nodes:
-                record.blame(node, Exit(outcome="failed", reason="host_fault"))
+                record.blame(node, host_fault(""))
         return record
 
     def _requeue(self, record: Record) -> None:

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import get_args
 
+from titan_elastic.job.outcome import outcome_text
 from titan_elastic.protocol.exits import Exit, Outcome
 
 _PATH = Path("/dev/termination-log")
@@ -13,7 +14,7 @@ _MOST_BYTES = 2000
 
 def write_termination(why: Exit, path: Path = _PATH) -> None:
     """Writes the three lines of an outcome file. Outside a pod there is no such file, and nothing is written."""
-    text = f"{why.outcome}\n{why.reason}\n{' '.join(why.message.split())}".encode(errors="replace")
+    text = outcome_text(why).encode(errors="replace")
     with contextlib.suppress(OSError), path.open("r+b") as file:
         file.write(text[:_MOST_BYTES].decode(errors="ignore").encode())
 
