@@ -14,7 +14,7 @@ from titan_elastic.history import events
 from titan_elastic.job.identity import RESTORE_SECONDS
 from titan_elastic.protocol import effects, requests
 from titan_elastic.protocol.effects import Await, End, Reply, Report
-from titan_elastic.protocol.exits import already_finished, refusal
+from titan_elastic.protocol.exits import Objection, already_finished, refusal
 from titan_elastic.protocol.guards import Origin
 from titan_elastic.protocol.ledger import Setup
 from titan_elastic.protocol.node import Node
@@ -141,7 +141,8 @@ class Process(Owner):
             return already_finished(folder.finished_at), True
         for entry in list(folder.roster.values()):
             if entry.replica == self.replica and (yield from self._dial(entry.incarnation, 0, 2.0)) == "answered":
-                return refusal(self.replica, "another live process has the same fault_tolerance.replica_id"), False
+                message = "another live process has the same fault_tolerance.replica_id"
+                return refusal(self.replica, Objection("duplicate", message)), False
         self.adopt(FIRST)
         yield 0.5 * world.random()
         self.storage.logs += self._logs

@@ -15,6 +15,7 @@ from tests.launching import all_gone
 from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
+from titan_elastic.config.resolve import resolve, shared_settings
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import KnownInputs
 from titan_elastic.job.outcome import Report, take_report
@@ -176,9 +177,9 @@ def test_data_that_stayed_away_is_the_hosts_fault_under_a_scheduler_only_if_its_
     assert blame.reconsider(why, settings) == why
 
 
-def roster_objection(folder, replica, settings):
+def roster_objection(folder, replica, settings, of_the_job=None):
     server = SimpleNamespace(handlers={}, is_closed=True, ask=lambda *_: "first")
-    Roster(folder, Entry(replica=0, incarnation="first", door="", started=0, settings={}), server)
+    Roster(folder, Entry(replica=0, incarnation="first", door="", started=0, settings=of_the_job or {}), server)
     assert spool.flush(PATIENCE)
     newcomer = Entry(replica=replica, incarnation="new", door="", started=1, settings=settings)
     return Roster(folder, newcomer, server).objection()
@@ -190,8 +191,8 @@ def test_of_all_refusals_only_other_settings_exit_78(tmp_path):
     for other in ({"settings": "x"}, {"secret": "x"}, {"job": "x"}, {"protocol": 1}, {"replica": 0}):
         newcomer = MemberState(**senior | {"replica": 1, "incarnation": "new", "has_state": False} | other)
         objection = admit([MemberState(**senior), newcomer])[1]["new"]
-        codes[objection.kind] = code_of(refusal(1, objection.message))
-    assert codes == {"settings": 78, "secret": 1, "other_job": 1, "protocol": 1, "duplicate": 1}
+        codes[objection.kind] = code_of(refusal(1, objection))
+    assert codes == {"settings_or_ranks": 78, "secret": 1, "other_job": 1, "protocol": 1, "duplicate": 1}
     for replica, code in ((1, 78), (0, 1)):
         why = refusal(replica, roster_objection(tmp_path / str(code), replica, {"optimizer.lr": 1}))
         assert (code_of(why), why.reason, why.code) == (code, "refused", 2)
@@ -204,9 +205,18 @@ def test_a_host_that_has_lost_a_gpu_does_not_end_the_job(tmp_path, host):
     why = start(tmp_path, {"parallelism.tensor_parallel_degree": 2}, ranks=7)
     assert why.reason == "host_fault" and "7 GPUs" in why.message
     assert start(tmp_path, ranks=7) is None
-    for key, code in (("parallelism.data_parallel_shard_degree", 1), ("optimizer.lr", 78)):
-        why = refusal(1, roster_objection(tmp_path / key, 1, {key: 7}))
-        assert code_of(blame.reconsider(why, settings_of(tmp_path))) == code
+    more = {"training.global_batch_size": 64, "resilience.decrease_batch_size_if_needed": True}
+    more |= {"fault_tolerance.group_size": 2}
+
+    def shared(ranks, other=None):
+        return shared_settings(resolve(settings_of(tmp_path, more | (other or {})), ranks, warn=lambda _: None))
+
+    rate, batch = {"optimizer.lr": 7}, {"training.global_batch_size": 128}
+    for case, (own, code) in enumerate(
+        [(shared(7), 1), (shared(8, rate), 78), (shared(7, rate), 78), (shared(8, batch), 78)]
+    ):
+        why = refusal(1, roster_objection(tmp_path / str(case), 1, own, shared(8)))
+        assert code_of(blame.reconsider(why, settings_of(tmp_path))) == code, why.message
 
 
 def test_the_fault_of_a_host_explains_a_replicas_end_and_not_what_it_did_to_a_sibling(tmp_path):

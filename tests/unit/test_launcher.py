@@ -89,7 +89,7 @@ def test_a_replica_that_is_refused_starts_again_only_for_a_lost_secret(launch, d
     holder = MemberState(replica=0, incarnation="a", job="job", has_state=True)
     objection = admit([holder, MemberState(replica=1, incarnation="b", job="job", **{differs: "other"})])[1]["b"]
     job = launch(2)
-    job.exits(1, refusal(1, objection.message))
+    job.exits(1, refusal(1, objection))
     assert bool(job.replicas[1].child) == starts_again
 
 

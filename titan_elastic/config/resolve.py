@@ -179,6 +179,13 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
     return "; ".join(told + [f"and {len(differing) - 8} more"] * (len(differing) > 8))
 
 
+def differ_by_ranks_alone(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    """Says whether one config can resolve to both of these shared settings, for two numbers of ranks."""
+    shard, batch = "parallelism.data_parallel_shard_degree", "training.global_batch_size"
+    differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
+    return differing in ({shard}, {shard, batch})
+
+
 def _group_problems(settings: Settings) -> Iterator[str]:
     ft = settings.fault_tolerance
     if ft.group_size and ft.replica_id >= ft.group_size:

@@ -70,9 +70,9 @@ class Process:
             settings=self.shared_settings,
         )
         roster = Roster(self.folder.path, me, self.server)
-        if reason := roster.objection():
+        if objection := roster.objection():
             roster.withdraw()
-            raise Stop(refusal(self.replica, reason))
+            raise Stop(refusal(self.replica, objection))
         self.injector.at("start", lambda: max((entry.step for entry in roster.others()), default=0))
         return roster
 

@@ -15,9 +15,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from titan_elastic import spool
-from titan_elastic.config.resolve import differences
+from titan_elastic.config.resolve import differ_by_ranks_alone, differences
 from titan_elastic.job.folder import OWN_WRITE_SECONDS, damaged
 from titan_elastic.job.peer_server import PeerServer, send_json
+from titan_elastic.protocol.exits import Objection
 from titan_elastic.protocol.requests import RosterEntry
 
 _MOST_ASKED = 2
@@ -100,7 +101,7 @@ class Roster:
             self._text = ""
             spool.remove(self._path(self._me))
 
-    def objection(self) -> str | None:
+    def objection(self) -> Objection | None:
         """Says why this process may not join. Raises OSError where the roster cannot be read.
 
         Found here, it costs the job nothing; the quorum would find it too.
@@ -109,10 +110,14 @@ class Roster:
         for entry in self._seniors():
             if entry.replica == me.replica:
                 if self._stays_live(entry):
-                    return f"another live process, at {entry.door}, has the same fault_tolerance.replica_id"
+                    message = f"another live process, at {entry.door}, has the same fault_tolerance.replica_id"
+                    return Objection("duplicate", message)
             elif entry.settings != me.settings and self._stays_live(entry):
                 different = differences(me.settings, entry.settings)
-                return f"its settings differ from those of replica {entry.replica}: {different}"
+                return Objection(
+                    "settings_or_ranks" if differ_by_ranks_alone(me.settings, entry.settings) else "settings",
+                    f"its settings differ from those of replica {entry.replica}: {different}",
+                )
         return None
 
     def ask_a_senior(self, request: dict[str, Any]) -> Any:

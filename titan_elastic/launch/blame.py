@@ -30,7 +30,6 @@ COUNTED = "_TITAN_ELASTIC_RANKS_COUNTED"
 """From `replica` to its ranks: their number is that of the GPUs which it found."""
 _SCHEDULERS = ("SLURM_JOB_ID", "SLURM_PROCID", "KUBERNETES_SERVICE_HOST", "JOB_COMPLETION_INDEX")
 _OF_A_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM)
-_RANKS = "parallelism.data_parallel_shard_degree"
 _ANSWER_SECONDS = 2.0
 
 
@@ -75,10 +74,8 @@ def reconsider(why: Exit, settings: Settings) -> Exit:
         return why
     if why.reason == "data_unavailable" and _lacks_files(settings):
         return fault_here(why.message)
-    if why.reason == "refused" and why.outcome == "fatal" and os.environ.get(COUNTED):
-        # A host that has lost a GPU has fewer ranks, and may be either side. Only the roster names what differs.
-        names_others = " here and " in why.message and _RANKS not in why.message
-        return why if names_others else replace(why, outcome="failed")
+    if why.refused_for == "settings_or_ranks" and os.environ.get(COUNTED):
+        return replace(why, outcome="failed")  # A host that has lost a GPU has fewer ranks, and may be either side.
     return why
 
 

@@ -38,7 +38,6 @@ from titan_elastic.launch.reporting import Reporter
 from titan_elastic.protocol import exits
 from titan_elastic.protocol.exits import Exit, Reason
 from titan_elastic.protocol.faults import LIGHTHOUSE, OF_STORAGE
-from titan_elastic.protocol.members import lacked_the_secret
 from titan_elastic.protocol.restarts import Restarts
 from titan_elastic.spool import outages
 from titan_elastic.spool.unwritten import Unwritten
@@ -217,7 +216,7 @@ class Launcher:
             return
         replica.child, replica.last = None, why if replica.standing.in_job or not self._job_exit else None
         replica.planned_leave = why.outcome == "interrupted"
-        if lacked_the_secret(why) and not self._job_exit:
+        if why.refused_for == "secret" and not self._job_exit:
             self._restart_or_give_up(replica, why, now)
             return
         if why.reason == "refused":

@@ -1,7 +1,6 @@
 """Runs one rank, as torchrun starts it: from its arguments to its exit."""
 
 import contextlib
-import dataclasses
 import functools
 import gc
 import os
@@ -271,9 +270,8 @@ class Worker:
         if why.reason == "refused" and self._rank == 0:
             self._history.emit(events.REPLICA_REFUSED, subject=self._replica, reason=why.message)
         elif why.code != 2 or self._history.has_written:
-            self._history.emit(
-                events.RUN_EXITED, **dataclasses.asdict(why), job_over=report.job_over, lineage=self._lineage
-            )
+            fields: dict[str, Any] = {"outcome": why.outcome, "reason": why.reason, "message": why.message}
+            self._history.emit(events.RUN_EXITED, **fields, job_over=report.job_over, lineage=self._lineage)
         # A failure on any rank is the replica's. A rank 0 that torchrun then ends must not hide it.
         if why.code or (self._rank == 0 and not self._outcome.failed_since_start()):
             self._outcome.end(why)

@@ -1,7 +1,7 @@
 """Why a replica stops, and when it must stop to be out in time."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Outcome = Literal["finished", "interrupted", "failed", "fatal"]
 """`interrupted` and `failed` are worth a relaunch. `fatal` would only happen again."""
@@ -36,8 +36,20 @@ Reason = Literal[
 ]
 """Why a replica stopped, in one word for programs."""
 
+Refusal = Literal[
+    "duplicate",  # A live process has its id.
+    "other_job",
+    "secret",  # Its next start may find the job's secret in the run folder.
+    "secret_or_job",  # It has a folder of its own, so nothing tells which.
+    "protocol",
+    "settings",
+    "settings_or_ranks",  # Its settings differ, and another number of ranks could explain all that is known of that.
+    "data",
+    "superseded",  # The job was launched again without it.
+]
+"""Why a process may not join."""
+
 TORCHRUN_GRACE_SECONDS = 30
-_OTHER_SETTINGS = "its settings differ"
 _SAFETY = 1.5
 _TEARDOWN_SECONDS = 3.0
 
@@ -47,6 +59,7 @@ class Exit:
     outcome: Outcome
     reason: Reason
     message: str = ""
+    refused_for: Refusal | None = None
 
     @property
     def code(self) -> int:
@@ -63,14 +76,20 @@ def already_finished(step: int) -> Exit:
     return Exit(outcome="finished", reason="finished", message=message)
 
 
-def refusal(replica: int, reason: str) -> Exit:
+class Objection(NamedTuple):
+    kind: Refusal
+    message: str
+
+
+def refusal(replica: int, objection: Objection) -> Exit:
     """Gives the exit of a process that may not join.
 
     Only other settings are fatal. Whoever holds its id may be about to end, and another secret, job, release or copy
     of the data may be this host's alone.
     """
-    outcome: Outcome = "fatal" if reason.startswith(_OTHER_SETTINGS) else "failed"
-    return Exit(outcome=outcome, reason="refused", message=f"Replica {replica} is turned away: {reason}")
+    outcome: Outcome = "fatal" if objection.kind in ("settings", "settings_or_ranks") else "failed"
+    message = f"Replica {replica} is turned away: {objection.message}"
+    return Exit(outcome=outcome, reason="refused", message=message, refused_for=objection.kind)
 
 
 def host_fault(message: str) -> Exit:

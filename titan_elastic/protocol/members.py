@@ -1,12 +1,11 @@
 """What each replica tells the others in every round, and who among them belongs to the job."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct, field
 
-from titan_elastic.protocol.exits import Exit
+from titan_elastic.protocol.exits import Exit, Objection
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
@@ -148,11 +147,6 @@ def decode(texts: Iterable[str]) -> list[MemberState]:
     return states
 
 
-class Objection(NamedTuple):
-    kind: Literal["other_job", "protocol", "secret", "settings", "duplicate"]
-    message: str
-
-
 def admit(states: Sequence[MemberState]) -> tuple[list[MemberState], dict[str, Objection]]:
     """Gives the job's states by replica, and by incarnation the objection to each of the rest.
 
@@ -196,11 +190,6 @@ def _with_the_first_secret(ours: Sequence[MemberState], senior: MemberState) -> 
     return max(further, key=lambda state: (state.era, state.step, state.incarnation), default=senior)
 
 
-def lacked_the_secret(why: Exit) -> bool:
-    """Says whether a replica was refused for a secret that its next start may find in the run folder."""
-    return why.reason == "refused" and why.message.endswith(_OTHER_SECRET)
-
-
 def _seniority(state: MemberState) -> tuple[bool, int, int, str]:
     return not state.has_state, -state.seniority, state.replica, state.incarnation
 
@@ -219,8 +208,9 @@ def _misfit(state: MemberState, senior: MemberState) -> Objection | None:
             "Stop the job, and start all replicas with one release of titan-elastic",
         )
     if state.secret != senior.secret:
-        shared = state.location.folder == senior.location.folder
-        return Objection("secret", _OTHER_SECRET if shared or state.job else _OTHER_SECRET_OR_JOB)
+        if state.job or state.location.folder == senior.location.folder:
+            return Objection("secret", _OTHER_SECRET)
+        return Objection("secret_or_job", _OTHER_SECRET_OR_JOB)
     if state.settings != senior.settings:
-        return Objection("settings", "its settings differ from those of the running job")
+        return Objection("settings_or_ranks", "its settings differ from those of the running job")
     return None

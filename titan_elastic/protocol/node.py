@@ -25,9 +25,9 @@ from titan_elastic.protocol.effects import (
     StopServing,
     Strike,
 )
-from titan_elastic.protocol.exits import Stop, refusal
+from titan_elastic.protocol.exits import Objection, Stop, refusal
 from titan_elastic.protocol.ledger import Ledger, Setup
-from titan_elastic.protocol.members import UNSOUND, MemberState, Objection, admit
+from titan_elastic.protocol.members import UNSOUND, MemberState, admit
 from titan_elastic.protocol.methods import method_of
 from titan_elastic.protocol.plans import Plan, Role, plan_round
 from titan_elastic.protocol.requests import Presence, Stage
@@ -110,7 +110,7 @@ class Node:
         if not self._is_admitted(objections.get(me.incarnation)):
             ledger.waits.swap_with = ()
             return None
-        if any(objection.kind == "secret" for objection in objections.values()):
+        if any(objection.kind in ("secret", "secret_or_job") for objection in objections.values()):
             ledger.notices.append(RestoreSecret())
         plan = self.plan = plan_round(present, ledger.quorum, ledger.rules)
         someone_goes = bool(plan.leavers or objections)
@@ -142,8 +142,8 @@ class Node:
         """It takes two rounds to be refused: a state in one round may be the last word of a process that has died."""
         ledger = self._ledger
         if objection and ledger.objected:
-            why = refusal(ledger.replica, objection.message)
-            if objection.kind in ("other_job", "secret") and ledger.has_state:
+            why = refusal(ledger.replica, objection)
+            if objection.kind in ("other_job", "secret", "secret_or_job") and ledger.has_state:
                 raise NoQuorum(why)  # Nobody else has this state, so it is saved.
             if not ledger.has_state:
                 ledger.notices.append(Strike(None))

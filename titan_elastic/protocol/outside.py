@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from titan_elastic.protocol.effects import Procedure, Strike
-from titan_elastic.protocol.exits import Exit, Stop, already_finished, refusal
+from titan_elastic.protocol.exits import Exit, Objection, Stop, already_finished, refusal
 from titan_elastic.protocol.inventory import heard_of
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState
@@ -219,4 +219,4 @@ def _superseded(ledger: Ledger, entry: RosterEntry) -> Stop:
     ledger.fenced_by = max(ledger.fenced_by, entry.generation)
     ledger.notices.append(Strike(None))
     reason = f"the job was launched again while it was away, and goes on with the lighthouse at {entry.lighthouse}"
-    return Stop(refusal(ledger.replica, reason))
+    return Stop(refusal(ledger.replica, Objection("superseded", reason)))

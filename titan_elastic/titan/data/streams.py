@@ -18,7 +18,7 @@ from titan_elastic.job.peer_server import send_json
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import data_accounts
 from titan_elastic.protocol.data_changes import Misfit, signature
-from titan_elastic.protocol.exits import Stop, refusal
+from titan_elastic.protocol.exits import Objection, Stop, refusal
 from titan_elastic.protocol.positions import Order, Place, Positions, Span, extend_spans
 from titan_elastic.titan.data.hub_revisions import commit_of
 from titan_elastic.titan.data.outages import NoBatch, bad_data, naming_outages
@@ -286,7 +286,7 @@ class Streams(BaseDataLoader):
             if problem := self._config.corpus.problem:
                 raise problem from None
             reason = f"the data differs from that of the running job: {misfit}"
-            raise Stop(refusal(self._config.replica, reason)) from None
+            raise Stop(refusal(self._config.replica, Objection("data", reason))) from None
 
     def _order_of(self, number: int) -> Order:
         if number not in self.positions.orders:
