@@ -28,7 +28,8 @@ A device tensor is a CPU tensor whose storage is tagged, and `torch.cuda` is rep
 their stream is behind a collective that a member has not joined. So a race is found from the order that the program
 asked for, never from timing. What the simulation cannot see:
 
-- Order among host threads. What one thread has waited for counts as known to all.
+- Order among host threads. What one has waited for counts as known to all. What it learnt from a `query` counts once
+  it has set an event or a future, put into a queue, or ended.
 - Use of a NumPy view after `.numpy()` made it, except by a socket, and `torch.save` or pickle of a device tensor.
 - A thread that is older than the simulation, until it makes or moves a tensor or calls `torch.cuda`.
 - Autograd's own thread. The backward pass runs in its caller's thread, from its caller's stream.

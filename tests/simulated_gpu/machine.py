@@ -26,6 +26,8 @@ class _Thread(threading.local):
         self.names_device = False
         """Whether Python code named the device of the call under way. C++ says "cpu" for the simulated one too."""
         self.last_used = None
+        self.polled = {}
+        """What its queries showed. A watchdog that polls must not put the other threads in order by chance."""
 
 
 class Machine:
@@ -83,6 +85,9 @@ class Machine:
                 now[kind] += size if counts.device in (None, owner) else 0
             now["host"] = now["pinned"] + now["pageable"]
             counts.peak |= now
+
+    def known_to_host(self, stream):
+        return max(self.host_clock.get(stream, 0), self.thread.polled.get(stream, 0))
 
     def index(self, device=None):
         """Gives the number of a device, or of this thread's own."""

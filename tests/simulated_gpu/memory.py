@@ -92,7 +92,7 @@ class Block:
             uses[start, end, writes] = Access(stream.clock[stream], what)
 
     def _known(self, stream, other):
-        return max(self.gpu.host_clock.get(other, 0), stream.clock.get(other, 0) if stream else 0)
+        return max(self.gpu.known_to_host(other), stream.clock.get(other, 0) if stream else 0)
 
 
 def _held(size, pinned):

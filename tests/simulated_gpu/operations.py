@@ -214,7 +214,7 @@ def _on_device(gpu, operation, args, kwargs, tensors, written, source, target):
         for tensor in made if "empty" not in operation.name else ():
             touch(tensor, stream, True, operation.name)
         if blocks:
-            streams.query(gpu, stream.clock)
+            streams.merge(gpu.host_clock, stream.clock)
         for counts in gpu.counters() if crosses else ():
             copied = counts.to_host if target is None else counts.to_device
             copied["pinned" if pinned else "pageable"] += (made or written)[0].nbytes

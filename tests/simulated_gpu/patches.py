@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import queue
 import socket
 import struct
 import threading
@@ -17,6 +18,7 @@ from tests.simulated_gpu import nccl, streams, tensors
 from tests.simulated_gpu.machine import DEVICES, Faults, Machine
 from tests.simulated_gpu.memory import touch_address
 from tests.simulated_gpu.operations import release_this_thread, watch_this_thread
+from titan_elastic.job import background
 
 
 @contextlib.contextmanager
@@ -115,7 +117,7 @@ def _cuda(gpu):
 
 
 def _host(gpu):
-    """Follows the threads that are started, and the bytes that sockets move."""
+    """Follows the threads that are started, what they tell each other, and the bytes that sockets move."""
 
     def start(thread, real=threading.Thread.start):
         for counts in gpu.counters():
@@ -125,6 +127,16 @@ def _host(gpu):
     def begin(thread, real=threading.Thread._bootstrap_inner):
         watch_this_thread()
         real(thread)
+        streams.tell_other_threads(gpu)
+
+    def notify(condition, n=1, real=threading.Condition.notify):  # Events, futures and `Queue` come here.
+        streams.tell_other_threads(gpu)
+        real(condition, n)
+
+    class SimpleQueue(queue.SimpleQueue):
+        def put(self, item, block=True, timeout=None):
+            streams.tell_other_threads(gpu)
+            super().put(item)
 
     def checked(name, writes):
         real = getattr(socket.socket, name)
@@ -140,4 +152,7 @@ def _host(gpu):
 
     yield threading.Thread, "start", start
     yield threading.Thread, "_bootstrap_inner", begin
+    yield threading.Condition, "notify", notify
+    yield queue, "SimpleQueue", SimpleQueue
+    yield background, "_idle", []  # The threads that it kept from before are not watched.
     yield from (checked("recv_into", True), checked("send", False), checked("sendall", False))

@@ -63,8 +63,15 @@ def synchronize(gpu, clock, what):
 def query(gpu, clock):
     with gpu.lock:
         if passed := not is_held_up(gpu, clock):
-            merge(gpu.host_clock, clock)
+            merge(gpu.thread.polled, clock)
         return passed
+
+
+def tell_other_threads(gpu):
+    if gpu.thread.polled:
+        polled, gpu.thread.polled = gpu.thread.polled, {}
+        with gpu.lock:
+            merge(gpu.host_clock, polled)
 
 
 class Stream:
@@ -96,6 +103,7 @@ class Stream:
     def issue(self):
         """Counts an operation, which follows all that the host has waited for."""
         merge(self.clock, self.gpu.host_clock)
+        merge(self.clock, self.gpu.thread.polled)
         self.clock[self] = self.clock.get(self, 0) + 1
 
     def wait_event(self, event):

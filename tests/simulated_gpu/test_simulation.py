@@ -88,6 +88,17 @@ def test_a_host_read_before_the_event(gpu, read, mended):
     assert kinds(gpu) == (set() if mended else {"race"})
 
 
+@planted_and_mended
+def test_a_thread_that_polls_orders_only_those_whom_it_tells(gpu, mended):
+    stage = torch.ones(4, device=gpu.device).to("cpu", non_blocking=True)
+    copied, seen, leave = Event(gpu.device), [], threading.Event()
+    polling = in_background(lambda: (seen.append(copied.has_passed()), mended or leave.wait()), "polling")
+    polling.result() if mended else wait_until(lambda: seen, "the query")
+    stage.sum()
+    leave.set()
+    assert seen == [True] and kinds(gpu) == (set() if mended else {"race"})
+
+
 @pytest.mark.parametrize("remedy", [None, "record_stream", "wait"])
 def test_a_tensor_freed_while_another_stream_uses_it(gpu, remedy):
     values, side = torch.ones(4, device=gpu.device), torch.cuda.Stream()
