@@ -1,14 +1,19 @@
 """Runs blocking calls that the caller may have to abandon."""
 
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+_Inbox = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any], str]]
+_idle: list[_Inbox] = []
+"""The inboxes of the kept threads that have nothing to do."""
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def in_background(call: Callable[[], T], name: str) -> Future[T]:
@@ -26,6 +31,36 @@ def in_background(call: Callable[[], T], name: str) -> Future[T]:
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return future
+
+
+def in_kept_thread(call: Callable[[], T], name: str) -> Future[T]:
+    """Runs `call` as `in_background` does, in a thread that is kept for later calls. Use it for each step's work."""
+    future: Future[T] = Future()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_serve_calls, args=(inbox,), daemon=True).start()
+    inbox.put((call, future, name))
+    return future
+
+
+def _serve_calls(inbox: _Inbox) -> None:
+    def run(call: Callable[[], Any], future: Future[Any], name: str) -> None:
+        threading.current_thread().name = name
+        try:
+            try:
+                result = call()
+            finally:  # Before the caller hears of the result, so that its next call finds this thread.
+                threading.current_thread().name = "idle"
+                _idle.append(inbox)
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    while True:
+        run(*inbox.get())
 
 
 def brief(error: BaseException) -> str:

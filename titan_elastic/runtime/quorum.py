@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from titan_elastic.config.environment import FILE, join_address, locate, split_address
 from titan_elastic.config.resolve import connect_timeout, heartbeat_timeout
-from titan_elastic.job.background import brief, in_background
+from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.peer_server import listen
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import members
@@ -97,12 +97,12 @@ class QuorumClient:
         """
         if not self.lighthouse.startswith(FILE):
             return manager.swap(state)
-        answer = in_background(lambda: manager.swap(state), "quorum")
+        answer = in_kept_thread(lambda: manager.swap(state), "quorum")
         if self._located and self._located.done():  # It is from an earlier request.
             self._located = None
         while not wait([answer], _MOVE_SECONDS).done and not self._closed:
             # The file is in the run folder, which may hang. So a thread reads it, and only one at a time.
-            located = self._located = self._located or in_background(lambda: locate(self.lighthouse), "locate")
+            located = self._located = self._located or in_kept_thread(lambda: locate(self.lighthouse), "locate")
             if located.done():
                 self._located = None
                 if not located.exception() and (address := located.result()) != self._address:

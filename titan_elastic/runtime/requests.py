@@ -6,7 +6,7 @@ from typing import Any
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.job import known_peers
-from titan_elastic.job.background import brief, in_background
+from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import members, requests
 from titan_elastic.protocol.effects import Reply
@@ -38,7 +38,7 @@ class Requests:
 
     def wait_for(self, request: Request, seconds: float) -> Reply | None:
         if request not in self._running:
-            self._running[request] = in_background(lambda: self._serve(request), type(request).__name__)
+            self._running[request] = in_kept_thread(lambda: self._serve(request), type(request).__name__)
         return Reply(self._running.pop(request).result()) if wait([self._running[request]], seconds).done else None
 
     def _serve(self, request: Request) -> Any:
