@@ -61,7 +61,7 @@ def test_groups_connect_through_a_store_and_reduce():
     store = new_store()
 
     def member(position):
-        group, tensor = upstream.new_group("gloo", "127.0.0.1", 30), torch.tensor([position + 1.0])
+        group, tensor = upstream.new_gloo_group("127.0.0.1", 30), torch.tensor([position + 1.0])
         upstream.connect_group(group, f"127.0.0.1:{store.port}", 7, position, 3)
         group.allreduce([tensor], dist.AllreduceOptions()).wait()
         return tensor.item(), group

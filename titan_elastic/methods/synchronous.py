@@ -20,7 +20,8 @@ class SynchronousReduction(Reduction):
 
     def before_passes(self, tokens: int, passes: int) -> None:
         if self._mean and len(self._peers.members) > 1:
-            self._mean.begin(tokens / self._count_usual_tokens(), passes, overlap=self.overlap)
+            overlap = self.overlap and not self.captured
+            self._mean.begin(tokens / self._count_usual_tokens(), passes, overlap=overlap)
 
     def gradients_changed(self) -> None:
         if self._mean:
@@ -56,7 +57,7 @@ class SynchronousReduction(Reduction):
 
     def accept(self, *, alone: bool) -> None:
         if self._mean and not alone:
-            self._mean.hand_back(self._usual_tokens / self._tokens())
+            self._mean.hand_back(self._usual_tokens / self._tokens(), in_place=self.captured)
 
     def _tokens(self) -> int:
         return max(sum(each.offer.tokens for each in self._swapped), 1)

@@ -172,7 +172,7 @@ class Driver:
             case Await() | effects.CheckLinks():
                 return "other", 0.0
             case effects.Exchange() | effects.Reduce():
-                return None, len(peers.members) * peers.connect_timeout + 3 * peers.timeout
+                return None, (len(peers.members) + 2) * peers.connect_timeout + 3 * peers.timeout
             case effects.Serve() | effects.Fetch() | effects.Install():
                 return "heal", settings.fault_tolerance.heal_timeout_seconds + 2 * peers.timeout
         return "checkpoint", settings.checkpoint.timeout_seconds
@@ -255,8 +255,10 @@ class Driver:
         try:
             if isinstance(effect, effects.Reduce):
                 self._reduction.reduce()
+                self._peers.confirm()
                 return None
             exchanged = self._reduction.exchange(effect)
+            self._peers.confirm()
         except PeerFailure as failure:
             self._peers.give_up()  # At once, so that the members stop waiting.
             return Failure("peer", str(failure))

@@ -9,27 +9,42 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions, AllToAllOptions
 
 from titan_elastic.config.resolve import connect_timeout
-from titan_elastic.job.background import brief, in_background
+from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.peer_server import dial, hang_up, send_json
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.members import MemberState
-from titan_elastic.runtime import upstream
+from titan_elastic.runtime.gloo import GlooGroup
+from titan_elastic.runtime.nccl import NcclGroup
 from titan_elastic.runtime.ranks import Ranks
 
+DEADLINE_BYTES = 64 << 20
+"""What `process_group_timeout_ms` has to cover. With more under way, a deadline is longer in proportion."""
 _POLL_SECONDS = 0.01
 _COLLECTIVE = "fault_tolerance.process_group_timeout_ms"
+_CONNECTING = "fault_tolerance.timeout_ms"
+
+
+class Work(NamedTuple):
+    """A collective that has begun."""
+
+    wait: Callable[[], object]
+    nbytes: int
 
 
 class PeerFailure(Exception):
     """A collective between replicas failed. Its buffers hold garbage, and may yet be written to."""
+
+
+def _given_up() -> None:
+    raise ConnectionError("this replica gave the step up")
 
 
 class Peers:
@@ -37,6 +52,9 @@ class Peers:
 
     It breaks when its far end dies or gives the group up. That ends every member's wait at once, where gloo would leave
     some to time out and NCCL would leave all.
+
+    Notes always travel over gloo. Tensors, which must lie on `device`, travel over gloo or NCCL. A collective on
+    tensors follows the work on the calling thread's current stream.
     """
 
     def __init__(self, process: Process, ranks: Ranks, device: torch.device) -> None:
@@ -49,10 +67,14 @@ class Peers:
         self.device = device if settings.process_group == "nccl" else torch.device("cpu")
         self.timeout = settings.process_group_timeout_ms / 1000
         self.connect_timeout = connect_timeout(settings)
-        self._backend = settings.process_group
+        self._uses_nccl = settings.process_group == "nccl"
+        self._computes_on = device
         self._server = server
         self._rank = ranks.rank
-        self._process_group: Any = None
+        self._gloo: GlooGroup | None = None
+        self._nccl: NcclGroup | None = None
+        self._nccl_closed: Future[None] | None = None
+        self._unconfirmed = False
         self._liveness: dict[socket.socket, int] = {}
         self._broken: str | None = None
         """Why an operation was not begun. The members are out of step from then on."""
@@ -76,7 +98,7 @@ class Peers:
         self.group, self.members = group, tuple(members)
 
     def connect(self) -> None:
-        if self._process_group is not None:
+        if self.connected:
             return
         name, members = self.group, self.members
         if name is None:
@@ -84,16 +106,18 @@ class Peers:
         for state in members:
             if state.incarnation != self.incarnation:
                 self._dial(state, name)
-        longest = max(self.timeout, self.connect_timeout)
-        group = self._process_group = upstream.new_group(self._backend, self._server.host, longest)
-        self._note_bytes, position = 1024, self.position
-        key = (int(name[-15:], 16) + self._rank) % 2**62
-        self._await(
-            lambda: upstream.connect_group(group, members[0].store, key, position, len(members)),
-            "connecting the members",
-            self.connect_timeout,
-            "fault_tolerance.timeout_ms",
-        )
+        longest, place = max(self.timeout, self.connect_timeout), (self.position, len(members))
+        store, key = members[0].store, (int(name[-15:], 16) + self._rank) % 2**61
+        gloo = self._gloo = GlooGroup(self._server.host, longest, self._computes_on)
+        self._note_bytes = 1024
+        self._await_connecting(lambda: gloo.connect(store, key, *place), "connecting the members")
+        if not self._uses_nccl:
+            return
+        if self._nccl_closed:  # Until it is aborted, the last group holds streams and memory that this one needs.
+            self._await_connecting(self._nccl_closed.result, "the end of the last NCCL group")
+        nccl = self._nccl = NcclGroup(self.device, longest, self._why_gone)
+        self._nccl_closed = nccl.closed
+        self._await_connecting(lambda: nccl.connect(store, key + 2**61, *place), "connecting the members over NCCL")
 
     @property
     def position(self) -> int:
@@ -102,11 +126,11 @@ class Peers:
 
     @property
     def connected(self) -> bool:
-        return self._process_group is not None
+        return self._gloo is not None
 
     @property
     def intact(self) -> bool:
-        return self.connected and not self._gone()
+        return self.connected and not self._why_gone()
 
     def swap(self, note: Any, grace: float = 0.0) -> list[Any]:
         """Gives every member's JSON note, in the members' order.
@@ -117,45 +141,50 @@ class Peers:
         while True:
             size = self._note_bytes
             padded = bytearray((struct.pack("!I", len(data)) + data).ljust(size, b" ")[:size])
-            gathered = self.gather(torch.frombuffer(padded, dtype=torch.uint8).to(self.device), grace)
-            notes = [note.cpu().numpy().tobytes() for note in gathered]
+            own = torch.frombuffer(padded, dtype=torch.uint8)
+            gathered = [torch.empty_like(own) for _ in self.members]
+            work = self._begin("allgather", AllgatherOptions(), 0, [gathered], [own], is_note=True)
+            self._finish([work], "the members", grace)
+            notes = [note.numpy().tobytes() for note in gathered]
             lengths = [struct.unpack("!I", bytes(note[:4]))[0] for note in notes]
             if max(lengths) + 4 <= size:
                 return [json.loads(note[4 : 4 + length]) for note, length in zip(notes, lengths, strict=True)]
             self._note_bytes = 2 * max(lengths) + 4
 
+    def confirm(self) -> None:
+        """Raises PeerFailure unless every member's collectives have ended well. Call it before a result is used.
+
+        A kernel of NCCL that is aborted runs on to its end, and may hand the other members garbage that they take for
+        a result. Over gloo that cannot happen, and nothing is sent.
+        """
+        if self._unconfirmed:
+            self.swap(None)
+            self._unconfirmed = False
+
     def add_up(self, tensor: torch.Tensor) -> None:
         """Sums a tensor over the members, in place. All members get the same bits."""
         self.finish(self.begin_adding(tensor))
 
-    def begin_adding(self, tensor: torch.Tensor) -> Callable[[], object]:
+    def begin_adding(self, tensor: torch.Tensor) -> Work:
         """Starts summing a tensor over the members.
 
         Does not block, and leaves any error to `finish`: it may be called inside the backward pass.
         """
-        options = AllreduceOptions()
-        options.timeout = timedelta(seconds=self.timeout + 1)
-        try:
-            if gone := ", ".join(map(str, self._gone())):
-                self._broken = self._broken or f"replica {gone} died or gave up, during the reduction"
-            if not self._broken:
-                return self._process_group.allreduce([tensor], options).wait  # type: ignore[no-any-return]
-        except Exception as error:  # A group that torchft has aborted fails an assertion.
-            self._broken = f"the reduction failed: {brief(error)}"
-        return lambda: None
+        return self._begin("allreduce", AllreduceOptions(), tensor.nbytes, [tensor])
 
-    def finish(self, *works: Callable[[], object]) -> None:
-        self._await(lambda: [work() for work in works], "the reduction", self.timeout, _COLLECTIVE)
+    def finish(self, *works: Work) -> None:
+        """Waits for collectives, in the order in which they began. The deadline starts again as each ends."""
+        self._finish(works, "the reduction")
 
-    def gather(self, tensor: torch.Tensor, grace: float = 0.0) -> list[torch.Tensor]:
+    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         tensors = [torch.empty_like(tensor) for _ in self.members]
-        self._collective("allgather", AllgatherOptions(), "the members", [tensors], [tensor], grace=grace)
+        self.finish(self._begin("allgather", AllgatherOptions(), tensor.nbytes, [tensors], [tensor]))
         return tensors
 
     def deal_out(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sends row N to member N, and gives a row from each."""
         rows = torch.empty_like(tensor)
-        self._collective("alltoall_base", AllToAllOptions(), "the reduction", rows, tensor, [], [])
+        self.finish(self._begin("alltoall_base", AllToAllOptions(), tensor.nbytes, rows, tensor, [], []))
         return rows
 
     def give_up(self) -> None:
@@ -168,11 +197,12 @@ class Peers:
             for connection in self._liveness:
                 connection.close()
             self._liveness = {}
-        if self._process_group is not None:
-            # Aborting a group waits for the operation that it is stuck in.
-            in_background(self._process_group.abort, "peers-abort")
-        self.group, self.members, self._process_group = None, (), None
-        self._broken = None
+        if self._nccl:
+            self._nccl.abort()
+        if self._gloo:
+            self._gloo.abort()
+        self.group, self.members, self._gloo, self._nccl = None, (), None, None
+        self._broken, self._unconfirmed = None, False
 
     def _dial(self, member: MemberState, group: str) -> None:
         try:
@@ -193,39 +223,74 @@ class Peers:
             return f"{brief(error)}. That is a loopback address: give it fault_tolerance.advertise_address"
         return brief(error)
 
-    def _collective(self, name: str, options: Any, what: str, *arguments: Any, grace: float = 0.0) -> None:
-        call = getattr(self._process_group, name)
+    def _begin(self, name: str, options: Any, nbytes: int, *arguments: Any, is_note: bool = False) -> Work:
         options.timeout = timedelta(seconds=self.timeout + 1)
-        self._await(lambda: call(*arguments, options).wait(), what, self.timeout, _COLLECTIVE, grace)
+        gloo, nccl = self._gloo, self._nccl
+        if not gloo:
+            return Work(_given_up, 0)
+        try:
+            if not is_note and (gone := self._why_gone()):  # A member that has all the notes may rightly be gone.
+                self._broken = self._broken or f"{gone}, during the reduction"
+            if not self._broken and nccl and not is_note:
+                self._unconfirmed = True
+                with self._monitor.waiting(max(self.timeout, self.connect_timeout)):  # NCCL connects at first use.
+                    return Work(nccl.begin(name, *arguments, options, seconds=self._seconds_for(nbytes) + 1), nbytes)
+            if not self._broken:
+                return Work(gloo.begin(name, *arguments, options, follows_stream=not is_note), nbytes)
+        except Exception as error:  # A group that torchft has aborted fails an assertion.
+            self._broken = f"the reduction failed: {brief(error)}"
+        return Work(_given_up, 0)
 
-    def _await(self, call: Callable[[], object], what: str, timeout: float, setting: str, grace: float = 0.0) -> None:
-        def to_completion() -> None:
-            if self.device.type == "cpu":
-                call()
-                return
-            torch.accelerator.set_device_index(self.device.index)
-            call()
-            torch.accelerator.current_stream().synchronize()
+    def _finish(self, works: Sequence[Work], what: str, grace: float = 0.0) -> None:
+        at_once = 1 if self._nccl else GlooGroup.AT_ONCE
+        under_way = [sum(work.nbytes for work in works[first : first + at_once]) for first in range(len(works))]
+        calls = [(work.wait, self._seconds_for(nbytes)) for work, nbytes in zip(works, under_way, strict=True)]
+        self._await(calls, what, _COLLECTIVE, grace)
 
+    def _seconds_for(self, nbytes: int) -> float:
+        return self.timeout * max(nbytes / DEADLINE_BYTES, 1)
+
+    def _await_connecting(self, call: Callable[[], object], what: str) -> None:
+        self._await([(call, self.connect_timeout)], what, _CONNECTING)
+
+    def _await(
+        self, calls: Sequence[tuple[Callable[[], object], float]], what: str, setting: str, grace: float = 0.0
+    ) -> None:
+        """Makes blocking calls in another thread, one after the other, each within its seconds."""
         if self._broken:
             raise PeerFailure(self._broken)
-        group, future, deadline = self._process_group, in_background(to_completion, "peers"), time.monotonic() + timeout
-        with self._monitor.waiting(timeout):
+        if not calls:
+            return
+        begun = [(time.monotonic(), calls[0][1])]
+
+        def call_all() -> None:
+            for call, seconds in calls:
+                begun.append((time.monotonic(), seconds))
+                call()
+
+        future, seen = in_kept_thread(call_all, "peers"), 0
+        with self._monitor.waiting(max(seconds for _, seconds in calls)):
             while not wait([future], _POLL_SECONDS).done:
-                if (gone := ", ".join(map(str, self._gone()))) and not wait([future], grace).done:
-                    raise PeerFailure(f"replica {gone} died or gave up, during the wait for {what}")
-                if time.monotonic() > deadline:
-                    raise PeerFailure(f"waited {timeout:g} s for {what}, which is all that {setting} allows")
-        if error := future.exception() or group.errored():
+                if (gone := self._why_gone()) and not wait([future], grace).done:
+                    raise PeerFailure(f"{gone}, during the wait for {what}")
+                since, seconds = begun[-1]
+                if time.monotonic() > since + seconds:
+                    raise PeerFailure(f"waited {round(seconds, 3):g} s for {what}, which is all that {setting} allows")
+                if len(begun) > seen:
+                    seen = len(begun)
+                    self._monitor.tick()
+        if error := future.exception():
             raise PeerFailure(f"the wait for {what} failed: {brief(error)}")
 
-    def _gone(self) -> list[int]:
+    def _why_gone(self) -> str | None:
+        """Names the members whose liveness connections have broken."""
         watch = select.poll()
         with self._lock:
             for connection in self._liveness:
                 watch.register(connection, select.POLLIN)
             broken = {descriptor for descriptor, _ in watch.poll(0)}
-            return [replica for connection, replica in self._liveness.items() if connection.fileno() in broken]
+            gone = [str(replica) for connection, replica in self._liveness.items() if connection.fileno() in broken]
+        return f"replica {', '.join(gone)} died or gave up" if gone else None
 
     def _hold(self, connection: socket.socket, request: dict[str, Any]) -> None:
         with self._lock:

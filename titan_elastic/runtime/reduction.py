@@ -33,6 +33,8 @@ class Reduction(ABC):
         self.own: Contribution | None = None
         self.overlap = True
         """Whether `before_passes` may begin the reduction."""
+        self.captured = False
+        """Whether a CUDA graph replays the passes. It calls no hook, and writes to gradients that must not move."""
         self._swapped: list[Contribution] = []
 
     def before_passes(self, tokens: int, passes: int) -> None:  # noqa: B027

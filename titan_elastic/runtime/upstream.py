@@ -18,6 +18,8 @@ _RETRY_PAUSE_SECONDS = 0.1
 # torchft's pause between attempts to reconnect grows until this has passed. Were it long, replicas would find a
 # restarted lighthouse seconds apart, and the first would train alone.
 _CONNECT_SECONDS = 1.0
+GLOO_THREADS = 8
+"""A small operation is mostly round trips, so that many travel side by side."""
 
 
 class _StateHolder(ProcessGroup):  # type: ignore[misc,unused-ignore]
@@ -130,7 +132,7 @@ class _Gloo(ProcessGroupGloo):  # type: ignore[misc,unused-ignore]
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=self.host)]
         options._timeout = self._timeout
-        options._threads = 8  # An operation is mostly round trips, so buckets should travel side by side.
+        options._threads = GLOO_THREADS
         kind = dist.ProcessGroup.BackendType.GLOO
         group = dist.ProcessGroup(store, rank, world_size)
         group._set_default_backend(kind)
@@ -138,12 +140,30 @@ class _Gloo(ProcessGroupGloo):  # type: ignore[misc,unused-ignore]
         return group
 
 
-def new_group(backend: str, host: str, timeout: float) -> ProcessGroup:
-    if backend == "nccl":
-        return ProcessGroupNCCL(timedelta(seconds=timeout))
+class _Nccl(ProcessGroupNCCL):  # type: ignore[misc,unused-ignore]
+    """An NCCL group that leaves the deadlines of its operations to the caller.
+
+    torchft's would count each from the call, and so end a long reduction that makes progress.
+    """
+
+    def _wrap_work(self, work: Any, opts: object) -> Any:
+        return work
+
+
+def new_gloo_group(host: str, timeout: float) -> ProcessGroup:
     group = _Gloo(timedelta(seconds=timeout))
     group.host = host
     return group
+
+
+def new_nccl_group(timeout: float) -> ProcessGroup:
+    """Gives a group that aborts itself if a call blocks for `timeout` seconds."""
+    return _Nccl(timedelta(seconds=timeout))
+
+
+def was_aborted(nccl_group: Any) -> bool:
+    """Says what the group's `errored` says, without the device synchronisation which that makes."""
+    return nccl_group._errored is not None
 
 
 def connect_group(group: ProcessGroup, store: str, key: int, position: int, size: int) -> None:

@@ -13,6 +13,7 @@ from titan_elastic.job.background import brief
 from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.process import Enter
 from titan_elastic.protocol.exits import Stop
+from titan_elastic.runtime import nccl
 from titan_elastic.runtime.ranks import SiblingLost
 from titan_elastic.titan.metrics import name_wandb_run
 from titan_elastic.titan.recipe import prepare_launch
@@ -40,6 +41,7 @@ def train(settings: Settings, enter: Enter, patience: Patience) -> NoReturn:
     if settings.metrics.enable_wandb and settings.fault_tolerance.enable:
         rank = process.rank if settings.metrics.save_for_all_ranks else None
         name_wandb_run(process.folder.name, process.location.folder, process.replica, rank)
+    nccl.prepare_process(settings.fault_tolerance)
     trainer = None
     try:
         trainer = config.build(process=process)
