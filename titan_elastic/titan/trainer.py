@@ -4,7 +4,7 @@ import logging
 import socket
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -51,6 +51,10 @@ class NotApplied(Exception):
     """Leaves TorchTitan's step before its optimizer runs."""
 
 
+def _count_labels(batches: Iterable[Any]) -> int:
+    return sum(int(batch.loss_token_counts.flatten()[0]) for batch in batches)
+
+
 class ElasticEngine(TrainingEngine):
     around_passes: Callable[[Pass, torch.Tensor], ForwardBackwardResult]
     """The hook that runs the forward and backward passes. It is given them, and the replica's token count."""
@@ -80,8 +84,7 @@ class ElasticEngine(TrainingEngine):
 
     def forward_backward(self, **arguments: Any) -> ForwardBackwardResult:
         passes, tokens = super().forward_backward, arguments["global_loss_token_counts"]
-        batches = (batch for group in arguments["microbatch_groups"] for batch in group)
-        self.own_labels = sum(int(batch.loss_token_counts.flatten()[0]) for batch in batches)
+        self.own_labels = _count_labels(batch for group in arguments["microbatch_groups"] for batch in group)
         # The loss is divided by the count. A replica whose labels are all masked must give 0, and not 0 / 0.
         arguments["global_loss_token_counts"] = tokens.clamp_min(1)
         return self.around_passes(lambda: passes(**arguments), tokens)
@@ -99,6 +102,8 @@ class ElasticTrainer(Trainer):
         super().__init__(config)
         self.has_committed = False
         self._process = process
+        self._labels = 0
+        """The labels that count in the replica's batches. TorchTitan's own sum is on the device, and slow to read."""
         self._passes_per_share: int = self.gradient_accumulation_steps
         self._ranks = ranks = Ranks(config.comm.init_timeout_seconds, "comm.init_timeout_seconds", process.monitor)
         self._me = Origin(ranks.rank, socket.gethostname(), str(self.engine.device), [])
@@ -192,15 +197,18 @@ class ElasticTrainer(Trainer):
 
     def _take(self, shares: list[int], seconds_left: float, after: Taken | None = None) -> Taken | Exit:
         """Gives every rank its batches, or all of them the reason why one has none."""
-        why, process = None, self._process
+        why, labels, process = None, 0, self._process
         patience = process.settings.dataloader.retry_timeout_seconds
         process.stops.allow(seconds_left)
         try:
             with process.monitor.waiting(patience):
                 taken = self.dataloader.take(shares, self._passes_per_share * self.num_pp_microbatches, process, after)
+            labels = _count_labels(taken.batches)
         except NoBatch as error:
             why = error.why
-        return self._ranks.first(why, patience) or taken
+        answers = self._ranks.gather((why, labels), patience)
+        self._labels = sum(labels for _, labels in answers) * data_ranks(process.settings) // self._ranks.size
+        return next((why for why, _ in answers if why), None) or taken
 
     def _compute(self, shares: list[int], taken: Taken) -> list[Contribution]:
         """Runs TorchTitan's step, with its optimizer only if the protocol orders that. Raises NotApplied."""
@@ -247,7 +255,7 @@ class ElasticTrainer(Trainer):
     ) -> tuple[ForwardBackwardResult, Contribution]:
         self.state.rewind_random_state()
         self._routing.reset()
-        self._reduction.before_passes(int(tokens.flatten()[0]), shares)
+        self._reduction.before_passes(self._labels, shares)
         began = time.monotonic()
         result = passes()
         where = {"first_rank": self._ranks.leads, "has_loss": self._has_first_loss}
@@ -257,8 +265,9 @@ class ElasticTrainer(Trainer):
         if factor != 1:
             torch._foreach_mul_([result.loss, *gradients_of(self.state.parameters())], factor)
             self._reduction.gradients_changed()
-        measure, part, max_loss = self._measurer.measure(result.loss, tokens, self._me._replace(batches=taken.hashes))
-        extra = {"data": self.dataloader.note(taken), "read": taken.record, "routing": self._routing.note()}
+        me = self._me._replace(batches=taken.hashes)
+        measure, part, max_loss, routing = self._measurer.measure(result.loss, tokens, me, self._routing.tensors())
+        extra = {"data": self.dataloader.note(taken), "read": taken.record, "routing": self._routing.note(routing)}
         offer = Offer(measure.tokens, measure._replace(shares=shares), (time.monotonic() - began) / shares)
         return result, Contribution(offer, extra | {"loss_part": part, "max_loss": max_loss})
 

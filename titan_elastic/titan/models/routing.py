@@ -27,13 +27,19 @@ class Routing:
         for reset in self._resets:
             reset()
 
-    def note(self) -> Any:
-        largest = [torch.stack(logits).amax(0).tolist() if logits else [] for logits in self._logits]
-        return [[count.long().tolist() for count in self._counts], largest]
+    def tensors(self) -> list[torch.Tensor]:
+        """Gives what the passes left, on the device, so that the caller can read it along with its other numbers."""
+        largest = [torch.stack(logits).amax(0) if logits else torch.empty(0) for logits in self._logits]
+        return [*(count.long() for count in self._counts), *largest]
+
+    def note(self, values: Sequence[list[Any]]) -> Any:
+        """Gives the note for the other members, from the values of `tensors`."""
+        return [values[: len(self._counts)], values[len(self._counts) :]]
 
     def combine(self, notes: Sequence[Any]) -> None:
         """Combines every member's notes, in one order, so that all get the same bits."""
         for count, each in zip(self._counts, zip(*(counts for counts, _ in notes), strict=True), strict=True):
-            count.copy_(torch.tensor(each).sum(0))
+            count.copy_(torch.tensor(each).sum(0), non_blocking=True)
         for logits, each in zip(self._logits, zip(*(largest for _, largest in notes), strict=True), strict=True):
-            logits[:] = [logits[0].new_tensor(each).amax(0)] if logits else []
+            if logits:
+                logits[:] = [torch.tensor(each, dtype=logits[0].dtype).amax(0).to(logits[0].device, non_blocking=True)]
