@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.fixtures.released import assert_verify_compares_digests
 from tests.harness import FOREVER, NO_CHECKPOINTS
 from titan_elastic.history.verify import examine
 
@@ -283,6 +284,9 @@ def test_a_run_of_each_format_still_verifies_and_resumes(new_job, tmp_path, fixt
     job = new_job(size=2, settings=expected["settings"]).run()
     resumed = job.surviving()[6:]
     assert job.events("checkpoint.loaded", step=6)[0]["digest"] == job.events("checkpoint.saved", step=6)[0]["digest"]
+    assert_verify_compares_digests(job, 6)
+    # A release that knows only the older digest must not compare its load with the newer save.
+    assert job.events("checkpoint.saved", step=9)[0]["layout"] != job.events("checkpoint.saved", step=6)[0]["layout"]
     assert [sorted(map(list, commit.reads)) for commit in resumed] == expected["reads"]
     assert [sorted(read[2] for read in commit.reads.values()) for commit in resumed] == expected["batches"]
     assert [commit.loss for commit in resumed] == pytest.approx(expected["losses"], abs=1e-3)

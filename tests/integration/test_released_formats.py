@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.fixtures.released import NAMES, RELEASE_1, continuation, open_fixture
+from tests.fixtures.released import NAMES, RELEASE_1, assert_verify_compares_digests, continuation, open_fixture
 from tests.harness import FOREVER
 from titan_elastic.cli import main
 
@@ -45,6 +45,7 @@ def test_a_run_of_release_1_goes_on_as_it_did_then(new_job, tmp_path, name):
     job.run()
     (saved,), (loaded,) = (job.events(event, step=step) for event in ("checkpoint.saved", "checkpoint.loaded"))
     assert loaded["digest"] == saved["digest"]
+    assert_verify_compares_digests(job, step)
     found = continuation(job, step)
     assert found["reads"] == expected["reads"]
     assert found["batches"] == expected["batches"]

@@ -47,8 +47,6 @@ class Process:
         self.injector = Injector(settings, history)
         self.shared_settings = shared_settings(settings) | shared_shape(settings) | shared
         self.shared_settings["the version of titan-elastic's protocol"] = VERSION
-        self.layout = fingerprint(*layout(settings))
-        """A hash of the layout. Digests of the same state are equal only under the same layout."""
         with monitor.waiting(ft.quorum_timeout_seconds):
             host = advertised_host(ft, self.lighthouse)
         secret = job_secret(self.folder.path)
@@ -59,6 +57,10 @@ class Process:
         self.roster = self._enter() if self.rank == 0 else None
         if self.rank == 0:
             keep_assets(settings)
+
+    def layout(self, digest_version: int) -> str:
+        """Hashes what a digest depends on beside the state. Only digests with the same layout can be compared."""
+        return fingerprint(*layout(self.settings), *([digest_version] if digest_version > 1 else []))
 
     def _enter(self) -> Roster:
         me = Entry(

@@ -9,8 +9,9 @@ from titan_elastic.protocol.exits import Exit, Objection
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
-VERSION = 3
-"""Of the protocol. Raise it with any change after which two releases could plan differently from the same states."""
+VERSION = 4
+"""Of the protocol. Raise it with any change after which two releases could plan differently from the same states, or
+compute unlike digests."""
 UNSOUND = "unsound"
 """In place of a digest: the state is not finite, or a majority has another."""
 _OTHER_SECRET = (

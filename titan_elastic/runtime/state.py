@@ -1,6 +1,8 @@
 """What the runtime needs to know of training."""
 
-from collections.abc import Iterable
+import functools
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from titan_elastic.protocol.effects import Load, Loaded, Save, SaveOutcome, SaveOwn, StartAfresh
 from titan_elastic.protocol.progress import Progress
+from titan_elastic.runtime.checksums import checksum_on_device, checksum_on_host, make_keys
+from titan_elastic.runtime.staging import PinnedBuffers, byte_pieces
 from titan_elastic.storage.directory import CheckpointDirectory
+
+DIGEST_VERSION = 2
+"""Of `digest_of`. Version 1 is `xxh3_of`. Raise the protocol's version with it, so that unlike digests never meet."""
+_SMALLEST_STAGED_BYTES = 1 << 16
+"""The host is done with a smaller tensor before it could have launched the copy and the kernels."""
 
 
 class State(Protocol):
@@ -69,17 +78,75 @@ def gradients_of(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:
     """Gives the tensor's own memory, where that is contiguous and on the host; else a copy."""
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    # A view of one element may have any stride, and only a stride of 1 can be seen as bytes.
+    return tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
-    # A sum is the cheapest test. It may also overflow, which only the exact test tells apart.
-    return all(bool(t.sum().isfinite()) or bool(t.isfinite().all()) for t in tensors if t.is_floating_point())
+def all_finite(tensors: Iterable[torch.Tensor], *, device: torch.device | None = None) -> bool:
+    """Says whether the tensors hold no infinity and no NaN. It waits for the device once.
+
+    Large tensors in host memory are staged through `device`, if that is given and is not the CPU.
+    """
+    places, largest, on_host = _Places(device), [], []
+    for tensor in (tensor.detach() for tensor in tensors if tensor.is_floating_point()):
+        if places.is_for_device(tensor):
+            parts = (piece.view(tensor.dtype) for piece in places.pieces(tensor)) if tensor.is_cpu else [tensor]
+            largest += [torch.linalg.vector_norm(part, math.inf) for part in parts]
+        elif tensor.numel():
+            on_host.append(tensor)
+    # On the host a sum is the cheapest test. It may also overflow, which only the exact test tells apart.
+    finite = all(math.isfinite(tensor.sum()) or tensor.isfinite().all() for tensor in on_host)
+    return (not largest or bool(torch.stack(largest).isfinite().all())) and finite
 
 
-def digest_of(tensors: Iterable[tuple[str, torch.Tensor]], *scalars: object) -> str:
+def digest_of(tensors: Iterable[tuple[str, torch.Tensor]], *, device: torch.device | None = None) -> str:
+    """Hashes the names and the bytes of tensors, to the same value wherever each lies.
+
+    It works on the thread's current stream, waits for that once, and copies 8 bytes a tensor to the host. Large tensors
+    in host memory are staged through `device`, if that is given and is not the CPU.
+    """
+    named, places, keys = dict(tensors), _Places(device), functools.cache(make_keys)
+    pending = {
+        name: checksum_on_device(places.pieces(tensor), keys(places.device_for(tensor)))
+        for name, tensor in named.items()
+        if places.is_for_device(tensor)
+    }
+    sums = {name: checksum_on_host(as_bytes(t)) for name, t in named.items() if name not in pending and t.numel()}
+    if pending:
+        sums |= zip(pending, torch.cat(list(pending.values())).tolist(), strict=True)
+    entries = [(name, named[name].nbytes, sums.get(name)) for name in sorted(named)]
+    return xxhash.xxh3_64_hexdigest(repr(entries).encode())
+
+
+def xxh3_of(tensors: Iterable[tuple[str, torch.Tensor]], *scalars: object) -> str:
+    """Hashes tensors on the host: batches, and the state where it is compared with a digest of version 1."""
     hasher = xxhash.xxh3_64(repr(scalars).encode())
     for name, tensor in sorted(tensors, key=lambda item: item[0]):
         hasher.update(name.encode())
         hasher.update(as_bytes(tensor))
     return hasher.hexdigest()
+
+
+class _Places:
+    """Decides whether a tensor is examined on a device or on the host, and takes it there."""
+
+    def __init__(self, device: torch.device | None) -> None:
+        self._device = device or torch.device("cpu")
+        self._stages = self._device.type != "cpu"
+        self._buffers = PinnedBuffers(self._device)
+
+    def is_for_device(self, tensor: torch.Tensor) -> bool:
+        return self._stages and tensor.nbytes >= _SMALLEST_STAGED_BYTES if tensor.is_cpu else tensor.numel() > 0
+
+    def device_for(self, tensor: torch.Tensor) -> torch.device:
+        return self._device if tensor.is_cpu else tensor.device
+
+    def pieces(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Gives the tensor's bytes on the device, a piece at a time."""
+        for piece in byte_pieces(tensor):
+            if tensor.is_cpu:
+                staged = torch.empty(len(piece), dtype=torch.uint8, device=self._device)
+                self._buffers.upload(piece, staged)
+                yield staged
+            else:
+                yield piece

@@ -48,6 +48,8 @@ class Manifest(BaseModel):
     milestone: bool = False
     """Whether retention never deletes this checkpoint."""
     ranks: int
+    digest_version: int = 1
+    """Of the digest that the save recorded in the history. A load records the same kind, so that the two compare."""
     model: Blueprint | None = None
     files: dict[str, Part] = {}
     record: dict[str, Any] = {}

@@ -32,6 +32,8 @@ class Inner(BaseModel):
 
 
 class SemiSyncState(TrainingState):
+    not_compared = (*TrainingState.not_compared, OPTIMIZER)
+
     def __init__(self, engine: Any, streams: Streams, metrics: Any, ranks: Ranks, settings: FaultTolerance) -> None:
         self.inner = self._kept_inner = Inner()
         self._settings = settings
@@ -77,10 +79,6 @@ class SemiSyncState(TrainingState):
     def load_record(self, record: dict[str, Any]) -> None:
         super().load_record(record)
         self.restart_own(Inner.model_validate(record.get("inner", {})).guards)
-
-    def digest(self, tensors: dict[str, torch.Tensor] | None = None) -> str:
-        tensors = self.distributed() if tensors is None else tensors
-        return super().digest({name: tensor for name, tensor in tensors.items() if not name.startswith(OPTIMIZER)})
 
     def start_lineage(self) -> None:
         super().start_lineage()

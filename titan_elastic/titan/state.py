@@ -10,7 +10,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.runtime.ranks import Ranks
-from titan_elastic.runtime.state import all_finite, digest_of
+from titan_elastic.runtime.state import all_finite, digest_of, xxh3_of
 from titan_elastic.titan import upstream
 from titan_elastic.titan.data.streams import Streams
 
@@ -25,6 +25,9 @@ def local(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 class TrainingState:
+    not_compared: tuple[str, ...] = (RANDOM,)
+    """The tensors that digests leave out. With a fixed batch, members may make different numbers of passes."""
+
     def __init__(self, engine: Any, streams: Streams, metrics: Any, ranks: Ranks) -> None:
         self.streams = streams
         self.progress = Progress()
@@ -98,15 +101,18 @@ class TrainingState:
         return contextlib.nullcontext()
 
     def digest(self, tensors: dict[str, torch.Tensor] | None = None) -> str:
-        """Hashes this rank's tensors.
+        """Hashes this rank's tensors. On a GPU it uses the training stream, so only the training thread may call it."""
+        return digest_of(self._compared(self.distributed() if tensors is None else tensors), device=self.engine.device)
 
-        The random state is left out: with a fixed batch, members may make different numbers of passes.
-        """
-        tensors = self.distributed() if tensors is None else tensors
-        return digest_of((name, get_local_tensor(t)) for name, t in tensors.items() if not name.startswith(RANDOM))
+    def digest_of_version_1(self) -> str:
+        """Hashes this rank's tensors on the host, as the releases did whose checkpoints name no digest version."""
+        return xxh3_of(self._compared(self.distributed()))
+
+    def _compared(self, tensors: dict[str, torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+        return [(name, get_local_tensor(t)) for name, t in tensors.items() if not name.startswith(self.not_compared)]
 
     def is_finite(self) -> bool:
-        return all_finite(self.tensors().values())
+        return all_finite(self.tensors().values(), device=self.engine.device)
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for parameter in self.engine.optim.parameters if parameter.requires_grad]

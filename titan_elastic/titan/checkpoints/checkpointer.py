@@ -13,6 +13,7 @@ from titan_elastic.protocol.effects import Load, Loaded, SaveOwn, StartAfresh
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.runtime.ranks import Ranks
+from titan_elastic.runtime.state import DIGEST_VERSION
 from titan_elastic.storage import manifest as manifests
 from titan_elastic.storage.directory import DATA_NOTE, Checkpoint, directory_of_run
 from titan_elastic.storage.manifest import Manifest
@@ -77,23 +78,25 @@ class Checkpoints(Saver):
         check_resume(self._state.engine.config.model, manifest.model, self._process.settings, url)
         data = self._state.streams.state_dict() if order.keep_data else None
         self._load(reader, reader.read_index(), url, manifest, order.era, data)
-        self._loaded(url, began, fallback=order.fallback)
+        self._loaded(url, began, manifest, fallback=order.fallback)
 
     def _start_afresh(self, era: int, waits: StorageWait) -> None:
         state, began = self._state, time.monotonic()
         state.progress = state.progress.model_copy(update={"era": era})
         if not (path := initial_weights(self._process.settings)):
             return
+        manifest = None
         if origin := hf_weights(self._process.settings):
             hf_load.load(state, origin, self._process.settings, waits)
         else:
             try:
-                self._start_from(path, era, waits)
+                manifest = self._start_from(path, era, waits)
             except Damage as damage:
                 raise BadInput(f"checkpoint.initial_load_path {path} is no whole checkpoint: {damage}") from None
-        self._loaded(path, began, initial=True)
+        self._loaded(path, began, manifest, initial=True)
 
-    def _start_from(self, path: str, era: int, waits: StorageWait) -> None:
+    def _start_from(self, path: str, era: int, waits: StorageWait) -> Manifest | None:
+        """Loads another run's checkpoint. Gives its manifest if the whole state was taken, and not only the weights."""
         state, store = self._state, weight_fit.store_at(path)
         manifest, data_in = waits.on_leader(lambda: _initial_checkpoint(store))
         check_untied(state.engine.config.model, manifest.model if manifest else None, path)
@@ -102,10 +105,11 @@ class Checkpoints(Saver):
             self._read(reader, reader.read_index(store), path, state.weights())
             state.restart_averages()
             state.start_lineage()
-        elif manifest and not manifest.model_only:
-            self._load(reader, reader.read_index(store), path, manifest, era)
-        else:
+            return None
+        if not manifest or manifest.model_only:
             raise BadInput(f"Only the model can be taken from {path}. Set checkpoint.initial_load_model_only = true")
+        self._load(reader, reader.read_index(store), path, manifest, era)
+        return manifest
 
     def _load(self, reader: Reader, index: dcp.Index, url: str, manifest: Manifest, era: int, data: Any = None) -> None:
         """Replaces the training state with a checkpoint's. `data` are positions that stand in for the checkpoint's."""
@@ -145,16 +149,18 @@ class Checkpoints(Saver):
                 tensor.zero_()
         return list(absent)
 
-    def _loaded(self, path: str, began: float, **fields: Any) -> None:
-        progress = self._state.progress
+    def _loaded(self, path: str, began: float, manifest: Manifest | None, **fields: Any) -> None:
+        """Records a load, with the kind of digest that the save recorded, so that `verify` can compare the two."""
+        state, progress = self._state, self._state.progress
+        version = 1 if manifest and manifest.digest_version == 1 else DIGEST_VERSION
         self._process.history.emit(
             events.CHECKPOINT_LOADED,
             step=progress.step,
             path=path,
             directory=self._process.location.directory,
             lineage=progress.lineage,
-            digest=fingerprint(self._ranks.gather(self._state.digest())),
-            layout=self._process.layout,
+            digest=fingerprint(self._ranks.gather(state.digest_of_version_1() if version == 1 else state.digest())),
+            layout=self._process.layout(version),
             seconds=round(time.monotonic() - began, 4),
             **fields,
         )

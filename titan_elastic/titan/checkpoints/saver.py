@@ -21,6 +21,7 @@ from titan_elastic.protocol.positions import merged
 from titan_elastic.protocol.progress import Progress, fingerprint, generation_number
 from titan_elastic.protocol.saves import Saved, optimal_steps
 from titan_elastic.runtime.ranks import Ranks
+from titan_elastic.runtime.state import DIGEST_VERSION
 from titan_elastic.storage.directory import CheckpointDirectory, Fenced, GivenUp, note_folder
 from titan_elastic.storage.manifest import Blueprint, Manifest, Part
 from titan_elastic.storage.step_folder import writer_name
@@ -54,6 +55,8 @@ class _Attempt:
     """This rank's part of the export."""
     weights: frozenset[str] = frozenset()
     """The names of the model's own tensors."""
+    digest: str | None = None
+    """Of this rank's tensors, or None where the saving thread is to compute it."""
     abandoned: bool = False
     whole: bool = False
     future: Future[None] | None = None
@@ -126,19 +129,23 @@ class Saver:
             dtype = getattr(torch, self._settings.export_dtype)
             tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in state.weights().items()}
         else:
-            tensors = self._stage.copy(self._contents()) if background else self._contents()
+            tensors = self._contents()
+        digest = self._digest_now(tensors)
+        if background and not model_only:
+            tensors = self._stage.copy(tensors)
         manifest = Manifest(
             writer=self._ranks.broadcast(writer_name(uuid.uuid4().hex[:8], order.job)),
             **progress.model_dump(include={"era", "step", "lineage"}),
             model_only=model_only,
             milestone=order.milestone,
             ranks=self._ranks.size,
+            digest_version=DIGEST_VERSION,
             model=self._blueprint,
             record=state.record(),
         )
         weights = frozenset(() if model_only else state.weights())
         blocked = time.monotonic() - began if background else None
-        attempt = self._attempt = _Attempt(manifest, began, order, blocked, weights=weights)
+        attempt = self._attempt = _Attempt(manifest, began, order, blocked, weights=weights, digest=digest)
         if last and self._export:
             attempt.shards = self._export.gather()
         attempt.future = in_background(functools.partial(self._run, attempt, tensors), "checkpoint")
@@ -147,6 +154,10 @@ class Saver:
 
     def _contents(self) -> dict[str, torch.Tensor]:
         return self._state.distributed()
+
+    def _digest_now(self, tensors: dict[str, torch.Tensor]) -> str | None:
+        """Takes the digest on the GPU, which the saving thread must leave alone. With no GPU that thread takes it."""
+        return None if self._state.engine.device.type == "cpu" else self._state.digest(tensors)
 
     def _time_save(self, attempt: _Attempt, blocked: float, seconds: float) -> int:
         """Gives the steps until the next save. The cadence reads the run folder, which may hang or fail."""
@@ -224,7 +235,8 @@ class Saver:
         parts, metadata = dcp.write(stored, self.directory.store, folder, manifest.writer, writers, attempt.weights)
         self._process.injector.at("save", lambda: manifest.step)
         parts |= self._write_export(attempt, folder)
-        written = writers.gather((parts, manifest.record["data"], self._state.digest(tensors), attempt.abandoned))
+        own_digest = self._state.digest(tensors) if attempt.digest is None else attempt.digest
+        written = writers.gather((parts, manifest.record["data"], own_digest, attempt.abandoned))
         if any(abandoned for *_, abandoned in written):
             raise TimeoutError("training has gone on, and changed the tensors")
         manifest.files = {name: part for parts, *_ in written for name, part in parts.items()}
@@ -234,7 +246,8 @@ class Saver:
                 self.directory.store.write(f"{folder}/{manifest.assets}", self._archive)
                 manifest.files[manifest.assets] = Part.of(self._archive)
             self.directory.publish(manifest, metadata)
-        return {"digest": fingerprint([digest for _, _, digest, _ in written]), "layout": self._process.layout}
+        layout = self._process.layout(DIGEST_VERSION)
+        return {"digest": fingerprint([digest for _, _, digest, _ in written]), "layout": layout}
 
     def _succeeded(self, attempt: _Attempt, fields: dict[str, Any]) -> None:
         attempt.whole = True

@@ -57,6 +57,10 @@ class _OwnParts(Checkpoints):
     def _contents(self) -> dict[str, torch.Tensor]:
         return self._state.own()
 
+    def _digest_now(self, tensors: dict[str, torch.Tensor]) -> str:
+        """Takes none: no event records these saves."""
+        return ""
+
     def _prepare_exports(self) -> None:
         """Does nothing: only the job's checkpoints are exported."""
 

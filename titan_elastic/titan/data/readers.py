@@ -11,7 +11,7 @@ from torchtitan.components.data.types import DatasetBuildContext, DatasetIterati
 from titan_elastic.protocol.data_changes import locate
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.positions import Order, Place, Positions, Span
-from titan_elastic.runtime.state import digest_of
+from titan_elastic.runtime.state import xxh3_of
 from titan_elastic.titan.data.lanes import Lane
 from titan_elastic.titan.data.outages import NoBatch, bad_data
 from titan_elastic.titan.data.packing import Packer, Shape, Stock
@@ -34,7 +34,7 @@ def batch_hash(batch: Any, place: Any = None) -> str:
     With the loader's own `place` in it, a loader that goes back repeats a hash, and repetitive text does not.
     """
     tensors = ((name, value) for name, value in batch.as_input_dict().items() if isinstance(value, torch.Tensor))
-    return digest_of(tensors, json.dumps(place, sort_keys=True))
+    return xxh3_of(tensors, json.dumps(place, sort_keys=True))
 
 
 def build_context(loader: Any, arguments: dict[str, Any]) -> Any:
