@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
-from torchtitan.components.optim import EMA, Optim, OptimizersContainer
+from torchtitan.components.optim import EMA, GradientClipper, Optim, OptimizersContainer
 from torchtitan.trainer import Trainer
 
 from titan_elastic.config.errors import BadInput
@@ -18,6 +18,7 @@ from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import KnownInputs, held_out_input
 from titan_elastic.titan import ON_CPU, fields_by_key
+from titan_elastic.titan.clipping import RankOrderClipper
 from titan_elastic.titan.data.loaders import build_dataloader, build_validator
 from titan_elastic.titan.data.outages import naming_outages
 from titan_elastic.titan.metrics import ReplicaMetrics
@@ -106,6 +107,8 @@ def _make_elastic(config: Any, settings: Settings) -> None:
     if type(config.optim.optimizer).__qualname__.startswith("TorchFT"):  # Stock torchft's hides its state.
         optimizer = OptimizersContainer.Config(**_copied(config.optim.optimizer, OptimizersContainer.Config))
         config.optim = Optim.Config(**_copied(config.optim, Optim.Config) | {"optimizer": optimizer})
+    if ft.enable and type(config.optim.gradient_clipper) is GradientClipper.Config:  # A recipe may bring its own.
+        config.optim.gradient_clipper = RankOrderClipper.Config()
     config.optim.lr_scheduler = copy.copy(config.optim.lr_scheduler)
     config.metrics = ReplicaMetrics.Config(**_copied(config.metrics, type(config.metrics)))
     fields_by_key.write(config, settings)
