@@ -71,7 +71,7 @@ class FaultTolerance(Section):
     advertise_address: Text | None = None
     """The address at which peers reach this host. Unset, the one that leads to the lighthouse."""
     advertise_interface: Text | None = None
-    """The network interface that has that address, such as `ib0`, in place of `advertise_address`."""
+    """In place of `advertise_address`: interfaces to deal out to a host's ranks, as in `ib0`, `ib0,ib1` or `ib`."""
     port: Annotated[int, Field(ge=0, le=65000)] = 0
     """For firewalls: a replica's store listens here, and a host's peer servers on the next ports. 0: any."""
     semi_sync_method: Literal["diloco", "local_sgd"] | None = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import re
 import socket
 import time
 from pathlib import Path
@@ -14,16 +15,14 @@ from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.protocol.exits import Exit, Stop
 
 
-def advertised_host(settings: FaultTolerance, lighthouse: str | None) -> str:
+def advertised_host(settings: FaultTolerance, lighthouse: str | None, local_rank: int = 0, local_ranks: int = 1) -> str:
+    """Gives the address at which peers reach one of this host's ranks. Raises BadInput and Stop."""
     if settings.advertise_address:
         return settings.advertise_address
-    if name := settings.advertise_interface:
-        if not (addresses := _addresses()).get(name):
-            there = ", ".join(addresses)
-            raise BadInput(
-                f"fault_tolerance.advertise_interface = {name!r} is not up, or has no address. There are {there}"
-            )
-        return addresses[name][0]
+    if settings.advertise_interface:
+        found = _addresses_of(settings.advertise_interface)
+        # Neighbouring ranks share an interface, as neighbouring GPUs share a PCIe switch.
+        return found[local_rank * len(found) // max(local_ranks, local_rank + 1, len(found))]
     if lighthouse is None:
         return "127.0.0.1"
     deadline = time.monotonic() + settings.quorum_timeout_seconds
@@ -67,6 +66,26 @@ def outward_address() -> str | None:
 def interface_with(address: str) -> str | None:
     loopback = ipaddress.ip_address(address).is_loopback
     return next((name for name, own in _addresses().items() if ("127.0.0.1" if loopback else address) in own), None)
+
+
+def _addresses_of(names: str) -> list[str]:
+    """Gives an address for each interface in a list. A name that no interface has stands for all that begin so."""
+    usable = {name: own[0] for name, own in _addresses().items() if own}
+    existing, found = psutil.net_if_stats(), []
+    for name in map(str.strip, names.split(",")):
+        matches = [each for each in usable if each == name or (name and name not in existing and each.startswith(name))]
+        if not matches:
+            raise BadInput(
+                f"fault_tolerance.advertise_interface = {names!r}: no interface with the name or the prefix {name!r} "
+                f"is up and has an address. There are {', '.join(usable)}"
+            )
+        found += [usable[each] for each in sorted(matches, key=_by_number)]
+    return found
+
+
+def _by_number(name: str) -> str:
+    """Sorts ib2 before ib10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(15), name)
 
 
 def _addresses() -> dict[str, list[str]]:

@@ -47,10 +47,11 @@ class Process:
         self.injector = Injector(settings, history)
         self.shared_settings = shared_settings(settings) | shared_shape(settings) | shared
         self.shared_settings["the version of titan-elastic's protocol"] = VERSION
+        local_rank, local_ranks = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         with monitor.waiting(ft.quorum_timeout_seconds):
-            host = advertised_host(ft, self.lighthouse)
+            host = advertised_host(ft, self.lighthouse, local_rank, local_ranks)
         secret = job_secret(self.folder.path)
-        self.server = PeerServer(host, secret, ft.port and ft.port + 1 + int(os.environ["LOCAL_RANK"]))
+        self.server = PeerServer(host, secret, ft.port and ft.port + 1 + local_rank)
         self.server.handlers["stacks"] = lambda connection, _: send_json(connection, stacks.of_this_process())
         if settings.resilience.run_workload_inspector_server:
             stacks.dump_on_signal(stacks.dump_file(self.folder.path, self.replica, self.rank))
