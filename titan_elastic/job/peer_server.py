@@ -92,9 +92,12 @@ def _mac(secret: bytes, *parts: bytes) -> bytes:
     return hmac.digest(secret, b"".join(parts), "sha256")
 
 
-def dial(address: str, secret: bytes, request: dict[str, Any], timeout: float) -> socket.socket:
-    """Connects to a peer server, authenticates both sides, and makes the request. Raises OSError."""
-    connection = socket.create_connection(split_address(address), timeout)
+def dial(address: str, secret: bytes, request: dict[str, Any], timeout: float, source: str = "") -> socket.socket:
+    """Connects to a peer server, authenticates both sides, and makes the request. Raises OSError.
+
+    `source` is this end's address, where the kernel is not to choose it.
+    """
+    connection = socket.create_connection(split_address(address), timeout, (source, 0) if source else None)
     request = request | {"to": address.partition("/")[2]}
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

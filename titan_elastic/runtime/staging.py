@@ -3,7 +3,8 @@
 While the device copies one buffer, the host fills or empties the other. Copies go to the thread's current stream.
 """
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -28,29 +29,54 @@ def _elements(tensor: torch.Tensor, start: int, count: int) -> torch.Tensor:
     return tensor.as_strided((count,), (1,), tensor.storage_offset() + start)
 
 
+def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
+    """Gives the device of those tensors that are not in host memory, or else the CPU."""
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+
+@torch.no_grad()
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copies tensors into others of their shape and type. What goes to a device may still be under way afterwards."""
+    buffers = PinnedBuffers(device_of(targets))
+    for target, source in zip(targets, sources, strict=True):
+        if source.is_cpu and not target.is_cpu and target.is_contiguous():
+            for piece, place in zip(byte_pieces(source), byte_pieces(target), strict=True):
+                with buffers.bound_for(place) as buffer:
+                    buffer.copy_(piece)
+        else:
+            target.copy_(source)
+
+
 class PinnedBuffers:
-    """Two buffers that are used in turn, by one thread. Each is allocated at its first turn."""
+    """Two buffers that one thread uses in turn. Each is allocated at its first turn."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._used: list[tuple[torch.Tensor, Event]] = []
         """The buffers, the older first, each with the end of its last copy."""
 
-    def filling(self, targets: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-        """Gives a buffer for each piece on the device, and copies it there once the caller has filled it."""
-        for target in targets:
-            buffer = self._take()
-            yield buffer[: len(target)]
-            target.copy_(buffer[: len(target)], non_blocking=True)
-            self._used.append((buffer, Event(self._device)))
+    @contextlib.contextmanager
+    def bound_for(self, target: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Gives a buffer to fill, and then starts copying it into `target`, a piece on the device."""
+        buffer = self._take()
+        yield buffer[: len(target)]
+        target.copy_(buffer[: len(target)], non_blocking=True)
+        self._used.append((buffer, Event(self._device)))
 
     def upload(self, source: torch.Tensor, target: torch.Tensor) -> None:
         """Starts copying a piece to the device. One that is pinned already must stay as it is until that is done."""
         if source.is_pinned():
             target.copy_(source, non_blocking=True)
             return
-        for buffer in self.filling([target]):
+        with self.bound_for(target) as buffer:
             buffer.copy_(source)
+
+    def download(self, source: torch.Tensor) -> tuple[torch.Tensor, Event]:
+        """Starts copying a piece from the device. The copy is whole at the event, and lasts until the next but one."""
+        buffer = self._take()
+        buffer[: len(source)].copy_(source, non_blocking=True)
+        self._used.append((buffer, copied := Event(self._device)))
+        return buffer[: len(source)], copied
 
     def _take(self) -> torch.Tensor:
         if len(self._used) < 2:

@@ -1,4 +1,7 @@
-"""Streams a state dict from a donor: a JSON outline, each tensor's raw bytes, and a checksum. Nothing is unpickled."""
+"""Streams a state dict from a donor: a JSON outline, each tensor's raw bytes, and a checksum. Nothing is unpickled.
+
+Tensors on a GPU pass through two pinned buffers at each end, on a stream of their own, while the socket is busy.
+"""
 
 import contextlib
 import itertools
@@ -7,15 +10,17 @@ import mmap
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from torchft.checkpointing import CheckpointTransport
 
 from titan_elastic.job.peer_server import PeerServer, dial, hang_up, receive, receive_json, send_json
+from titan_elastic.runtime.devices import Event, SideStream
+from titan_elastic.runtime.staging import PinnedBuffers, byte_pieces, device_of
 from titan_elastic.runtime.state import as_bytes
 
 _TENSOR = "__tensor__"
@@ -61,19 +66,41 @@ def new_tensors(layout: list[tuple[torch.dtype, list[int]]]) -> list[torch.Tenso
     return [whole[start : start + size].view(dtype).view(shape) for start, size, (dtype, shape) in places]
 
 
+def _room_for(layout: list[tuple[torch.dtype, list[int]]], device: torch.device) -> list[torch.Tensor]:
+    """Allocates tensors on the device, or in host memory if they do not all fit there."""
+    if device.type != "cpu":
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in layout]
+    return new_tensors(layout)
+
+
+class _Offer(NamedTuple):
+    step: int
+    outline: Any
+    tensors: list[torch.Tensor]
+    written: Event
+    """The end of the donor's work on the tensors."""
+
+
 class StreamTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
     """Sends a donor's state, and receives it on the healing replica.
 
     The donor's tensors are read where they lie, so it must not change them until `disallow_checkpoint`.
+    The methods are for the training thread: they order the transfer against that thread's current stream.
     """
 
     def __init__(self, server: PeerServer, stall_timeout: float, cancelled: Callable[[], bool] = lambda: False) -> None:
         self.largest_bytes: float = math.inf
+        self.device = torch.device("cpu")
+        """Where to receive the tensors that the donor has on a GPU."""
+        self.source = ""
+        """The address at which to receive, where the kernel is not to choose it."""
+        self._stream = SideStream(self.device)
         self._server = server
         self._stall_timeout = stall_timeout
         self._cancelled = cancelled
         self._changed = threading.Condition()
-        self._offer: tuple[int, Any, list[torch.Tensor]] | None = None
+        self._offer: _Offer | None = None
         self._sending: set[socket.socket] = set()
         server.handlers["state"] = self._serve
 
@@ -83,8 +110,10 @@ class StreamTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
     def send_checkpoint(self, dst_ranks: list[int], step: int, state_dict: Any, timeout: timedelta) -> None:
         tensors: list[torch.Tensor] = []
         outline = _outline(state_dict, tensors)
+        device = device_of(tensors)
+        self._use(device)
         with self._changed:
-            self._offer = (step, outline, tensors)
+            self._offer = _Offer(step, outline, tensors, Event(device))
             self._changed.notify_all()
 
     def disallow_checkpoint(self) -> None:
@@ -96,29 +125,61 @@ class StreamTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
             self._offer = None
             for connection in self._sending:
                 hang_up(connection)
+            self._sending.clear()
+        self._wait_for_copies()
 
     def shutdown(self, wait: bool = True) -> None:
         self.disallow_checkpoint()
 
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> Any:
-        """Receives a donor's state into new host memory, so that a failure leaves the receiver as it was."""
+        """Receives a donor's state into new memory, so that a failure leaves the receiver as it was."""
         deadline = time.monotonic() + timeout.total_seconds()
-        with dial(metadata, self._server.secret, {"op": "state", "step": step}, self._stall_timeout) as connection:
+        request = {"op": "state", "step": step}
+        with dial(metadata, self._server.secret, request, self._stall_timeout, self.source) as connection:
             header = receive_json(connection)
             if "error" in header:
                 raise ConnectionError(header["error"])
-            layout = [(_dtype(dtype), shape) for dtype, shape in header["layout"]]
-            if (size := sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout)) > self.largest_bytes:
-                raise ValueError(f"the donor offers {size} bytes, which is more than this rank's state")
-            tensors = new_tensors(layout)
-            hasher = xxhash.xxh3_128()
+            tensors, hasher = self._allocate(header["layout"]), xxhash.xxh3_128()
             connection.settimeout(_POLL_SECONDS)
-            for tensor in tensors:
-                self._receive_into(connection, as_bytes(tensor), hasher, deadline)
+            self._fill_tensors(tensors, lambda view: self._receive_into(connection, view, hasher, deadline))
             connection.settimeout(self._stall_timeout)
             if receive(connection, hasher.digest_size) != hasher.digest():
                 raise ValueError("the state was damaged on the way")
         return _fill(header["outline"], tensors)
+
+    def _use(self, device: torch.device) -> None:
+        if device.type != "cpu" and device != self._stream.device:
+            self._stream = SideStream(device)
+
+    def _wait_for_copies(self) -> None:
+        """Has the thread's current stream wait for the copies that were begun. The thread goes on at once."""
+        with self._stream.current():
+            copied = Event(self._stream.device)
+        copied.wait()
+
+    def _allocate(self, entries: list[tuple[str, list[int], bool]]) -> list[torch.Tensor]:
+        on_host = [(_dtype(dtype), shape) for dtype, shape, is_cpu in entries if is_cpu]
+        on_gpu = [(_dtype(dtype), shape) for dtype, shape, is_cpu in entries if not is_cpu]
+        if (size := sum(dtype.itemsize * math.prod(shape) for dtype, shape in on_host + on_gpu)) > self.largest_bytes:
+            raise ValueError(f"the donor offers {size} bytes, which is more than this rank's state")
+        tensors = {True: iter(new_tensors(on_host)), False: iter(_room_for(on_gpu, self.device))}
+        return [next(tensors[bool(is_cpu)]) for *_, is_cpu in entries]
+
+    def _fill_tensors(self, tensors: list[torch.Tensor], fill: Callable[[memoryview], None]) -> None:
+        self._use(self.device)
+        self._stream.follow()  # The training stream may not be done with what the memory held before.
+        buffers = PinnedBuffers(self.device)
+        try:
+            with self._stream.current():
+                for tensor in tensors:
+                    if tensor.is_cpu:
+                        fill(as_bytes(tensor))
+                        continue
+                    for piece in byte_pieces(tensor):
+                        with buffers.bound_for(piece) as buffer:
+                            fill(as_bytes(buffer))
+        finally:
+            self._wait_for_copies()  # After a failure too: the memory goes back to the training stream.
 
     def _receive_into(self, connection: socket.socket, view: memoryview, hasher: Any, deadline: float) -> None:
         heard = time.monotonic()
@@ -143,24 +204,51 @@ class StreamTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
         connection.settimeout(self._stall_timeout)
         with self._changed:
             # The receiver may hear of the plan before its donor does.
-            self._changed.wait_for(lambda: self._offer and self._offer[0] == request["step"], self._stall_timeout)
+            self._changed.wait_for(lambda: self._offer and self._offer.step == request["step"], self._stall_timeout)
             offer = self._offer
             self._sending.add(connection)
         try:
-            if offer is None or offer[0] != request["step"]:
+            if offer is None or offer.step != request["step"]:
                 send_json(connection, {"error": f"the donor does not offer step {request['step']}"})
                 return
-            _, outline, tensors = offer
-            layout = [(str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for tensor in tensors]
-            send_json(connection, {"outline": outline, "layout": layout})
+            layout = [(str(t.dtype).removeprefix("torch."), list(t.shape), t.is_cpu) for t in offer.tensors]
+            send_json(connection, {"outline": offer.outline, "layout": layout})
             hasher = xxhash.xxh3_128()
-            for tensor in tensors:
-                view = as_bytes(tensor)
-                for start in range(0, view.nbytes, _CHUNK):
-                    hasher.update(view[start : start + _CHUNK])
-                    connection.sendall(view[start : start + _CHUNK])
+            with self._stream.current():
+                offer.written.wait()
+                for view in self._bytes_of(offer.tensors, connection):
+                    for start in range(0, view.nbytes, _CHUNK):
+                        hasher.update(view[start : start + _CHUNK])
+                        connection.sendall(view[start : start + _CHUNK])
             # Had the offer been withdrawn, and the tensors changed, the connection would be cut by now.
             connection.sendall(hasher.digest())
         finally:
             with self._changed:
                 self._sending.discard(connection)
+
+    def _bytes_of(self, tensors: list[torch.Tensor], connection: socket.socket) -> Iterator[memoryview]:
+        """Gives the tensors' bytes in host memory. While the caller sends one piece, the next is being copied."""
+        copies = self._begin_copies(tensors, connection)
+        for (piece, copied), _ in itertools.pairwise(itertools.chain(copies, [(torch.empty(0), None)])):
+            if copied:
+                copied.synchronize()
+            yield as_bytes(piece)
+
+    def _begin_copies(
+        self, tensors: list[torch.Tensor], connection: socket.socket
+    ) -> Iterator[tuple[torch.Tensor, Event | None]]:
+        buffers = PinnedBuffers(self._stream.device)
+        for tensor in tensors:
+            if tensor.is_cpu:
+                yield tensor, None
+                continue
+            pieces = byte_pieces(tensor)
+            while True:
+                # `disallow_checkpoint` has the training stream wait for the copies begun by then, so none may follow.
+                with self._changed:
+                    if connection not in self._sending:
+                        raise ConnectionError("the offer was withdrawn")
+                    if (piece := next(pieces, None)) is None:
+                        break
+                    copy = buffers.download(piece)
+                yield copy

@@ -10,6 +10,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.runtime.ranks import Ranks
+from titan_elastic.runtime.staging import copy_all
 from titan_elastic.runtime.state import all_finite, digest_of, xxh3_of
 from titan_elastic.titan import upstream
 from titan_elastic.titan.data.streams import Streams
@@ -76,10 +77,9 @@ class TrainingState:
             "data": self.streams.state_dict(),
         }
 
-    @torch.no_grad()
     def load(self, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
-        for name, tensor in self.tensors().items():
-            tensor.copy_(tensors[name])
+        own = self.tensors()
+        copy_all(list(own.values()), [tensors[name] for name in own])
         self.load_record(record)
 
     def load_record(self, record: dict[str, Any]) -> None:
