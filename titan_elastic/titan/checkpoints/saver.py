@@ -20,6 +20,7 @@ from titan_elastic.protocol.effects import Save, SaveOutcome
 from titan_elastic.protocol.positions import merged
 from titan_elastic.protocol.progress import Progress, fingerprint, generation_number
 from titan_elastic.protocol.saves import Saved, optimal_steps
+from titan_elastic.runtime.devices import SideStream
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.state import DIGEST_VERSION
 from titan_elastic.storage.directory import CheckpointDirectory, Fenced, GivenUp, note_folder
@@ -73,6 +74,8 @@ class Saver:
         self._writers = Ranks(_NO_TIMEOUT_SECONDS, "checkpoint.timeout_seconds", process.monitor)
         self.directory = directory
         self._stage = dcp.Stage(pinned=settings.async_mode == "async_with_pinned_mem" and not ON_CPU)
+        self._stream = SideStream(state.engine.device)
+        """On it the saving thread reads the tensors that were not staged, while training waits."""
         self._cadence = Cadence(process)
         self._attempt: _Attempt | None = None
         self._timing: Future[int] | None = None
@@ -148,6 +151,7 @@ class Saver:
         attempt = self._attempt = _Attempt(manifest, began, order, blocked, weights=weights, digest=digest)
         if last and self._export:
             attempt.shards = self._export.gather()
+        self._stream.follow()
         attempt.future = in_background(functools.partial(self._run, attempt, tensors), "checkpoint")
         if not background:
             self.drain()
@@ -197,7 +201,8 @@ class Saver:
                 saved = Saved(step=manifest.step, time=time.time(), last=attempt.order.last)
                 self._outcomes.append(SaveOutcome(manifest.era, saved))
                 return
-            fields = self._write(attempt, tensors, folder)
+            with self._stream.current():
+                fields = self._write(attempt, tensors, folder)
         except Exception as error:
             if writers.leads:
                 with contextlib.suppress(Exception):
