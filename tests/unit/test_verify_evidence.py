@@ -163,6 +163,21 @@ def test_no_clock_reorders_the_checkpoints_of_several_writers():
     assert outcomes(story.processes) == {("invalid", "b9")}
 
 
+@pytest.mark.parametrize(
+    ("saved", "word"),
+    [("run/step-6", "invalid"), ("./run/step-6", "invalid"), ("../run/step-6", "invalid"), ("n/step-6", "valid")],
+)
+def test_a_load_is_compared_with_the_save_that_release_1_recorded_under_a_relative_path(saved, word):
+    story = Story()
+    _, second = story.launch(6)
+    story.checkpoint(second, "saved", "a6")
+    story.checkpoint(later := story.start(1), "loaded", "a6", digest="other")
+    story.train([later], "b", 9, 1)
+    for process, path in ((second, saved), (later, "/home/run/step-6")):
+        next(line for line in process["files"][0] if line.get("path") == "step-6")["path"] = path
+    assert outcomes(story.processes) == {(word, "b9")}
+
+
 def test_no_clock_hides_that_a_newer_checkpoint_was_passed_over():
     story = Story()
     first, second = story.launch(7)

@@ -3,6 +3,7 @@
 A finding needs an order that no clock gave.
 """
 
+import posixpath
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -74,12 +75,28 @@ def _directories(tree: Tree) -> dict[Log, str | None]:
     return {log: named.get(log, common) for log in tree.logs}
 
 
+def _full_paths(tree: Tree) -> dict[str, str]:
+    """Maps the relative paths that release 1 recorded to the absolute paths that end with them, where just one does."""
+    paths = {_path(each) for each in tree.moments(events.CHECKPOINT_SAVED, events.CHECKPOINT_LOADED, *_REMOVALS)}
+    absolute: dict[str, list[str]] = defaultdict(list)
+    for path in filter(posixpath.isabs, paths):
+        absolute[posixpath.basename(path)].append(path)
+    found = {}
+    for path in (path for path in paths if not posixpath.isabs(path)):
+        ending = posixpath.normpath(f"/{path}")  # Without any leading `..`.
+        candidates = [each for each in absolute.get(posixpath.basename(path), ()) if each.endswith(ending)]
+        if len(candidates) == 1:
+            found[path] = candidates[0]
+    return found
+
+
 class _Checkpoints:
     """What is known of each checkpoint, and of the order in which it happened."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._directories = _directories(tree)
+        self._full_paths = _full_paths(tree)
         self._saves: dict[_Place, list[Moment]] = defaultdict(list)
         self._removals: dict[_Place, list[Moment]] = defaultdict(list)
         for save in tree.moments(events.CHECKPOINT_SAVED):
@@ -146,7 +163,7 @@ class _Checkpoints:
         return max((int(save.event["step"]) for save in there), default=None)
 
     def _place(self, moment: Moment) -> _Place:
-        return _Place(self._directories[moment.log], _path(moment))
+        return _Place(self._directories[moment.log], self._full_paths.get(_path(moment), _path(moment)))
 
     def _went_between(self, first: Moment, second: Moment) -> bool:
         """Says whether the checkpoint of `first` was surely removed between the two."""
