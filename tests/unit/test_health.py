@@ -59,6 +59,7 @@ def settings_of(tmp_path, more=None, config=DEMO):
 
 def start(tmp_path, more=None, config=DEMO, ranks=None):
     """Gives the exit of the checks that `replica` makes, or None if they pass."""
+    blame.note_scheduler()
     try:
         health.check_host(wait_for_settings(lambda: settings_of(tmp_path, more, config)), ranks)
     except BadInput as error:
@@ -138,8 +139,9 @@ def test_launch_tells_a_typo_as_bad_input_inside_an_allocation_too_and_a_batch_s
     settings = settings_of(tmp_path, {"training.dataset_path": tmp_path / "absent"})
     with pytest.raises(BadInput, match="matches no"):
         preflight_unless_away(settings)
+    blame.note_scheduler()
     with pytest.raises(Stop, match="matches no"):
-        preflight_unless_away(wait_for_settings(lambda: settings))
+        preflight_unless_away(settings)
 
 
 def test_a_checkpoint_directory_that_the_run_has_saved_to_is_no_typo(tmp_path):

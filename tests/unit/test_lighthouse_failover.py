@@ -10,6 +10,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.launch import lighthouse_failover
 from titan_elastic.launch.lighthouse_failover import LighthouseFailover
+from titan_elastic.launch.lighthouse_status import answers
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def take_turns(*scripts):
 
 def serving(script):
     take_turns(script, script)
-    wait_until(lambda: lighthouse_failover._answers(script._own.address), "the lighthouse")
+    wait_until(lambda: answers(script._own.address, 3), "the lighthouse")
     return script._own
 
 
@@ -87,6 +88,6 @@ def test_an_outage_starts_no_rival_and_does_not_keep_the_lighthouse_from_being_r
             take_turns(*[first, second] * 3)
         second.tend()
         lighthouse.kill()
-        wait_until(lambda: first.tend() or lighthouse_failover._answers(lighthouse.address), "its revival")
+        wait_until(lambda: first.tend() or answers(lighthouse.address, 3), "its revival")
     take_turns(*[first, second] * 3)
     assert first._own is lighthouse and hosts(second) == [False]

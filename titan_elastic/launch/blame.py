@@ -6,9 +6,7 @@ so it is the verdict only where nothing speaks for the config, and no scheduler 
 
 import contextlib
 import errno
-import http.client
 import os
-import re
 import socket
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +19,7 @@ from titan_elastic.job.background import in_background
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import Missing, is_absent, training_inputs
 from titan_elastic.job.network import advertised_host
+from titan_elastic.launch.lighthouse_status import hears_a_replica
 from titan_elastic.protocol.exits import Exit, Stop, host_fault
 from titan_elastic.storage.directory import noted_folder
 
@@ -124,13 +123,9 @@ def _others_run() -> bool:
     """Says whether the lighthouse hears from a replica. One that does has passed its checks."""
 
     def ask() -> bool:
-        if not (address := environment.lighthouse_address()):
-            return False
-        host, port = environment.split_address(environment.locate(address))
-        with contextlib.closing(http.client.HTTPConnection(host, port, _ANSWER_SECONDS)) as connection:
-            connection.request("GET", "/status")
-            return bool(re.search(rb"\[[1-9]\d* heartbeating\]", connection.getresponse().read(4096)))
+        address = environment.lighthouse_address()
+        return bool(address and hears_a_replica(environment.locate(address), _ANSWER_SECONDS))
 
-    with contextlib.suppress(OSError, BadInput, http.client.HTTPException):
+    with contextlib.suppress(OSError, BadInput):
         return in_background(ask, "lighthouse").result(_ANSWER_SECONDS)
     return False

@@ -19,16 +19,11 @@ from titan_elastic.protocol.exits import Exit, Stop
 STOPPED_EARLY = Exit(outcome="interrupted", reason="signal", message="It was stopped before it started")
 
 
-def wait_for_settings(
-    read: Callable[[], Settings], signalled: Callable[[], object] = bool, *, is_rank: bool = False
-) -> Settings:
+def wait_for_settings(read: Callable[[], Settings], signalled: Callable[[], object] = bool) -> Settings:
     """Gives what `read` gives, once the config file's storage works. Raises BadInput, and Stop.
 
-    The deadline is the default one, since the settings are not known yet. For `replica` and `slurm`, which begin with
-    this, it also notes whether a scheduler runs them.
+    The deadline is the default one, since the settings are not known yet.
     """
-    if not is_rank:
-        blame.note_scheduler()
     outage = StorageWait(Settings())
     while True:
         try:

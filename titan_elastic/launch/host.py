@@ -20,7 +20,7 @@ from titan_elastic.job.background import in_background
 from titan_elastic.job.outcome import take_report
 from titan_elastic.job.signals import die_with_parent, exit_signals
 from titan_elastic.job.stops import allocation_start
-from titan_elastic.launch import hardware
+from titan_elastic.launch import blame, hardware
 from titan_elastic.launch.child import torchrun
 from titan_elastic.launch.early_checks import STOPPED_EARLY, wait_for_settings
 from titan_elastic.launch.health import check_host
@@ -61,6 +61,7 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     signals: list[int] = []
     for stop_signal in _STOP_SIGNALS:
         signal.signal(stop_signal, lambda number, _: signals.append(number))
+    blame.note_scheduler()
     placement = take_placement()
     shape = replace(shape, ranks_per_host=shape.ranks_per_host or placement.ranks_per_host)
     index = placement.index or 0

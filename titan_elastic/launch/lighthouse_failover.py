@@ -5,16 +5,15 @@ stops when the run folder does, so a lighthouse is only replaced if it does not 
 """
 
 import contextlib
-import http.client
 import time
 from concurrent.futures import Future, wait
 from pathlib import Path
 
-from titan_elastic.config.environment import split_address
 from titan_elastic.job.background import in_background
 from titan_elastic.job.folder import RunFolder, write_whole
 from titan_elastic.job.network import outward_address
 from titan_elastic.launch.lighthouse import LocalLighthouse
+from titan_elastic.launch.lighthouse_status import answers
 
 _BEAT_SECONDS = 1.0
 _SILENT_SECONDS = 10.0
@@ -40,7 +39,10 @@ class LighthouseFailover:
         self._turn: Future[bool] | None = None
 
     def tend(self) -> None:
-        """Starts, revives or ends this script's lighthouse. A thread does all that touches the run folder."""
+        """Starts, revives or ends this script's lighthouse. A thread does all that touches the run folder.
+
+        Raises BadInput if it cannot listen on this host.
+        """
         if self._turn and self._turn.done():
             turn, self._turn = self._turn, None
             with contextlib.suppress(OSError):  # An error tells nothing, so nothing changes.
@@ -87,7 +89,7 @@ class LighthouseFailover:
 
         If the winner dies before it announces itself, the next attempt is for the generation after that.
         """
-        if _answers(self._last_address):
+        if answers(self._last_address, _ANSWER_SECONDS):
             return False
         claim = self.path.with_name("claims") / f"lighthouse-{self._generation + 1}"
         claim.parent.mkdir(parents=True, exist_ok=True)
@@ -115,14 +117,3 @@ class LighthouseFailover:
             if len(words := self.path.read_text().split()) == 3 and words[1].isdecimal():
                 return words
         return []
-
-
-def _answers(address: str) -> bool:
-    """Says whether a lighthouse serves its dashboard at `address`. The kernel accepts connections for a frozen one."""
-    with (
-        contextlib.suppress(OSError, ValueError, http.client.HTTPException),
-        contextlib.closing(http.client.HTTPConnection(*split_address(address), _ANSWER_SECONDS)) as connection,
-    ):
-        connection.request("GET", "/")
-        return b"Lighthouse" in connection.getresponse().read(1000)
-    return False

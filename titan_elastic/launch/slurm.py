@@ -22,6 +22,7 @@ from titan_elastic.history.reader import HistoryTail, segments
 from titan_elastic.job.folder import RunFolder, write_whole
 from titan_elastic.job.network import advertised_host
 from titan_elastic.job.stops import allocation_start
+from titan_elastic.launch import blame
 from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.early_checks import STOPPED_EARLY, preflight_unless_away, wait_for_settings
 from titan_elastic.launch.host import Shape
@@ -53,6 +54,7 @@ class BatchJob:
     def run(self, lighthouse_port: int) -> Code:
         """Runs the job, requeues it if that helps, and gives the exit code. Raises BadInput."""
         spool.route_output()
+        blame.note_scheduler()
         try:
             self._prepare(lighthouse_port)
             why, record = self._run_attempt()

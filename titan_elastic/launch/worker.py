@@ -60,7 +60,7 @@ def work(read: Callable[[], Settings]) -> NoReturn:
     outages.expose()
     warnings: list[str] = []
     try:
-        settings = with_lighthouse(wait_for_settings(read, is_rank=True), environment.lighthouse_address())
+        settings = with_lighthouse(wait_for_settings(read), environment.lighthouse_address())
         settings = resolve(settings, int(os.environ["WORLD_SIZE"]), warnings.append)
         worker = Worker(settings, warnings, allocation_start())
     except (BadInput, Stop) as error:
