@@ -39,9 +39,10 @@ SelectTypeParameters=CR_CPU_Memory
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdTimeout={node_timeout}
 ReturnToService=2
+GresTypes=gpu
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=n[1-4] NodeAddr=10.77.0.[2-5] CPUs=2 RealMemory=4000
+NodeName=n[1-4] NodeAddr=10.77.0.[2-5] CPUs=2 RealMemory=4000 {gpus}
 PartitionName=all Nodes=n[1-4] Default=YES GraceTime=120
 PartitionName=urgent Nodes=n[1-4] PriorityTier=2
 """
@@ -52,30 +53,40 @@ def can_track_by_cgroup():
 
 
 class Slurm(contextlib.ExitStack):
-    """`tracking` is `cgroup`, Slurm's default, which signals only a task's own process, or `linuxproc`."""
+    """`tracking` is `cgroup`, Slurm's default, which signals only a task's own process, or `linuxproc`.
 
-    def __init__(self, tracking, node_timeout=300):
+    With `gpus`, each node has two that Slurm hands out and nothing can use. `signal_children` is the setting
+    `SignalChildrenProcesses`, and skips the test on a release that lacks it.
+    """
+
+    def __init__(self, tracking, node_timeout=300, gpus=False, signal_children=False):
         super().__init__()
+        self._gpus, self._signal_children = gpus, signal_children
         self._tracking, self._node_timeout, self._daemons = tracking, node_timeout, {}
 
     def __enter__(self):
-        munged, slurmctld, self._slurmd = [need(name, root=True) for name in ("munged", "slurmctld", "slurmd")]
+        munged, self._slurmctld, self._slurmd = [need(name, root=True) for name in ("munged", "slurmctld", "slurmd")]
         if self._tracking == "cgroup" and not can_track_by_cgroup():
             pytest.skip("there is no freezer of cgroup version 1")
+        if self._signal_children and _release(self._slurmd) < (23, 11):
+            pytest.skip("this release of Slurm may have no SignalChildrenProcesses")
         with contextlib.ExitStack() as undo:
             undo.push(self)
             folder = Path(self.enter_context(tempfile.TemporaryDirectory()))  # A socket's path must be short.
             self._log, network = folder / "log", self.enter_context(Network(folder))
             self.hosts = {name: network.add(name) for name in ("head", *NODES)}
             self.environ = os.environ | {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": f"{BIN}:{os.environ['PATH']}"}
-            text = CONFIG.format(folder=folder, tracking=self._tracking, node_timeout=self._node_timeout)
+            gpus = "Gres=gpu:2" * self._gpus
+            text = CONFIG.format(folder=folder, tracking=self._tracking, node_timeout=self._node_timeout, gpus=gpus)
             (folder / "slurm.conf").write_text(text)
-            (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+            children = "SignalChildrenProcesses=yes\n" * self._signal_children
+            (folder / "cgroup.conf").write_text(f"CgroupPlugin=cgroup/v1\n{children}")
+            (folder / "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero Flags=no_gpu_env\n" * self._gpus)
             (folder / "munge.key").write_bytes(os.urandom(64))
             files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed", "log")]
             self._start([munged, "--foreground", "--force", f"--socket={folder}/munge.socket", *files])
             wait_until((folder / "munge.socket").exists, self._log.read_text)
-            self._start([*self.hosts["head"].prefix, slurmctld, "-D"])
+            self._start_controller()
             for name in NODES:
                 if self._tracking == "cgroup":
                     (FREEZER / self.hosts[name].namespace).mkdir()
@@ -110,6 +121,15 @@ class Slurm(contextlib.ExitStack):
         self.hosts[node].end_everything()
         del self._daemons[node]
 
+    @contextlib.contextmanager
+    def without_controller(self):
+        self._controller.terminate()
+        self._controller.wait()
+        try:
+            yield
+        finally:
+            self._start_controller()
+
     def submit(self, script, folder, *options, settings):
         run = Run(folder)
         options = ["--parsable", f"--output={run.log}", *options, ROOT / "deploy" / "slurm" / script]
@@ -123,6 +143,9 @@ class Slurm(contextlib.ExitStack):
     def wait(self, run, state):
         wait_until(lambda: self.field(run.id, "JobState") == state, lambda: run.output[-4000:], 240, every=0.3)
 
+    def _start_controller(self):
+        self._controller = self._start([*self.hosts["head"].prefix, self._slurmctld, "-D"])
+
     def _boot(self, node):
         host = self.hosts[node]
         host.end_everything()
@@ -133,6 +156,11 @@ class Slurm(contextlib.ExitStack):
 
     def _start(self, command):
         return self.enter_context(running(command, self._log, env=self.environ, cwd=ROOT))
+
+
+def _release(slurmd):
+    said = subprocess.run([slurmd, "-V"], capture_output=True, text=True, check=True).stdout
+    return tuple(map(int, re.findall(r"\d+", said)[:2]))
 
 
 def _remove_cgroup(top):

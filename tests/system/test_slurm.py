@@ -49,10 +49,11 @@ def test_a_single_job_is_preempted_warned_and_finishes_with_no_step_lost(slurm, 
 
 
 @SOAK
-@pytest.mark.parametrize("tracking", ["cgroup", "linuxproc"])
+@pytest.mark.parametrize("tracking", ["cgroup", "linuxproc", "SignalChildrenProcesses"])
 @pytest.mark.parametrize("delivery", ["tasks", "script", "everything", "warning to tasks", "preemption", "time limit"])
 def test_a_stop_saves_and_is_requeued_however_slurm_delivers_it(tmp_path, tracking, delivery):
-    with Slurm(tracking) as slurm:
+    children = tracking == "SignalChildrenProcesses"
+    with Slurm("cgroup" if children else tracking, signal_children=children) as slurm:
         nodes = 2 if tracking == "cgroup" and delivery in ("tasks", "preemption") else 1
         run = slurm.submit("single.sbatch", tmp_path / "run", f"--nodes={nodes}", settings=ENDLESS)
         run.wait_for("step.committed", step=3)

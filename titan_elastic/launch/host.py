@@ -101,12 +101,11 @@ def _check(settings: Settings, shape: Shape, signals: list[int]) -> None:
     """Runs the checks, which may take a download. Raises BadInput, and Stop on a signal or a host's fault."""
     counted = None if shape.ranks_per_host else shape.hosts_per_replica * shape.local_ranks
     checks = in_background(lambda: check_host(settings, counted), "preflight")
-    while not wait([checks], 0.1).done:
-        if signals:
-            raise Stop(STOPPED_EARLY)
-    checks.result()
-    if signals:
+    while not (wait([checks], 0.1).done or signals):
+        pass
+    if signals:  # It may have gone to the site's hook too, whose death is then no fault of the host.
         raise Stop(STOPPED_EARLY)
+    checks.result()
 
 
 def _stop_by_sigterm_alone(stop_signals: set[signal.Signals], parent: int) -> None:

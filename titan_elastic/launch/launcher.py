@@ -38,7 +38,7 @@ from titan_elastic.launch.reporting import Reporter
 from titan_elastic.protocol import exits
 from titan_elastic.protocol.exits import Exit, Reason
 from titan_elastic.protocol.faults import LIGHTHOUSE, OF_STORAGE
-from titan_elastic.protocol.restarts import Restarts
+from titan_elastic.protocol.restarts import Restarts, at_a_restart
 from titan_elastic.spool import outages
 from titan_elastic.spool.unwritten import Unwritten
 
@@ -226,9 +226,9 @@ class Launcher:
         if why.reason == "host_fault" and not replica.restarts.total and not replica.standing.step:
             self._give_up(replica, why, "its host is at fault", now)
             return
-        # The same arguments were good before, so what it cannot find now is on storage that is away.
-        doubtful = why.reason == "bad_input" and replica.restarts.total and not replica.standing.in_job
-        if (report.job_over and why.reason != "diverged") or (why.outcome in ("finished", "fatal") and not doubtful):
+        if replica.restarts.total and not replica.standing.in_job:
+            why = at_a_restart(why)
+        if (report.job_over and why.reason != "diverged") or why.outcome in ("finished", "fatal"):
             self._end(why, now + _WIND_DOWN_SECONDS if report.job_over else now)
             if report.job_over:
                 self._over_at = self._over_at or now + _WIND_DOWN_SECONDS + _EXIT_SECONDS

@@ -10,17 +10,19 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve
+from titan_elastic.config.schema import Settings
 from titan_elastic.history import events
 from titan_elastic.history.events import Event
 from titan_elastic.history.reader import HistoryTail, segments
 from titan_elastic.job.folder import RunFolder, write_whole
 from titan_elastic.job.network import advertised_host
+from titan_elastic.job.signals import exit_signals
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import blame
 from titan_elastic.launch.apart import attempt
@@ -35,6 +37,8 @@ from titan_elastic.protocol.exits import Exit, Stop, host_fault, shutdown_timeou
 from titan_elastic.protocol.requeues import Code, Record, code_of, gravest, split_by_node
 
 _LAST_WORDS_SECONDS = 2.0
+_REQUEUE_ATTEMPTS = 3
+"""A busy controller lets a request time out."""
 _CULPRITS = (events.RANK_FAILED, events.RANK_HUNG, events.RANK_SUSPECT)
 
 
@@ -45,10 +49,13 @@ class BatchJob:
                 "`titan-elastic slurm` is the body of a batch script. Submit one of deploy/slurm/ with sbatch"
             )
         self._signals: list[int] = []
-        for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda number, _: self._signals.append(number))
-        self._arguments, self._shape, self._max_requeues = arguments, shape, max_requeues
+        self._stop_on([signal.SIGTERM, signal.SIGUSR1])
         self._job = SlurmJob(own_job_name())
+        self._arguments = [*arguments, *["--resilience.auto_continue_train"] * bool(self._job.requeues)]
+        self._shape, self._max_requeues = shape, max_requeues
+        self._node = os.environ.get("SLURMD_NODENAME")
+        """The node of this script. None under salloc."""
+        self._own_fault: Exit | None = None
         self._hosts = self._job.task_nodes
 
     def run(self, lighthouse_port: int) -> Code:
@@ -60,17 +67,23 @@ class BatchJob:
             why, record = self._run_attempt()
         except Stop as stop:
             why = stop.why
-            record = self._record_without_folder([os.environ["SLURMD_NODENAME"]] if why.reason == "host_fault" else [])
+            self._own_fault = why if why.reason == "host_fault" else None
+            record = self._record_without_folder(self._faulty_nodes([]))
         say(f"Outcome: {why.outcome} ({why.message or why.reason})")
         if (code := code_of(why)) not in (Code.FINISHED, Code.FATAL):
             self._requeue(record)
         return code
+
+    def _stop_on(self, signals: Iterable[signal.Signals]) -> None:
+        for number in signals:
+            signal.signal(number, lambda number, _: self._signals.append(number))
 
     def _prepare(self, lighthouse_port: int) -> None:
         """Reads and checks the settings. Raises BadInput, and Stop."""
         read = functools.partial(wait_for_settings, lambda: read_settings(self._arguments), lambda: self._signals)
         self._place_replicas(read().fault_tolerance.group_size)
         settings = resolve(read(), None, warn=lambda _: None)  # Again, since placing them sets the group size.
+        self._stop_on(exit_signals(settings.resilience))
         preflight_unless_away(settings)
         ft, self._folder = settings.fault_tolerance, RunFolder(settings)
         if not ft.enable and ft.group_size > 1:
@@ -82,10 +95,27 @@ class BatchJob:
         self._home = self._folder.path / "job" / "slurm" / self._job.name
         self._lighthouse = None
         if ft.enable and not environment.lighthouse_address():
-            assert ft.heartbeat_timeout_ms
-            host = advertised_host(ft, None) if ft.advertise_address or ft.advertise_interface else None
-            self._lighthouse = LighthouseFailover(self._folder, host, lighthouse_port, ft.heartbeat_timeout_ms)
+            self._lighthouse = self._plan_lighthouse(settings, lighthouse_port)
             os.environ[environment.LIGHTHOUSE] = f"{environment.FILE}{self._lighthouse.path}"
+
+    def _plan_lighthouse(self, settings: Settings, port: int) -> LighthouseFailover:
+        """Raises Stop if this node lacks the network interface."""
+        ft = settings.fault_tolerance
+        assert ft.heartbeat_timeout_ms
+        try:
+            host = advertised_host(ft, None) if ft.advertise_address or ft.advertise_interface else None
+        except BadInput as error:
+            blame.stop_if_the_hosts(error, settings)
+            raise
+        return LighthouseFailover(self._folder, host, port, ft.heartbeat_timeout_ms)
+
+    def _tend_lighthouse(self) -> None:
+        """If this node cannot host it when its turn comes, the replicas save, and the job moves to another."""
+        try:
+            if self._lighthouse and not self._own_fault:
+                self._lighthouse.tend()
+        except BadInput as error:
+            self._own_fault = blame.fault_here(str(error))
 
     def _run_attempt(self) -> tuple[Exit, Record]:
         began, earlier = time.time(), []
@@ -96,11 +126,11 @@ class BatchJob:
         steps = self._plan_steps()
         try:
             with deputies(self._job):
-                steps.run(lambda: self._signals, self._lighthouse.tend if self._lighthouse else lambda: None)
+                steps.run(lambda: self._signals or self._own_fault, self._tend_lighthouse)
         finally:
             if self._lighthouse:
                 self._lighthouse.close()
-        why = gravest([end.why for end in steps.last])
+        why = gravest([*filter(None, [self._own_fault]), *(end.why for end in steps.last)])
         if code_of(why) in (Code.FINISHED, Code.FATAL):
             return why, Record()
         ends = [*steps.earlier, *steps.last]
@@ -108,8 +138,12 @@ class BatchJob:
             return why, attempt(lambda: self._update_record(why, ends, earlier, began))
         except OSError as error:
             say(f"This attempt is not recorded in {self._home}: {error}")
-        faulty = [result.node for end in ends for result in end.results if result.why.reason == "host_fault"]
-        return why, self._record_without_folder(faulty)
+        return why, self._record_without_folder(self._faulty_nodes(ends))
+
+    def _faulty_nodes(self, ends: list[StepEnd]) -> list[str]:
+        """Gives the nodes that have found a fault of their own."""
+        nodes = [result.node for end in ends for result in end.results if result.why.reason == "host_fault"]
+        return [*nodes, self._node] if self._own_fault and self._node else nodes
 
     def _record_without_folder(self, faulty_nodes: list[str]) -> Record:
         """Gives the record of an attempt that could not use the run folder.
@@ -125,15 +159,19 @@ class BatchJob:
         return record
 
     def _requeue(self, record: Record) -> None:
-        if self._job.is_ended_by_slurm():
-            say("Slurm is already ending this job, and requeues it itself if it was preempted")
-        elif objection := record.objection(self._job.requeues, self._max_requeues):
-            say(f"The job is not requeued: {objection}")
-        else:
+        for _ in range(_REQUEUE_ATTEMPTS):
+            if self._job.is_ended_by_slurm():
+                say("Slurm is already ending this job, and requeues it itself if it was preempted")
+                return
+            if objection := record.objection(self._job.requeues, self._max_requeues):
+                say(f"The job is not requeued: {objection}")
+                return
             say("Requeueing")
             spool.flush(_LAST_WORDS_SECONDS)  # Slurm then ends the writer too.
-            self._job.requeue()
-            self._job.exclude(record.bad_hosts)
+            if self._job.requeue():
+                self._job.exclude(record.bad_hosts)
+                return
+        say("The job is not requeued: Slurm does not take the request")
 
     def _place_replicas(self, group_size: int) -> None:
         """Works out which of the job's replicas this batch script runs.
@@ -164,7 +202,6 @@ class BatchJob:
         task += [f"--hosts-per-replica={size}", f"--master-port={shape.master_port}"]
         task += [f"--nproc-per-host={shape.ranks_per_host}"] if shape.ranks_per_host else []
         task += [*self._arguments, f"--resilience.shutdown_timeout_seconds={self._grace}"]
-        task += ["--resilience.auto_continue_train"] * bool(self._job.requeues)
         runs = split_by_node(self._hosts, size)
         if len(runs) > 1 and os.environ.get("SLURM_GPUS"):  # Each step would ask for all of the job's GPUs.
             say("With --gpus, all replicas share a step, and one failure stops them all. Use --gpus-per-node")
@@ -185,8 +222,10 @@ class BatchJob:
         if tail.problems:
             raise OSError(tail.problems[0])
         record.note(why, progressed=any(e["event"] == events.STEP_COMMITTED for e in own), hosts=self._hosts)
+        for node in self._faulty_nodes(ends):
+            record.blame(node, host_fault(""))
         for end in ends:
-            if culprit := _culprit(end, own):
+            if end.why.reason != "host_fault" and (culprit := _culprit(end, own)):
                 record.blame(culprit, end.why)
         with contextlib.suppress(OSError):
             write_whole(path, record.model_dump_json())

@@ -5,8 +5,12 @@ import os
 import re
 import signal
 import subprocess
+import time
 
 _SECONDS_IN = (1, 60, 3600, 86400)
+_CONTROLLER_SECONDS = 1800.0
+"""The wait for a controller that is away. It starts no other job on these nodes meanwhile."""
+_ASK_AGAIN_SECONDS = 2.0
 
 
 def say(text: str) -> None:
@@ -14,7 +18,11 @@ def say(text: str) -> None:
 
 
 def _ask(*command: str) -> str:
-    """Runs a Slurm command with SIGTERM blocked, and gives its output, or nothing if it fails.
+    return _run(*command) or ""
+
+
+def _run(*command: str) -> str | None:
+    """Runs a Slurm command with SIGTERM blocked, and gives its output, or None if it fails.
 
     A requeue may signal every process of the job, and this one must get to its end.
     """
@@ -22,8 +30,8 @@ def _ask(*command: str) -> str:
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout.strip()
     except (OSError, subprocess.SubprocessError) as error:
-        say(f"`{' '.join(command)}` failed: {getattr(error, 'stderr', None) or error}")
-        return ""
+        say(f"`{' '.join(command)}` failed: {str(getattr(error, 'stderr', None) or error).strip()}")
+        return None
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
@@ -67,9 +75,12 @@ class SlurmJob:
     def is_ended_by_slurm(self) -> bool:
         """Says whether the job was cancelled or preempted, so that Slurm decides what becomes of it.
 
-        The time limit does not count: Slurm never requeues a job for that.
+        The time limit does not count: Slurm never requeues a job for that. It waits for a controller that is away.
         """
-        state, _, reason = self._field("%T %r").partition(" ")
+        deadline = time.monotonic() + _CONTROLLER_SECONDS
+        while not (answer := self._field("%T %r")) and time.monotonic() < deadline:
+            time.sleep(_ASK_AGAIN_SECONDS)
+        state, _, reason = answer.partition(" ")
         return state not in ("RUNNING", "") and reason != "TimeLimit"
 
     def count_failure_in_comment(self) -> int:
@@ -82,8 +93,9 @@ class SlurmJob:
         _ask("scontrol", "update", f"JobId={self.name}", f"Comment={comment.strip()}")
         return self.requeues - first + 1
 
-    def requeue(self) -> None:
-        _ask("scontrol", "requeue", self.name)
+    def requeue(self) -> bool:
+        """Says whether Slurm has taken the request."""
+        return _run("scontrol", "requeue", self.name) is not None
 
     def exclude(self, nodes: list[str]) -> None:
         """Keeps the job off these nodes.
@@ -92,6 +104,10 @@ class SlurmJob:
         """
         if not nodes:
             return
+        if named := sorted(set(nodes) & set(_expand(self._field("%n")))):  # The job would never start again.
+            say(f"{', '.join(named)} keeps failing, and is not excluded, since --nodelist asks for it")
+            if not (nodes := [node for node in nodes if node not in named]):
+                return
         excluded = {*nodes, *_expand(self._field("%x"))}
         partition = _ask(
             "sinfo", "--noheader", "--Node", f"--partition={os.environ['SLURM_JOB_PARTITION']}", "--format=%N"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from titan_elastic.config import environment
 from titan_elastic.job.background import in_background
@@ -18,6 +19,7 @@ from titan_elastic.launch.slurm_job import SlurmJob, say
 from titan_elastic.launch.task_results import Result, take_result
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.requeues import Code, StepRestarts, code_of, exit_of, gravest
+from titan_elastic.protocol.restarts import at_a_restart
 
 _POLL_SECONDS = 0.2
 _LAST_LINES_SECONDS = 1.0
@@ -45,7 +47,7 @@ class Step:
         self.start_at: float | None = 0.0
         self.srun: subprocess.Popen[bytes] | None = None
         self.started = self._signalled = 0.0
-        self.stopping_since: float | None = None
+        self._stopping_since: float | None = None
         self._task = task
         self._runs = 0
         self.results: list[Result] = []
@@ -59,6 +61,8 @@ class Step:
         nodes = list(dict.fromkeys(self.task_nodes))
         command = ["srun", f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(self.task_nodes)}"]
         command += ["--distribution=block", "--kill-on-bad-exit=0", "--wait=0", "--label", "--export=ALL"]
+        # Or a dead node would have the replicas on the step's other nodes killed, with no save.
+        command += ["--no-kill"] * (len(self.replicas) > 1)
         command += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
         command += [*self._task, f"--hosts={','.join(self.task_nodes)}"]
         command += ["--resilience.auto_continue_train"] * (self._runs > 1)
@@ -73,15 +77,19 @@ class Step:
             start_new_session=True,
         )
         self._relay = in_background(functools.partial(self._follow, self.srun, mark, self.results), "srun-output")
-        self.start_at, self.started, self._signalled, self.stopping_since = None, time.monotonic(), 0.0, None
+        self.start_at, self.started, self._signalled, self._stopping_since = None, time.monotonic(), 0.0, None
 
-    def stop(self) -> None:
-        """Asks the tasks to save and exit. srun passes this signal on, also while the controller is away."""
+    def stop(self, seconds: float = math.inf) -> None:
+        """Asks the tasks to save and exit, and kills them once the first request is `seconds` old.
+
+        srun passes SIGUSR1 on, also while the controller is away.
+        """
         self.start_at = None
         if self.srun and (not self._signalled or time.monotonic() > self._signalled + _SIGNAL_AGAIN_SECONDS):
             self._signalled = time.monotonic()
-            self.stopping_since = self.stopping_since or self._signalled
-            self.srun.send_signal(signal.SIGUSR1)
+            self._stopping_since = self._stopping_since or self._signalled
+            overdue = self._signalled > self._stopping_since + seconds
+            self.srun.send_signal(signal.SIGTERM if overdue else signal.SIGUSR1)
 
     def end(self, *, stopped: bool) -> StepEnd:
         code, self.srun = self.srun.returncode if self.srun else None, None
@@ -91,9 +99,7 @@ class Step:
         # srun exits with the highest of its tasks' codes.
         exits = [*(result.why for result in results), *filter(None, [exit_of(code)])]
         why = gravest(exits or [lost])
-        if self._runs > 1 and why.reason == "bad_input":  # The same arguments were good before.
-            why = replace(why, outcome="failed")
-        return StepEnd(why, results, len(results) == len(self.task_nodes))
+        return StepEnd(at_a_restart(why) if self._runs > 1 else why, results, len(results) == len(self.task_nodes))
 
     def _follow(self, srun: subprocess.Popen[bytes], mark: str, results: list[Result]) -> None:
         """Collects the results, and copies the rest of the output, with each task's number in the whole job."""
@@ -143,9 +149,7 @@ class Steps:
         if step.srun.poll() is None:
             # A replica's other hosts would wait for the one that is gone.
             if self._give_up_at is not None or any(result.why.outcome != "finished" for result in step.results):
-                step.stop()
-            if step.stopping_since and time.monotonic() > step.stopping_since + self._grace + _EXIT_SECONDS:
-                step.srun.terminate()  # srun then kills the tasks.
+                step.stop(self._grace + _EXIT_SECONDS)
             return
         end = step.end(stopped=self._give_up_at is not None)
         if code_of(end.why) == Code.FATAL:

@@ -45,8 +45,12 @@ def exit_of(code: int | None) -> Exit | None:
 
 
 def gravest(exits: Sequence[Exit]) -> Exit:
-    """Gives the gravest of the exits of a job's replicas, which come in the order in which they ended."""
-    return min(exits, key=lambda why: [Code.FINISHED, Code.FATAL, Code.RETRY, Code.RESUME].index(code_of(why)))
+    """Gives the gravest of the exits of a job's replicas, which come in the order in which they ended.
+
+    A host's fault explains the failures of its replica's other hosts, which may well have ended first.
+    """
+    gravity = [Code.FINISHED, Code.FATAL, Code.RETRY, Code.RESUME]
+    return min(exits, key=lambda why: (gravity.index(code_of(why)), why.reason not in _CONDEMNS_THE_HOST))
 
 
 def split_by_node(task_nodes: Sequence[str], tasks_per_replica: int) -> list[range]:

@@ -1,8 +1,17 @@
 """Decides whether, and when, to start a replica again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from titan_elastic.protocol.exits import backoff
+from titan_elastic.protocol.exits import Exit, backoff
+
+
+def at_a_restart(why: Exit) -> Exit:
+    """Gives the exit of a replica that had been started before, within a job that still runs.
+
+    Its arguments were good then. If they are refused now, storage is away or a file was edited, and neither is a reason
+    to end the others.
+    """
+    return replace(why, outcome="failed") if why.reason in ("bad_input", "refused") else why
 
 
 @dataclass

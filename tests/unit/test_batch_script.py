@@ -1,0 +1,139 @@
+"""The decisions of `titan-elastic slurm`. Shell scripts stand in for Slurm's commands and for the tasks."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.harness import DEMO, PATIENCE, flags
+from tests.launching import BIN
+from titan_elastic import spool
+from titan_elastic.config.errors import BadInput
+from titan_elastic.launch import slurm_job, slurm_steps
+from titan_elastic.launch.host import Shape
+from titan_elastic.launch.slurm import BatchJob
+from titan_elastic.launch.task_results import Result
+from titan_elastic.protocol import requeues
+from titan_elastic.protocol.exits import FINISHED, Exit, Objection, host_fault, refusal
+
+ERROR = Exit(outcome="failed", reason="error")
+COMMANDS = {
+    "srun": """
+        for word; do case $word in --job-name=deputy) exit;; --nodelist=*) nodes=${word#*=};; esac; done
+        echo "$@" >> "$HOME/steps"
+        . "$HOME/on-$nodes"
+    """,
+    "squeue": 'case "$*" in *%T*) echo RUNNING;; esac',
+    "sinfo": "echo a b c d e",
+    "scontrol": 'if [ "$1" = show ]; then echo "$3" | tr , " "; else echo "$@" >> "$HOME/requests"; fi',
+}
+
+
+def tell(why, node):
+    line = Result(why=why, replica=0, hostname=node, node=node).model_dump_json()
+    return f"echo \"0: $_TITAN_ELASTIC_RESULTS\"'{line}'\n"
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+        for name, text in COMMANDS.items():
+            self.command(name, text)
+
+    def command(self, name, text):
+        (self.folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (self.folder / name).chmod(0o755)
+
+    def run(self, steps, hosts_per_replica=1, settings=None):
+        """`steps` has the script of the step on each list of nodes. It gives the exit code."""
+        for nodes, text in steps.items():
+            (self.folder / f"on-{nodes}").write_text(text)
+        nodes = ",".join(steps)
+        os.environ.update(SLURM_JOB_NODELIST=nodes, SLURM_TASKS_PER_NODE=f"1(x{nodes.count(',') + 1})")
+        arguments = flags({"job.config_file": DEMO, "job.dump_folder": self.folder / "run"} | (settings or {}))
+        return BatchJob(arguments, Shape(hosts_per_replica, 1, 29400), 100).run(0)
+
+    def lines(self, name):
+        return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    before, handlers = dict(os.environ), {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGUSR1)}
+    os.environ.update(PATH=f"{tmp_path}:{os.environ['PATH']}", HOME=str(tmp_path), TORCHFT_LIGHTHOUSE="file://unused")
+    os.environ.update(SLURM_JOB_ID="1", SLURM_JOB_PARTITION="all", SLURMD_NODENAME="a")
+    monkeypatch.setattr(spool, "route_output", lambda: None)
+    monkeypatch.setattr(requeues, "backoff", lambda *_, **__: 0)
+    monkeypatch.setattr(slurm_job, "_ASK_AGAIN_SECONDS", 0)
+    monkeypatch.setattr(slurm_steps, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(slurm_steps, "_LAST_LINES_SECONDS", PATIENCE)
+    yield Cluster(tmp_path)
+    os.environ.clear()
+    os.environ.update(before)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def until(condition):
+    return f"until {condition} || ! kill -0 $PPID; do sleep 0.01; done\n"
+
+
+def test_with_gpus_for_the_whole_job_all_replicas_share_a_step_that_outlives_a_node(cluster):
+    os.environ["SLURM_GPUS"] = "4"
+    assert cluster.run({"a,b": tell(FINISHED, "a")}) == 0
+    (step,) = cluster.lines("steps")
+    assert {"--nodelist=a,b", "--ntasks=2", "--no-kill"} <= set(step.split())
+
+
+def test_a_step_that_ignores_its_stop_is_killed(cluster, monkeypatch):
+    monkeypatch.setattr(slurm_steps, "_SIGNAL_AGAIN_SECONDS", 0.05)
+    monkeypatch.setattr(slurm_steps, "_EXIT_SECONDS", -0.8)
+    traps = "trap 'echo USR1 >> \"$HOME/signals\"' USR1; trap 'echo TERM >> \"$HOME/signals\"; exit 137' TERM\n"
+    step = traps + tell(ERROR, "a") + until("false")
+    assert cluster.run({"a,b": step}, 2, {"resilience.shutdown_timeout_seconds": 1}) == 1
+    assert (cluster.lines("signals")[0], cluster.lines("signals")[-1]) == ("USR1", "TERM")
+
+
+@pytest.mark.parametrize(
+    "why", [Exit(outcome="fatal", reason="bad_input"), refusal(1, Objection("settings", ""))], ids=lambda w: w.reason
+)
+@pytest.mark.parametrize("restart", [False, True], ids=["at the first start", "at a restart"])
+def test_refused_input_ends_the_job_only_at_a_first_start(cluster, why, restart):
+    starts = '[ "$(grep -c nodelist=b "$HOME/steps")" = {} ]'.format
+    healthy = "trap 'exit 75' USR1\n" + until(starts(4)) + tell(FINISHED, "a")
+    failing = f"if {starts(1)}; then {tell(ERROR, 'b')} exit 1; fi\n" * restart + tell(why, "b") + "exit 78"
+    assert cluster.run({"a": healthy, "b": failing}) == (0 if restart else 78)
+    assert not cluster.lines("requests")
+
+
+def test_the_faulty_hosts_of_a_replica_are_excluded_and_not_the_one_that_ends_first(cluster):
+    step = tell(ERROR, "a") + tell(host_fault("no GPU"), "b") + tell(host_fault("no mount"), "c")
+    assert cluster.run({"a,b,c": f"trap '' USR1\n{step}"}, 3) == 1
+    assert cluster.lines("requests") == ["requeue 1", "update JobId=1 ExcNodeList=b,c"]
+
+
+@pytest.mark.parametrize(("state", "requests"), [("RUNNING", ["requeue 1"]), ("CANCELLED", [])])
+def test_a_requeue_waits_for_a_controller_that_is_away_or_busy(cluster, state, requests):
+    fails_twice = 'echo >> "$0.calls"; [ "$(wc -l < "$0.calls")" -gt 2 ] || exit 1\n'
+    cluster.command("squeue", f"{fails_twice}echo {state}")
+    cluster.command("scontrol", f'[ "$1" != requeue ] || {{ {fails_twice} }}\n{COMMANDS["scontrol"]}')
+    assert cluster.run({"a": "exit 75"}) == 75
+    assert cluster.lines("requests") == requests
+
+
+def test_a_requeued_job_goes_on_from_its_checkpoints_whatever_the_settings_say(cluster):
+    (saved := cluster.folder / "run" / "checkpoint" / "step-3").mkdir(parents=True)
+    (saved / ".metadata").touch()
+    settings = {"fault_tolerance.enable": False, "resilience.auto_continue_train": False}
+    with pytest.raises(BadInput, match="auto_continue_train"):
+        cluster.run({"a": tell(FINISHED, "a")}, settings=settings)
+    os.environ["SLURM_RESTART_COUNT"] = "1"
+    assert cluster.run({"a": tell(FINISHED, "a")}, settings=settings) == 0
+
+
+def test_a_stop_that_also_kills_the_sites_hook_is_no_fault_of_the_host(tmp_path):
+    settings = {"job.dump_folder": tmp_path, "resilience.health_check_command": "sh -c 'kill $PPID $$'"}
+    command = [BIN / "titan-elastic", "replica", f"--job.config_file={DEMO}", *flags(settings)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 75, done.stderr
