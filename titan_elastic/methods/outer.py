@@ -1,62 +1,120 @@
-"""The outer step of DiLoCo and LocalSGD, on this rank's shards, in host memory."""
+"""The outer gradient and the outer step of DiLoCo and LocalSGD, on this rank's shards.
 
-from collections.abc import Iterator, Mapping, Sequence
+Their state lies in host memory, and passes through the device a bucket at a time.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from titan_elastic.config.schema import FaultTolerance
+from titan_elastic.methods.flat import Flat, Piece, divide_
+from titan_elastic.runtime.devices import Event
+from titan_elastic.runtime.host_memory import fetch, put
 
 Tensors = Mapping[str, torch.Tensor]
 
 
-class Mean(NamedTuple):
-    """The mean of the members' outer gradients, flat."""
+class Gradient(NamedTuple):
+    values: Flat
+    squares: float
+    """The sum of the values' squares."""
 
-    values: torch.Tensor
-    error: torch.Tensor | None = None
+
+class Mean(NamedTuple):
+    """The mean of the members' outer gradients. The outer step does the division."""
+
+    total: Flat
+    members: int = 1
+    error: Flat | None = None
     """What quantising left out, for this replica to send next time."""
 
 
 class OuterOptimizer:
     """Applies SGD to the shared weights.
 
-    Those with no momentum, which are buffers and all of LocalSGD's, are averaged.
+    Those with no momentum, which are buffers and all of LocalSGD's, are averaged. Each method works on the thread's
+    current stream, and waits for that once, at its end.
     """
 
-    def __init__(self, settings: FaultTolerance, shared: Tensors, momentum: Tensors, errors: Tensors) -> None:
+    def __init__(
+        self, settings: FaultTolerance, shared: Tensors, momentum: Tensors, errors: Tensors, device: torch.device
+    ) -> None:
         self._settings = settings
-        self._shared = shared
-        self._momentum = momentum
-        self._errors = errors
+        self._shared, self._momentum, self._errors = (
+            {name: tensor.view(-1) for name, tensor in tensors.items()} for tensors in (shared, momentum, errors)
+        )
+        self._device = device
 
     @torch.no_grad()
-    def gradient(self, names: Sequence[str], own: Tensors) -> torch.Tensor:
-        flat = torch.empty(sum(self._shared[name].numel() for name in names))
-        for name, part in self._parts(names, flat):
-            part.copy_(self._shared[name]).sub_(own[name].cpu())
-            if name in self._errors:
-                part.add_(self._errors[name])
-        return flat
+    def gradient(self, names: Sequence[str], own: Tensors) -> Gradient:
+        device, sizes = self._device, self._sizes(names)
+        flat, own, norms = Flat(sum(sizes.values()), device), _flattened(names, own), []
+        for block, pieces in zip(flat.blocks, flat.pieces(sizes), strict=True):
+            values = block if device.type == "cpu" else torch.empty(len(block), dtype=block.dtype, device=device)
+            for name, where, in_block in pieces:
+                part = values[in_block].copy_(fetch(self._shared[name][where], device))
+                part.sub_(fetch(own[name][where], device))
+                if name in self._errors:
+                    part.add_(fetch(self._errors[name][where], device))
+            norms.append(values.norm())
+            put(block, values)
+        # Reading the norms waits for the stream, and so for the blocks too.
+        return Gradient(flat, sum(norm**2 for norm in torch.stack(norms).tolist()) if norms else 0.0)
 
     @torch.no_grad()
     def step(self, names: Sequence[str], mean: Mean, own: Tensors, alpha: float) -> None:
-        """Applies the mean to the shared weights, and moves this replica's own towards them.
+        """Applies the mean to the shared weights, and moves this replica's own towards them. The mean is used up."""
+        device, flattened = self._device, _flattened(names, own)
+        for number, pieces in enumerate(mean.total.pieces(self._sizes(names))):
+            updates = fetch(mean.total.blocks[number], device)
+            if mean.members > 1:
+                divide_(updates, mean.members)
+            error = fetch(mean.error.blocks[number], device) if mean.error else None
+            for piece in pieces:
+                shared, weights = self._descend(piece, updates[piece.in_block]), flattened[piece.name][piece.in_tensor]
+                # Only this may round differently on another device, and no other member holds these weights.
+                put(weights, shared.lerp(fetch(weights, device), alpha) if alpha else shared)
+                if piece.name in self._errors:
+                    self._keep_error(piece, error)
+        Event(device).synchronize()
+        for name in names:
+            if not own[name].is_contiguous():
+                own[name].copy_(flattened[name].view(own[name].shape))
+
+    def _descend(self, piece: Piece, update: torch.Tensor) -> torch.Tensor:
+        """Updates a piece of the shared weights, and gives it, on the device.
 
         Products and sums are taken apart: fused, they round differently from one processor to another.
         """
-        settings = self._settings
-        for name, update in self._parts(names, mean.values):
-            if name in self._momentum:
-                momentum = self._momentum[name].mul_(settings.outer_momentum).add_(update)
-                update = update + momentum * settings.outer_momentum if settings.outer_nesterov else momentum
-                update = update * settings.outer_lr
-            shared = self._shared[name].sub_(update).to(own[name].device)
-            own[name].copy_(shared.lerp(own[name], alpha) if alpha else shared)
-        for name, error in self._parts(names, mean.values if mean.error is None else mean.error):
-            if name in self._errors:
-                self._errors[name].zero_() if mean.error is None else self._errors[name].copy_(error)
+        settings, (name, where, _) = self._settings, piece
+        if name in self._momentum:
+            stored = self._momentum[name][where]
+            momentum = fetch(stored, self._device).mul_(settings.outer_momentum).add_(update)
+            put(stored, momentum)
+            if settings.outer_nesterov:
+                update = update.add_(momentum * settings.outer_momentum).mul_(settings.outer_lr)
+            else:
+                update = momentum * settings.outer_lr
+        stored = self._shared[name][where]
+        shared = fetch(stored, self._device).sub_(update)
+        put(stored, shared)
+        return shared
 
-    def _parts(self, names: Sequence[str], flat: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, part in zip(names, flat.split([self._shared[name].numel() for name in names]), strict=False):
-            yield name, part.view(self._shared[name].shape)
+    def _keep_error(self, piece: Piece, error: torch.Tensor | None) -> None:
+        stored = self._errors[piece.name][piece.in_tensor]
+        if error is not None:
+            put(stored, error[piece.in_block])
+        elif self._device.type == "cpu":
+            stored.zero_()
+        else:
+            put(stored, torch.zeros(len(stored), dtype=stored.dtype, device=self._device))
+
+    def _sizes(self, names: Sequence[str]) -> dict[str, int]:
+        return {name: len(self._shared[name]) for name in names}
+
+
+def _flattened(names: Sequence[str], tensors: Tensors) -> dict[str, torch.Tensor]:
+    """Gives views of the contiguous tensors, and copies of the others."""
+    return {name: tensors[name].contiguous().view(-1) for name in names}

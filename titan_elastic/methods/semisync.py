@@ -2,19 +2,21 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 
 import torch
 
 from titan_elastic.job.background import in_background
 from titan_elastic.job.process import Process
-from titan_elastic.methods.gradients import BUCKET_ELEMENTS
+from titan_elastic.methods.flat import Flat
 from titan_elastic.methods.outer import Mean
-from titan_elastic.methods.quantized import add_up_quantized
+from titan_elastic.methods.quantized import QuantizedSum
 from titan_elastic.protocol.effects import Exchange, Exchanged
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.requests import Failure, Peer, Probe, Stage
+from titan_elastic.runtime.devices import Event, SideStream
+from titan_elastic.runtime.host_memory import fetch, put
 from titan_elastic.runtime.peers import PeerFailure, Peers
 from titan_elastic.runtime.presence import probe
 from titan_elastic.runtime.reduction import Reduction
@@ -23,59 +25,114 @@ _PARTING_SECONDS = 3.0
 _TICK_SECONDS = 0.2
 
 
+class _Attempt:
+    """One try at summing an outer gradient. It leaves the gradient as it is, to be reduced again with other members.
+
+    The training thread builds it, since allocating pinned memory may wait for the whole device.
+    """
+
+    def __init__(self, peers: Peers, gradient: Flat, *, quantize: bool) -> None:
+        self._peers = peers
+        self._gradient = gradient
+        size, device = gradient.size, gradient.device
+        self._mean = Mean(Flat(size, device), len(peers.members), Flat(size, device) if quantize else None)
+        largest = max(map(len, gradient.buckets()), default=0)
+        self._quantized = QuantizedSum(peers, device, largest) if quantize else None
+
+    def run(self, check_wanted: Callable[[], None]) -> Mean:
+        """Works on the thread's current stream, and waits until the mean is whole in host memory."""
+        mean, device = self._mean, self._gradient.device
+        errors = iter(mean.error.buckets() if mean.error else ())
+        for values, total in zip(self._gradient.buckets(), mean.total.buckets(), strict=True):
+            check_wanted()
+            if self._quantized:
+                summed, error = self._quantized.add_up(fetch(values, device))
+                put(next(errors), error)
+            else:
+                summed = total.copy_(values) if self._peers.device.type == "cpu" else fetch(values, device)
+                self._peers.add_up(summed)
+            put(total, summed)
+        Event(device).synchronize()
+        return mean
+
+
 class OuterReduction(Reduction):
-    def __init__(self, peers: Peers, process: Process) -> None:
+    """Reduces on a stream of its own, which never waits for the one that trains.
+
+    On that one, two threads would order these collectives and FSDP's differently on each rank, and could deadlock. The
+    two streams share no tensor on the device: a gradient comes, and a mean goes, through host memory.
+    """
+
+    def __init__(self, peers: Peers, process: Process, device: torch.device) -> None:
         super().__init__(peers)
-        self.mean = Mean(torch.empty(0))
-        """The mean of the outer gradients, which is set by `accept`."""
         self._process = process
-        self._gradient = torch.empty(0)
+        self._stream = SideStream(device)
+        self._gradient: Flat | None = None
         self._offered: Mean | None = None
-        self._early: Future[Mean] | None = None
+        self._early: Future[Mean | PeerFailure] | None = None
         self._cancelled = threading.Event()
         self._leave_by: float | None = None
 
-    def send(self, gradient: torch.Tensor, *, overlap: bool) -> None:
+    def send(self, gradient: Flat, *, overlap: bool) -> None:
         """Takes the outer gradient. With `overlap` it is reduced at once, and the result waits for the verdict."""
         self._gradient, members = gradient, self._peers.members
         if overlap:
-            self._early = in_background(lambda: self._reduce_early(members), "outer-gradient")
+            attempt = self._new_attempt()
+            self._early = in_background(lambda: self._reduce_early(attempt, members), "outer-gradient")
+
+    def forget(self) -> None:
+        """Frees what is left of an interval that was given up."""
+        self._gradient = self._offered = None
 
     def exchange(self, order: Exchange) -> Exchanged:
-        early = self._join()
-        self._offered = early.result() if early else None
-        return Exchanged(
-            self._swap(order.state, None if order.abstain else self.own), reduced=self._offered is not None
-        )
+        self._offered = None
+        if isinstance(early := self._join(), PeerFailure):
+            raise early
+        self._offered = early
+        return Exchanged(self._swap(order.state, None if order.abstain else self.own), reduced=early is not None)
 
     def reduce(self) -> None:
-        self._offered = self._offered or self._average()
+        if self._offered is None:
+            with self._stream.current():
+                self._offered = self._new_attempt().run(self._check_wanted)
 
     def accept(self, *, alone: bool) -> None:
-        mean = Mean(self._gradient) if alone else self._offered
-        assert mean
-        self.mean, self._offered = mean, None
+        assert self._gradient
+        self._offered = Mean(self._gradient) if alone else self._offered
+        self._gradient = None
+
+    def take_mean(self) -> Mean:
+        """Gives the mean of the outer gradients, once, after `accept`."""
+        assert self._offered
+        mean, self._offered = self._offered, None
+        return mean
 
     def settle(self) -> None:
         self._cancelled.set()
         self._join()
         self._cancelled.clear()
 
-    def _join(self) -> Future[Mean] | None:
+    def _new_attempt(self) -> _Attempt:
+        assert self._gradient
+        return _Attempt(self._peers, self._gradient, quantize=self._process.settings.fault_tolerance.should_quantize)
+
+    def _join(self) -> Mean | PeerFailure | None:
         """Waits for the reduction in the background. Each of its own waits has a deadline, or can be cancelled."""
         early, self._early = self._early, None
         while early and not wait([early], _TICK_SECONDS).done:
             self._process.monitor.tick()
-        return early
+        return early.result() if early else None
 
-    def _reduce_early(self, members: Sequence[MemberState]) -> Mean:
-        try:
-            self._wait_until_all_send([each for each in members if each.incarnation != self._peers.incarnation])
-            self._peers.connect()
-            return self._average()
-        except PeerFailure:
-            self._peers.give_up()
-            raise
+    def _reduce_early(self, attempt: _Attempt, members: Sequence[MemberState]) -> Mean | PeerFailure:
+        """Gives a failure with no traceback, which would keep the attempt's memory beside that of the next."""
+        with self._stream.current():
+            try:
+                self._wait_until_all_send([each for each in members if each.incarnation != self._peers.incarnation])
+                self._peers.connect()
+                return attempt.run(self._check_wanted)
+            except PeerFailure as failure:
+                self._peers.give_up()
+                return PeerFailure(str(failure))
 
     def _wait_until_all_send(self, others: Sequence[MemberState]) -> None:
         """Waits until every other member is sending its outer gradient.
@@ -91,22 +148,6 @@ class OuterReduction(Reduction):
                     raise PeerFailure(f"replica {member.replica} at {member.address} did not send: {seen.message}")
                 if (seen.round, seen.stage) >= peer.until:
                     break
-
-    def _average(self) -> Mean:
-        """Averages a copy, so that the gradient can be reduced again with other members."""
-        peers, values, count = self._peers, self._gradient.clone(), len(self._peers.members)
-        quantize = self._process.settings.fault_tolerance.should_quantize
-        error = torch.empty_like(values) if quantize else None
-        for start in range(0, len(values), BUCKET_ELEMENTS):
-            self._check_wanted()
-            where = slice(start, start + BUCKET_ELEMENTS)
-            bucket = values[where].to(peers.device)
-            if error is None:
-                peers.add_up(bucket)
-            else:
-                bucket, error[where] = add_up_quantized(peers, bucket, peers.position)
-            values[where] = bucket
-        return Mean(values.div_(count), error)
 
     def _check_wanted(self) -> None:
         """Raises PeerFailure if the reduction was cancelled, or this replica has to leave.

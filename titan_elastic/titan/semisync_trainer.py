@@ -60,7 +60,7 @@ class SemiSyncTrainer(ElasticTrainer):
         )
 
     def _new_reduction(self, peers: Peers) -> OuterReduction:
-        return OuterReduction(peers, self._process)
+        return OuterReduction(peers, self._process, self.engine.device)
 
     def _carry_out(self, order: Order) -> bool:
         if isinstance(order, InnerStep):
@@ -69,13 +69,14 @@ class SemiSyncTrainer(ElasticTrainer):
         assert isinstance(order, Apply) and self._work
         work, self._work, contributions = self._work, None, self._accept(order)
         with self._process.monitor.section("checkpoint"):
-            self.state.outer_step(work.interval, self._reduction.mean)
+            self.state.outer_step(work.interval, self._reduction.take_mean())
         self._commit(contributions, work.taken, work.rate, fragments=work.interval.fragments)
         return True
 
     def _take_inner_step(self, order: InnerStep) -> Stepped | Computed | Exit:
         if order.first:
             if self._work:
+                self._reduction.forget()
                 self.state.rewind()
             self._work = _Work(next_interval(self.state.progress.step, self._process.settings))
         assert self._work
@@ -143,11 +144,11 @@ class SemiSyncTrainer(ElasticTrainer):
         """Takes the outer gradient. Its length is per weight and unit of learning rate, so that any two compare."""
         with self._process.monitor.section("checkpoint"):
             gradient = self.state.outer_gradient(work.interval)
-            sums = self._ranks.gather((float(gradient.norm()) ** 2, len(gradient)))
+            sums = self._ranks.gather((gradient.squares, gradient.values.size))
         travel = max(self.state.inner.travel.get(fragment, 0.0) for fragment in work.interval.fragments)
         length = math.sqrt(sum(squares for squares, _ in sums) / max(sum(size for _, size in sums), 1))
         work.length = length / travel if travel else 0.0
-        self._reduction.send(gradient, overlap=overlap)
+        self._reduction.send(gradient.values, overlap=overlap)
 
     def _offer(self, work: _Work) -> Offer:
         assert work.length is not None

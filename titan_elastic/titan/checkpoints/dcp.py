@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
 from titan_elastic.job.background import brief
+from titan_elastic.runtime.host_memory import copy_all, host_tensors
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.storage.manifest import Part
 from titan_elastic.storage.step_folder import DCP_METADATA
@@ -139,7 +140,7 @@ def write(
 ) -> tuple[dict[str, Part], bytes]:
     """Gives the files that this rank wrote, and on rank 0 the content of `.metadata`, for the caller to write."""
     files = _Files(store, folder)
-    store.allow_files_of(sum((t._local_tensor if isinstance(t, DTensor) else t).nbytes for t in tensors.values()))
+    store.allow_files_of(sum(_shard(tensor).nbytes for tensor in tensors.values()))
     writer = _Writer(files, prefix, weights)
     with _plain_errors():
         dcp.save(tensors, storage_writer=writer, process_group=ranks.group, no_dist=ranks.size == 1)
@@ -280,26 +281,40 @@ class Stored:
 
 def read_with(reader: Any, like: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Reads this rank's shards of such tensors into new host memory. It is no collective."""
-    copies = {name: _on_host(tensor) for name, tensor in like.items()}
+    shards = {name: torch.zeros(_shard(tensor).shape, dtype=tensor.dtype) for name, tensor in like.items()}
     with _plain_errors():
-        dcp.load({name: whole for name, (_, whole) in copies.items()}, storage_reader=reader, no_dist=True)
-    return {name: shard for name, (shard, _) in copies.items()}
+        dcp.load({name: sharded_like(shards[name], like[name]) for name in like}, storage_reader=reader, no_dist=True)
+    return shards
 
 
-def _on_host(tensor: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Gives zeros for this rank's shard of `tensor`, and the same as part of a whole that is sharded alike."""
-    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    buffer = torch.zeros(local.shape, **{"dtype": local.dtype, **options})
-    if not isinstance(tensor, DTensor):
-        return buffer, buffer
-    meta = tensor._spec.tensor_meta
-    spec = replace(tensor._spec, tensor_meta=meta and meta._replace(dtype=buffer.dtype))
-    return buffer, DTensor(buffer, spec, requires_grad=False)
+def _shard(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def zeros_like(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Gives zeros of the same shapes and sharding, in float32, in host memory."""
-    return {name: _on_host(tensor, dtype=torch.float32)[1] for name, tensor in tensors.items()}
+def sharded_like(shard: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Gives `shard`, not copied, as this rank's part of a whole that is sharded as `like` is."""
+    if not isinstance(like, DTensor):
+        return shard
+    spec, meta = like._spec, like._spec.tensor_meta
+    if meta and meta.dtype != shard.dtype:
+        spec = replace(spec, tensor_meta=meta._replace(dtype=shard.dtype))
+    return DTensor(shard, spec, requires_grad=False)
+
+
+def with_own_storages(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Gives each view of host memory a storage of just its bytes, with no copy.
+
+    DCP would clone a view, and hold every clone until the file is written.
+    """
+
+    def apart(view: torch.Tensor) -> torch.Tensor:
+        if not (view.is_cpu and view.is_contiguous() and 0 < view.nbytes < view.untyped_storage().nbytes()):
+            return view
+        start = int(view.storage_offset()) * view.itemsize
+        storage = view.untyped_storage()[start : start + view.nbytes]
+        return torch.empty(0, dtype=view.dtype, device="cpu").set_(storage, 0, view.shape, view.stride())
+
+    return {name: sharded_like(apart(_shard(tensor)), tensor) for name, tensor in tensors.items()}
 
 
 class Stage:
@@ -307,13 +322,13 @@ class Stage:
 
     def __init__(self, *, pinned: bool) -> None:
         self._pinned = pinned
-        self._copies: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._copies: dict[str, torch.Tensor] = {}
 
-    @torch.no_grad()
     def copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        for name, tensor in tensors.items():
-            local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-            if name not in self._copies:
-                self._copies[name] = _on_host(tensor, pin_memory=self._pinned)
-            self._copies[name][0].copy_(local)
-        return {name: self._copies[name][1] for name in tensors}
+        host, shards = torch.device("cpu"), {name: _shard(tensor) for name, tensor in tensors.items()}
+        device = next((shard.device for shard in shards.values() if not shard.is_cpu), host)
+        new = {name: (shard.shape, shard.dtype) for name, shard in shards.items() if name not in self._copies}
+        self._copies |= host_tensors(new, device if self._pinned else host)
+        copy_all([(self._copies[name], shard) for name, shard in shards.items()], device)
+        copies = {name: sharded_like(self._copies[name], tensor) for name, tensor in tensors.items()}
+        return with_own_storages(copies) if self._pinned else copies

@@ -10,6 +10,7 @@ from titan_elastic.history import events
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.effects import Save, SaveOwn
 from titan_elastic.runtime.ranks import Ranks
+from titan_elastic.titan.checkpoints import dcp
 from titan_elastic.titan.checkpoints.checkpointer import Checkpoints
 from titan_elastic.titan.checkpoints.reader import Reader
 from titan_elastic.titan.checkpoints.saver import stored_name
@@ -21,10 +22,33 @@ _LONGEST_SILENCE_SECONDS = 10.0
 _SHORTEST_WAIT_SECONDS = 2.0
 
 
-class _OwnParts(Checkpoints):
-    """Saves and loads a replica's own state. Only an exact resume needs that, so every problem is a warning."""
+class _SharedStage(dcp.Stage):
+    """Keeps no buffers. The job's checkpoint and the replica's own share one copy, which is freed after both."""
+
+    def __init__(self, state: SemiSyncState) -> None:
+        super().__init__(pinned=False)
+        self._state = state
+
+    def copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return self._state.frozen(tensors)
+
+
+class _OfCommittedState(Checkpoints):
+    """Saves state that lies in host memory already."""
 
     _state: SemiSyncState
+
+    def __init__(self, process: Process, state: SemiSyncState, ranks: Ranks, below: str = "") -> None:
+        super().__init__(process, state, ranks, below)
+        self._stage = _SharedStage(state)
+
+    def _write(self, attempt: Any, tensors: dict[str, torch.Tensor], folder: str) -> dict[str, Any]:
+        return super()._write(attempt, dcp.with_own_storages(tensors), folder)
+
+
+class _OwnParts(_OfCommittedState):
+    """Saves and loads a replica's own state. Only an exact resume needs that, so every problem is a warning."""
+
     _usual_seconds = 0.0
 
     def save_part(self, order: SaveOwn) -> None:
@@ -43,10 +67,11 @@ class _OwnParts(Checkpoints):
         if found.condition == "damaged":
             raise Damage(found.problem)
         if (manifest := found.manifest) and manifest.lineage == state.progress.lineage:
-            tensors = {stored_name(name, self._ranks.rank % manifest.ranks): t for name, t in state.own().items()}
+            inner, rank = Inner.model_validate(manifest.record["inner"]), self._ranks.rank % manifest.ranks
+            tensors = {stored_name(name, rank): tensor for name, tensor in state.own_to_load(inner).items()}
             reader = Reader(waits, store, folder, manifest)
             self._read(reader, reader.read_index(), store.url(folder), tensors)
-            state.adopt(Inner.model_validate(manifest.record["inner"]))
+            state.adopt(inner)
 
     def _is_stuck(self) -> bool:
         """Waits for the save in flight until it has taken twice the usual time, and says whether it still runs."""
@@ -74,9 +99,7 @@ class _OwnParts(Checkpoints):
             self._process.history.emit(events.RUN_WARNING, message=message)
 
 
-class SemiSyncCheckpoints(Checkpoints):
-    _state: SemiSyncState
-
+class SemiSyncCheckpoints(_OfCommittedState):
     def __init__(self, process: Process, state: SemiSyncState, ranks: Ranks) -> None:
         super().__init__(process, state, ranks)
         self._parts = _OwnParts(process, state, ranks, f"inner/replica-{process.replica}")

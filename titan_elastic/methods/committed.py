@@ -1,0 +1,124 @@
+"""One rank's training state as of the last outer step of DiLoCo or LocalSGD.
+
+It lies in host memory, pinned for a GPU, and the model with its inner optimizer is a working copy. So an interval can
+be given up, and a heal or a save in the middle of one sees committed state only.
+"""
+
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+
+from titan_elastic.config.schema import FaultTolerance
+from titan_elastic.methods.outer import Gradient, Mean, OuterOptimizer, Tensors
+from titan_elastic.protocol.intervals import Interval
+from titan_elastic.runtime.host_memory import Layout, copy_all, host_tensors, passing_copy
+
+
+class CommittedState:
+    """Takes and holds plain tensors: this rank's shards. No copy is under way when one of its methods returns.
+
+    `live` is always the whole working copy, by name. Its weights are the names that have a fragment in `fragments`.
+    Of those, the `buffers` are averaged, with no momentum.
+    """
+
+    def __init__(
+        self,
+        settings: FaultTolerance,
+        live: Tensors,
+        fragments: Mapping[str, int],
+        buffers: Collection[str],
+        device: torch.device,
+    ) -> None:
+        self._device = device
+        self._firsts = firsts = _first_names(live, fragments)
+        unique = {name: live[name] for name in dict.fromkeys(firsts.values())}
+        weights = [name for name in unique if name in fragments]
+        self._fragments = {name: fragments[name] for name in weights if live[name].is_floating_point()}
+        # A replica that takes over all the shared weights at each sync has none of its own to keep.
+        self._alike = set(self._fragments if settings.num_fragments == 1 and not settings.fragment_update_alpha else ())
+        kinds = {
+            "shared": weights,
+            "own": [name for name in unique if name not in self._alike],
+            "momentum": [n for n in self._fragments if n not in buffers and settings.semi_sync_method == "diloco"],
+            "errors": list(self._fragments) if settings.should_quantize else [],
+        }
+        layouts: dict[tuple[str, str], Layout] = {
+            (kind, name): (live[name].shape, live[name].dtype if kind in ("shared", "own") else torch.float32)
+            for kind, names in kinds.items()
+            for name in names
+        }
+        tensors = host_tensors(layouts, device)
+        self._shared, self._own, self.momentum, self.errors = (
+            {name: tensors[kind, name] for name in names} for kind, names in kinds.items()
+        )
+        self.shared = {name: self._shared[first] for name, first in firsts.items() if first in self._shared}
+        self._apart: dict[str, torch.Tensor] = {}
+        """Own weights that a load brought though the settings keep none. They last until the next outer step."""
+        self._copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._outer = OuterOptimizer(settings, self._shared, self.momentum, self.errors, device)
+        for zeros in (*self.momentum.values(), *self.errors.values()):
+            zeros.zero_()
+        copy_all([(kept, live[name]) for name, kept in (*self._shared.items(), *self._own.items())], device)
+
+    def own(self) -> dict[str, torch.Tensor]:
+        """Gives the committed form of the working copy. Its weights may be the shared ones themselves."""
+        unique = self._shared | self._own | self._apart
+        return {name: unique[first] for name, first in self._firsts.items()}
+
+    def own_to_load(self, *, weights_differ: bool) -> dict[str, torch.Tensor]:
+        """Gives the tensors that a stored `own` is to be read into, none of them shared. Call `rewind` afterwards."""
+        self._apart = {name: passing_copy(self._shared[name]) for name in self._alike if weights_differ}
+        return {name: t for name, t in self.own().items() if weights_differ or self._firsts[name] not in self._alike}
+
+    def outer_gradient(self, interval: Interval, live: Tensors) -> Gradient:
+        return self._outer.gradient(self._names(interval.fragments), live)
+
+    def outer_step(self, interval: Interval, mean: Mean, live: Tensors) -> None:
+        """Takes the outer step, and commits the working copy."""
+        self._copies.clear()
+        self._apart = {}
+        self._outer.step(self._names(interval.fragments), mean, live, interval.alpha)
+        copy_all([(kept, live[name]) for name, kept in self._own.items()], self._device)
+
+    def rewind(self, live: Tensors) -> None:
+        """Resets the working copy to the last outer step, or to what has been loaded since."""
+        self._copies.clear()
+        unique = self._shared | self._own | self._apart
+        copy_all([(live[name], kept) for name, kept in unique.items()], self._device)
+
+    def restart_own(self) -> None:
+        """Has this replica's own weights start again from the shared ones, with no error. Call `rewind` afterwards."""
+        self._apart = {}
+        for name in self._shared.keys() & self._own.keys():
+            self._own[name].copy_(self._shared[name])
+        for error in self.errors.values():
+            error.zero_()
+
+    def share_weights_of(self, live: Tensors) -> None:
+        """Makes the working copy's weights the shared ones."""
+        self._copies.clear()
+        copy_all([(shared, live[name]) for name, shared in self._shared.items()], self._device)
+
+    def show_shared(self, live: Tensors) -> None:
+        """Puts the shared weights into the working copy, until the next `rewind`."""
+        copy_all([(live[name], shared) for name, shared in self._shared.items()], self._device)
+
+    def frozen(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Gives a copy of one of this state's tensors, for a save that goes on beside training.
+
+        Saves of the same state share their copies, and a copy is freed when the last of them drops it.
+        """
+        if (copy := self._copies.get(id(tensor))) is None:
+            copy = self._copies[id(tensor)] = passing_copy(tensor)
+        return copy
+
+    def _names(self, fragments: Sequence[int]) -> list[str]:
+        return [name for name, fragment in self._fragments.items() if fragment in fragments]
+
+
+def _first_names(live: Tensors, weights: Collection[str]) -> dict[str, str]:
+    """Maps each name to its tensor's first name. Tied weights have several, and are synchronised under the first."""
+    seen: dict[object, str] = {}
+    places = {name: (name in weights and t.numel() and t.data_ptr()) or name for name, t in live.items()}
+    return {name: seen.setdefault(place, name) for name, place in places.items()}

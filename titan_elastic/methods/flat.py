@@ -1,0 +1,55 @@
+"""The values of one sync, as one flat run of float32 in host memory, and the arithmetic that all devices do alike."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from titan_elastic.runtime.devices import host_buffer
+
+BUCKET_ELEMENTS = 16 << 20
+"""What one collective carries. The order of the sums depends on it, so it is the same on every device."""
+
+
+class Piece(NamedTuple):
+    """The part of a tensor that lies in one block."""
+
+    name: str
+    in_tensor: slice
+    """Its place in the flattened tensor."""
+    in_block: slice
+
+
+class Flat:
+    """For a GPU each bucket is a pinned *block* of its own, and the CPU has one block for all.
+
+    Pinned blocks are all of one size, a power of two. So torch wastes nothing, and reuses them for any fragment.
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size = size
+        self.device = device
+        """Where the arithmetic is done."""
+        step = max(size if device.type == "cpu" else min(size, BUCKET_ELEMENTS), 1)
+        self.blocks = [host_buffer(step, torch.float32, device)[: size - start] for start in range(0, size, step)]
+
+    def buckets(self) -> list[torch.Tensor]:
+        return [bucket for block in self.blocks for bucket in block.split(BUCKET_ELEMENTS)]
+
+    def pieces(self, sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
+        """Gives the pieces of each block, for tensors of these sizes that lie end to end."""
+        tensors, name, done, size = iter(sizes.items()), "", 0, 0
+        for block in self.blocks:
+            pieces, filled = [], 0
+            while filled < len(block):
+                if done == size:
+                    (name, size), done = next(tensors), 0
+                count = min(size - done, len(block) - filled)
+                pieces.append(Piece(name, slice(done, done + count), slice(filled, filled + count)))
+                done, filled = done + count, filled + count
+            yield pieces
+
+
+def divide_(values: torch.Tensor, divisor: int) -> torch.Tensor:
+    """Divides in place. Given a Python number, CUDA would multiply by its reciprocal, and get other bits."""
+    return values.div_(torch.full((), divisor, dtype=values.dtype, device=values.device))
