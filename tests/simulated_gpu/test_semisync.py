@@ -23,7 +23,7 @@ from titan_elastic.protocol.requests import Presence, Stage
 from titan_elastic.runtime.devices import Event, SideStream
 from titan_elastic.runtime.peers import PeerFailure
 from titan_elastic.runtime.presence import PresenceServer
-from titan_elastic.runtime.state import local_part
+from titan_elastic.runtime.state import all_finite, digest_of, local_part
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
@@ -315,7 +315,7 @@ def test_the_shipped_config_takes_the_documented_host_memory_and_no_arithmetic_t
     assert sync.peak["device"] - start.peak["device"] < 1 << 29
 
 
-def test_a_whole_model_syncs_over_nccl_with_four_waits_and_is_checked_on_the_device():
+def test_a_whole_model_syncs_over_nccl_with_four_waits_and_keeps_no_weights_of_its_own():
     with simulated_gpu(values=False) as gpu:
         replica = llama3(gpu, "8B", 8, PLAIN, peers := Echo(gpu.device))
         with gpu.counting() as sync:
@@ -323,3 +323,15 @@ def test_a_whole_model_syncs_over_nccl_with_four_waits_and_is_checked_on_the_dev
             replica.finish(overlap=False)
     assert (peers.collectives, len(sync.synchronisations), sync.host_arithmetic) == (60, 4, 0)
     assert sync.peak["host"] == pytest.approx((16 + 8) * 8.03e9 / 8, rel=0.01)
+
+
+def test_the_committed_state_is_examined_on_the_device_with_no_copy_in_host_memory(gpu):
+    values = {name: torch.randn(1 << 15) for name in "abc"}
+    live = {name: tensor.to(gpu.device) for name, tensor in values.items()}
+    shared = CommittedState(PLAIN.fault_tolerance, live, dict.fromkeys(live, 0), (), gpu.device).shared
+    with gpu.counting() as counts:
+        digest = digest_of(shared.items(), device=gpu.device)
+        assert all_finite(shared.values(), device=gpu.device)
+    assert digest == digest_of(values.items())
+    assert (len(counts.synchronisations), counts.host_arithmetic) == (2, 0)
+    assert counts.to_device == {"pinned": 2 * 3 * 4 << 15}

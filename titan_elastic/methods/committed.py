@@ -12,7 +12,7 @@ import torch
 from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.methods.outer import Gradient, Mean, OuterOptimizer, Tensors
 from titan_elastic.protocol.intervals import Interval
-from titan_elastic.runtime.host_memory import Layout, copy_all, host_tensors, passing_copy
+from titan_elastic.runtime.host_memory import Layout, copy_and_wait, host_tensors, passing_copy
 
 
 class CommittedState:
@@ -59,7 +59,7 @@ class CommittedState:
         self._outer = OuterOptimizer(settings, self._shared, self.momentum, self.errors, device)
         for zeros in (*self.momentum.values(), *self.errors.values()):
             zeros.zero_()
-        copy_all([(kept, live[name]) for name, kept in (*self._shared.items(), *self._own.items())], device)
+        copy_and_wait([(kept, live[name]) for name, kept in (*self._shared.items(), *self._own.items())], device)
 
     def own(self) -> dict[str, torch.Tensor]:
         """Gives the committed form of the working copy. Its weights may be the shared ones themselves."""
@@ -79,13 +79,13 @@ class CommittedState:
         self._copies.clear()
         self._apart = {}
         self._outer.step(self._names(interval.fragments), mean, live, interval.alpha)
-        copy_all([(kept, live[name]) for name, kept in self._own.items()], self._device)
+        copy_and_wait([(kept, live[name]) for name, kept in self._own.items()], self._device)
 
     def rewind(self, live: Tensors) -> None:
         """Resets the working copy to the last outer step, or to what has been loaded since."""
         self._copies.clear()
         unique = self._shared | self._own | self._apart
-        copy_all([(live[name], kept) for name, kept in unique.items()], self._device)
+        copy_and_wait([(live[name], kept) for name, kept in unique.items()], self._device)
 
     def restart_own(self) -> None:
         """Has this replica's own weights start again from the shared ones, with no error. Call `rewind` afterwards."""
@@ -98,11 +98,11 @@ class CommittedState:
     def share_weights_of(self, live: Tensors) -> None:
         """Makes the working copy's weights the shared ones."""
         self._copies.clear()
-        copy_all([(shared, live[name]) for name, shared in self._shared.items()], self._device)
+        copy_and_wait([(shared, live[name]) for name, shared in self._shared.items()], self._device)
 
     def show_shared(self, live: Tensors) -> None:
         """Puts the shared weights into the working copy, until the next `rewind`."""
-        copy_all([(live[name], shared) for name, shared in self._shared.items()], self._device)
+        copy_and_wait([(live[name], shared) for name, shared in self._shared.items()], self._device)
 
     def frozen(self, tensor: torch.Tensor) -> torch.Tensor:
         """Gives a copy of one of this state's tensors, for a save that goes on beside training.

@@ -6,7 +6,7 @@ import torch
 
 from titan_elastic.methods.flat import divide_
 from titan_elastic.runtime.devices import host_buffer
-from titan_elastic.runtime.host_memory import copy_all, fetch
+from titan_elastic.runtime.host_memory import copy_and_wait, fetch
 from titan_elastic.runtime.peers import Peers
 
 _BLOCK = 256
@@ -69,7 +69,7 @@ class QuantizedSum:
         if self._stage is None:
             return packed
         staged = self._stage[: packed.numel()].view(packed.shape)
-        copy_all([(staged, packed)], self._device)
+        copy_and_wait([(staged, packed)], self._device)
         return staged
 
     def _from_peers(self, packed: torch.Tensor) -> torch.Tensor:

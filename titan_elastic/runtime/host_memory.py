@@ -75,7 +75,7 @@ def put(target: torch.Tensor, values: torch.Tensor) -> None:
 
 
 @torch.no_grad()
-def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], device: torch.device) -> None:
+def copy_and_wait(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], device: torch.device) -> None:
     """Copies the second tensor of each pair into the first, and waits for the device once."""
     for target, values in pairs:
         put(target, values)

@@ -20,8 +20,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
 from titan_elastic.job.background import brief
-from titan_elastic.runtime.host_memory import copy_all, host_tensors
+from titan_elastic.runtime.host_memory import copy_and_wait, host_tensors
 from titan_elastic.runtime.ranks import Ranks
+from titan_elastic.runtime.staging import device_of
 from titan_elastic.storage.manifest import Part
 from titan_elastic.storage.step_folder import DCP_METADATA
 from titan_elastic.storage.store import Store
@@ -325,10 +326,10 @@ class Stage:
         self._copies: dict[str, torch.Tensor] = {}
 
     def copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        host, shards = torch.device("cpu"), {name: _shard(tensor) for name, tensor in tensors.items()}
-        device = next((shard.device for shard in shards.values() if not shard.is_cpu), host)
+        shards = {name: _shard(tensor) for name, tensor in tensors.items()}
+        device = device_of(shards.values())
         new = {name: (shard.shape, shard.dtype) for name, shard in shards.items() if name not in self._copies}
-        self._copies |= host_tensors(new, device if self._pinned else host)
-        copy_all([(self._copies[name], shard) for name, shard in shards.items()], device)
+        self._copies |= host_tensors(new, device if self._pinned else torch.device("cpu"))
+        copy_and_wait([(self._copies[name], shard) for name, shard in shards.items()], device)
         copies = {name: sharded_like(self._copies[name], tensor) for name, tensor in tensors.items()}
         return with_own_storages(copies) if self._pinned else copies
