@@ -54,6 +54,7 @@ OTHER_VALUES = {
 }
 CONTEXT = {
     "ema.": {"ema.decays": [0.5]},
+    "compile.cuda_graphs": {"validation.enable": False},
     "parallelism.pipeline_parallel_microbatch": {
         "parallelism.pipeline_parallel_degree": 2,
         "training.local_batch_size": 4,

@@ -149,6 +149,8 @@ class Compile(Section):
     """Compile the small regions that TorchTitan 0.4 marks. Unset, on. A CPU never compiles."""
     components: list[Literal["model", "loss"]] = ["model", "loss"]
     """The parts to compile."""
+    cuda_graphs: bool = True
+    """Leave TorchTitan's [CUDA graphs](gpus.md#cuda-graphs) on where they can be. Off, no recipe gets them."""
 
 
 class Profiling(Section):

@@ -1,12 +1,10 @@
-"""Imports once, forks the trainer, ends it when it hangs, and forks it again when it fails.
+"""Forks the trainer, ends it when it hangs, and forks it again when it fails.
 
 A fresh process is the one restart that leaks nothing, and that survives a segfault or a broken CUDA context.
 """
 
 import os
-import sys
 import time
-from collections.abc import Callable
 
 from titan_elastic.config import environment
 from titan_elastic.config.schema import Settings
@@ -18,12 +16,11 @@ from titan_elastic.job.outages import StorageWait, unavailable
 from titan_elastic.job.outcome import Report
 from titan_elastic.job.signals import Signals
 from titan_elastic.job.watchdog_state import Activity, WatchdogState
-from titan_elastic.launch.trainer_process import Trainer, TrainerExit, TrainerProcess
+from titan_elastic.launch.trainer_process import Afresh, Trainer, TrainerExit, TrainerProcess
 from titan_elastic.protocol.deadlines import Stall, StorageStall
 from titan_elastic.protocol.exits import Exit, Stop
 from titan_elastic.protocol.restarts import Restarts
 
-_LATE_IMPORT = "_TITAN_ELASTIC_LATE_IMPORT"
 _WARN_SECONDS = 10.0
 _WORTH_A_RESTART = ("error", "killed", "crashed", "hung", "diverged")
 _NOT_CAUSED_BY_A_SIBLING = ("killed", "crashed", "hung", "storage_unavailable", "host_fault", "refused")
@@ -43,14 +40,9 @@ class Supervisor:
         self._restarts = Restarts(settings.resilience.max_restarts, settings.resilience.max_identical_failures)
         self._outage = StorageWait(settings)
 
-    def run(self, preload: Callable[[], object], trainer: Trainer) -> Report:
-        if not os.environ.get(_LATE_IMPORT):
-            preload()
+    def run(self, trainer: Trainer | Afresh) -> Report:
         from titan_elastic.runtime import siblings
 
-        if not siblings.fork_is_safe() and not os.environ.get(_LATE_IMPORT):
-            print("An import initialised CUDA, so each restart will import TorchTitan again", file=sys.stderr)
-            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_LATE_IMPORT: "1"})
         self._siblings = siblings.Siblings(self._settings.comm.init_timeout_seconds)
         while True:
             try:
@@ -62,7 +54,7 @@ class Supervisor:
                 message = f"A sibling's supervisor was lost, or late for comm.init_timeout_seconds: {brief(error)}"
                 return Report(why=Exit(outcome="failed", reason="error", message=message))
 
-    def _run_once(self, trainer: Trainer) -> tuple[TrainerProcess, list[TrainerExit]]:
+    def _run_once(self, trainer: Trainer | Afresh) -> tuple[TrainerProcess, list[TrainerExit]]:
         environ = self._siblings.begin_attempt()
         environ[environment.RESTARTS] = str(int(environment.number(environment.RESTARTS) or 0) + self._restarts.total)
         name = f"replica-{self._settings.fault_tolerance.replica_id}-rank-{self._rank}-{time.time():.0f}.txt"

@@ -1,9 +1,11 @@
-"""Forks one trainer process, and watches it until it ends."""
+"""Starts one trainer process, and watches it until it ends."""
 
 import contextlib
 import ctypes
 import dataclasses
 import faulthandler
+import functools
+import json
 import os
 import re
 import select
@@ -13,7 +15,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import psutil
 from pydantic import BaseModel
@@ -26,6 +28,7 @@ from titan_elastic.job.watchdog_state import Activity, WatchdogState
 from titan_elastic.protocol.exits import Exit, Reason
 
 Trainer = Callable[[WatchdogState, Callable[[Report], None]], NoReturn]
+_HANDOVER = "_TITAN_ELASTIC_SUPERVISED"
 _DUMP = signal.SIGPROF  # Ends a process by default, and nothing else here uses it.
 _DUMP_SECONDS = 2.0
 _DYING_SECONDS = 60.0
@@ -56,8 +59,34 @@ class TrainerExit(BaseModel):
     """Whether the trainer's supervisor was asked to exit."""
 
 
+class Afresh(NamedTuple):
+    """Stands for a trainer in a new interpreter, which runs this process's command again and finds `handed_over`."""
+
+    started: float
+    """When the allocation began."""
+
+
+class Handover(NamedTuple):
+    started: float
+    watchdog_state: WatchdogState
+    report: Callable[[Report], None]
+
+
+def handed_over() -> Handover | None:
+    """Gives what a supervisor passed on, if one started this interpreter as its trainer."""
+    if not (text := os.environ.pop(_HANDOVER, None)):
+        return None
+    started, state, reports, dumps = json.loads(text)
+    for descriptor in (state, reports, dumps):
+        os.set_inheritable(descriptor, False)
+    _dump_stacks_to(dumps)
+    return Handover(started, WatchdogState(state), functools.partial(_send, reports))
+
+
 class TrainerProcess:
-    def __init__(self, trainer: Trainer, watchdog_state: WatchdogState, environ: dict[str, str], stacks: Path) -> None:
+    def __init__(
+        self, trainer: Trainer | Afresh, watchdog_state: WatchdogState, environ: dict[str, str], stacks: Path
+    ) -> None:
         self._watchdog_state = watchdog_state
         watchdog_state.write(Activity())
         self._stacks = stacks
@@ -78,9 +107,9 @@ class TrainerProcess:
             try:
                 die_with_parent(supervisor, signal.SIGKILL)
                 os.environ.update(environ)
-                # Runs in the signal handler itself, so it needs neither the GIL nor a thread that responds.
-                faulthandler.register(_DUMP, dump_end, all_threads=True, chain=True)
-                faulthandler.enable()
+                if isinstance(trainer, Afresh):
+                    _run_command_again(trainer.started, watchdog_state.descriptor, report_end, dump_end)
+                _dump_stacks_to(dump_end)
                 trainer(self._watchdog_state, lambda report: _send(report_end, report))
             finally:
                 os._exit(1)
@@ -197,6 +226,19 @@ class TrainerProcess:
         ended.in_collective = bool(frames and _IN_COLLECTIVE.search(frames[0]))
         spool.replace(self._stacks, text or "The process wrote no stacks: it may be stuck in the kernel or a driver.\n")
         ended.stacks = str(self._stacks)
+
+
+def _run_command_again(started: float, *descriptors: int) -> NoReturn:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    os.environ[_HANDOVER] = json.dumps([started, *descriptors])
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _dump_stacks_to(descriptor: int) -> None:
+    # Runs in the signal handler itself, so it needs neither the GIL nor a thread that responds.
+    faulthandler.register(_DUMP, descriptor, all_threads=True, chain=True)
+    faulthandler.enable()
 
 
 def _send(descriptor: int, report: Report) -> None:

@@ -40,12 +40,14 @@ from titan_elastic.launch.early_checks import wait_for_settings
 from titan_elastic.launch.mounts import Unwritable, note_mounts
 from titan_elastic.launch.preflight import preflight
 from titan_elastic.launch.settings import ARGUMENTS, read_settings
+from titan_elastic.launch.trainer_process import Afresh, Trainer, handed_over
 from titan_elastic.launch.watcher import Watcher, start_watcher
 from titan_elastic.observe.narration import announce
 from titan_elastic.protocol.exits import Exit, Stop, already_finished
 from titan_elastic.spool import outages
 
 USAGE = "usage: torchrun [torchrun flags] -m titan_elastic.train " + ARGUMENTS
+_FORK_CHECK_SECONDS = 60.0
 
 
 def main(argv: Sequence[str]) -> NoReturn:
@@ -59,14 +61,20 @@ def work(read: Callable[[], Settings]) -> NoReturn:
     _complete_environment()
     outages.expose()
     warnings: list[str] = []
+    handover = handed_over()
     try:
         settings = with_lighthouse(wait_for_settings(read), environment.lighthouse_address())
         settings = resolve(settings, int(os.environ["WORLD_SIZE"]), warnings.append)
-        worker = Worker(settings, warnings, allocation_start())
+        if handover:
+            worker = Worker(settings, warnings, handover.started, handover.report, shares_writer=False)
+        else:
+            worker = Worker(settings, warnings, allocation_start())
     except (BadInput, Stop) as error:
         if os.environ["LOCAL_RANK"] == "0":
             print(f"error: {error}", file=sys.stderr)
         sys.exit(error.why.code if isinstance(error, Stop) else 2)
+    if handover:  # Its supervisor has made the checks, and routes its output.
+        worker.run(functools.partial(worker.train, handover.watchdog_state))
     spool.route_output()
     worker.run(worker.start)
 
@@ -108,7 +116,11 @@ class Worker:
         warnings: list[str],
         started: float,
         supervisor: Callable[[Report], None] | None = None,
+        *,
+        shares_writer: bool = True,
     ) -> None:
+        """`shares_writer` says whether the supervisor's writer process is this one's too, as it is after a fork."""
+        self._shares_writer = shares_writer
         self._settings = settings
         self._warnings = warnings
         self._started = started
@@ -149,12 +161,26 @@ class Worker:
         resilience, watchdog_state = self._settings.resilience, WatchdogState()
         self._watcher = start_watcher(self._settings, watchdog_state)
         if not (resilience.enable_ft_package or resilience.inprocess_restart):
-            self._train(watchdog_state)
+            self.train(watchdog_state)
         from titan_elastic.launch.supervisor import Supervisor
 
-        return Supervisor(self._settings, self._history, self._signals, watchdog_state).run(
-            _import_trainer, self._be_trainer
+        return Supervisor(self._settings, self._history, self._signals, watchdog_state).run(self._way_to_start())
+
+    def _way_to_start(self) -> Trainer | Afresh:
+        """Imports the trainer, so that a restart need not, and finds out whether a fork can then use the device."""
+        _import_trainer()
+        from titan_elastic.runtime import siblings
+        from titan_elastic.titan.devices import fork_can_use_device
+
+        seconds = min(health.check_seconds(self._settings), _FORK_CHECK_SECONDS)
+        if siblings.fork_is_safe() and fork_can_use_device(seconds):
+            return self._be_trainer
+        print(
+            "A fork cannot use the GPU, as happens once an import or a recipe has started CUDA or HIP, so each restart "
+            "will import TorchTitan again. See docs/gpus.md",
+            file=sys.stderr,
         )
+        return Afresh(self._started)
 
     def _prepare(self) -> None:
         preflight(self._settings)
@@ -181,9 +207,9 @@ class Worker:
 
     def _be_trainer(self, watchdog_state: WatchdogState, supervisor: Callable[[Report], None]) -> NoReturn:
         trainer = Worker(self._settings, self._warnings, self._started, supervisor)
-        trainer.run(functools.partial(trainer._train, watchdog_state))
+        trainer.run(functools.partial(trainer.train, watchdog_state))
 
-    def _train(self, watchdog_state: WatchdogState) -> NoReturn:
+    def train(self, watchdog_state: WatchdogState) -> NoReturn:
         monitor = Monitor(self._settings, self._folder.path, self._rank, watchdog_state)
         train = _import_trainer()
         self._require_gpu()
@@ -247,7 +273,8 @@ class Worker:
             if records and not report.recorded:
                 self._record(report)
             if self._supervisor:
-                spool.hand_over(spool.EXIT_SECONDS)  # The supervisor has the same writer, and waits for it.
+                # A supervisor waits for its own writer only.
+                (spool.hand_over if self._shares_writer else spool.flush)(spool.EXIT_SECONDS)
                 self._supervisor(report.model_copy(update={"recorded": records}))
             else:
                 tell_launcher(self._replica, report)

@@ -1,12 +1,15 @@
 """Checks that this rank's device computes. It runs in the trainer's own process, right before that takes the device."""
 
+import contextlib
 import os
+import signal
 
 import torch
 from torchtitan.tools import utils
 
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.known_inputs import Missing
+from titan_elastic.job.signals import die_with_parent
 from titan_elastic.titan import ON_CPU
 
 _SIZE = 512
@@ -29,6 +32,33 @@ def trouble_with_device(seconds: float, *, deterministic: bool = False) -> str |
     except RuntimeError as error:
         return f"{device} cannot multiply two matrices: {brief(error)}"
     return f"{device} gives a wrong product of two matrices, in {' and '.join(wrong)}" if wrong else None
+
+
+def fork_can_use_device(seconds: float) -> bool:
+    """Tries this rank's device in a fork, which leaves this process as it was.
+
+    A fork cannot use the device once its parent has started CUDA or HIP, as an import or a recipe may have done. It
+    then raises, crashes or hangs.
+    """
+    if ON_CPU:
+        return True
+    parent = os.getpid()
+    if not (child := os.fork()):
+        works = False
+        try:
+            die_with_parent(parent, signal.SIGKILL)
+            works = trouble_with_device(seconds) is None
+        except Missing:
+            works = True  # No other way to start would find a device. The trainer says so.
+        finally:
+            os._exit(0 if works else 1)
+    ended = in_background(lambda: os.waitpid(child, 0)[1], "fork-check")
+    try:
+        return ended.result(seconds) == 0
+    except TimeoutError:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)
+        return False
 
 
 def gpu_names() -> list[str]:

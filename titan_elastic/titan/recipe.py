@@ -1,6 +1,7 @@
 """Builds an elastic trainer's config from settings, and from a Python recipe if there is one."""
 
 import copy
+import logging
 import math
 import posixpath
 from dataclasses import fields, replace
@@ -17,7 +18,7 @@ from titan_elastic.job import pretrained
 from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import KnownInputs, held_out_input
-from titan_elastic.titan import ON_CPU, fields_by_key
+from titan_elastic.titan import ON_CPU, cuda_graphs, fields_by_key
 from titan_elastic.titan.clipping import RankOrderClipper
 from titan_elastic.titan.data.loaders import build_dataloader, build_validator
 from titan_elastic.titan.data.outages import naming_outages
@@ -28,6 +29,7 @@ from titan_elastic.titan.models.tokenizer import attach_assets, choose_tokenizer
 from titan_elastic.titan.semisync_trainer import SemiSyncTrainer
 from titan_elastic.titan.trainer import ElasticTrainer
 
+logger = logging.getLogger(__name__)
 _BATCH_KEYS = (
     "training.local_batch_size",
     "training.seq_len",
@@ -78,6 +80,8 @@ def assemble(settings: Settings) -> Any:
             default = field.default_factory() if callable(field.default_factory) else field.default
             setattr(config, field.name, parts.get(field.name, default))
         _make_elastic(config, settings)
+        for line in cuda_graphs.restrict(config, settings):
+            logger.log(logging.DEBUG if ON_CPU else logging.INFO, line)
         return replace(config)
     except (ValueError, NotImplementedError, TypeError) as error:
         raise BadInput(f"TorchTitan refuses these settings: {error}") from None
@@ -114,9 +118,6 @@ def _make_elastic(config: Any, settings: Settings) -> None:
     fields_by_key.write(config, settings)
     config.fault_tolerance, config.dump_folder, config.checkpointer = ft, str(folder), None
     config.debug.enable_structured_logging = False
-    # A graph fixes the number of passes in a step, and of documents in a batch.
-    training.disable_cuda_graphs, training.cuda_graph_per_microbatch_group = True, False
-    config.optim.enable_cuda_graph = False
     if training.enable_cpu_offload:
         config.debug.distinct_seed_mesh_axes = sorted({*config.debug.distinct_seed_mesh_axes, "dp_shard"})
     if ft.enable:

@@ -31,13 +31,13 @@ from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.reduction import Contribution, Reduction
 from titan_elastic.runtime.state import gradients_of
-from titan_elastic.titan import ON_CPU
+from titan_elastic.titan import ON_CPU, upstream
 from titan_elastic.titan.checkpoints.checkpointer import Checkpoints
 from titan_elastic.titan.checkpoints.hf_load import assets_for_adapter
 from titan_elastic.titan.data.outages import NoBatch
 from titan_elastic.titan.data.streams import Taken
 from titan_elastic.titan.measuring import Measurer
-from titan_elastic.titan.models import cpu_model
+from titan_elastic.titan.models import cpu_model, kernels
 from titan_elastic.titan.models.routing import Routing
 from titan_elastic.titan.profiles import StagedProfiler
 from titan_elastic.titan.state import TrainingState
@@ -62,6 +62,7 @@ class ElasticEngine(TrainingEngine):
     """The labels that count in this rank's batches."""
 
     def initialize(self, *, hf_assets_path: str | None, **arguments: Any) -> None:
+        self.missing_kernels = kernels.fit_to_card(self.model_config)
         try:
             super().initialize(hf_assets_path=assets_for_adapter(self.model_config, hf_assets_path), **arguments)
         except ValueError as error:
@@ -113,6 +114,7 @@ class ElasticTrainer(Trainer):
         checkpoints = self.checkpoints_cls(process, self.state, ranks) if process.settings.checkpoint.enable else None
         peers = Peers(process, ranks, self.engine.device)
         self._reduction = self._new_reduction(peers)
+        self._reduction.captured = upstream.captures_passes(self.engine)
         self._driver = Driver(process, self.state, checkpoints, ranks, peers, self._reduction, self._me)
         self._measurer = Measurer(self.engine, ranks, process.replica)
         self._routing = Routing(self.engine.model_parts)
@@ -140,6 +142,8 @@ class ElasticTrainer(Trainer):
             stride=stride(process.settings),
             rank_interval=process.settings.history.rank_interval,
         )
+        for message in self.engine.missing_kernels if ranks.leads else ():
+            process.history.emit(events.RUN_WARNING, message=message)
 
     def should_continue_training(self) -> bool:
         """Always says yes: the protocol decides when to stop, and `train_step` then raises Stop."""

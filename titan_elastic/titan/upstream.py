@@ -87,6 +87,16 @@ def largest_logits(modules: list[Any]) -> list[list[Any]]:
     return [m.max_attention_logits_H for m in modules if hasattr(m, "max_attention_logits_H")]
 
 
+def records_logits(attention_config: Any) -> bool:
+    """Says whether an attention's forward pass appends to one of those lists. The class is not imported for this."""
+    return any(kind.__qualname__ == "QKClipFlexInnerAttention.Config" for kind in type(attention_config).__mro__)
+
+
+def captures_passes(engine: Any) -> bool:
+    """Says whether the engine replays its passes from a CUDA graph, in which no hook runs."""
+    return bool(engine._forward_backward_cuda_graph_enabled)
+
+
 def auxiliary_loss_resets(modules: list[Any]) -> list[Callable[[], None]]:
     """Gives the calls that reset the auxiliary losses.
 

@@ -69,6 +69,7 @@ def adapt_config(config: Any) -> None:
     if what := next((what for what, needed in needs_gpu.items() if needed), None):
         raise BadInput(f"{what} needs a GPU, and this machine has none")
     config.model.local_compile_regions = []
+    config.training.disable_cuda_graphs, config.training.cuda_graph_per_microbatch_group = True, False
     config.comm.trace_buf_size = 0
     for _, attention, parent, name in list(config.model.traverse(VarlenInnerAttention.Config)):
         values = {field.name: getattr(attention, field.name) for field in fields(attention) if field.init}
