@@ -52,6 +52,21 @@ def test_telemetry_still_arrives_after_one_warning(collector, tmp_path, capsys, 
     assert capsys.readouterr().err.count(f"warning: {name} is {value!r}") == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "warnings"),
+    [
+        ("OTEL_METRICS_EXEMPLAR_FILTER", "ALWAYS_ON", 0),
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "100", 1),
+        ("OTEL_BLRP_MAX_EXPORT_BATCH_SIZE", "9999", 1),
+    ],
+)
+def test_a_value_that_the_sdk_takes_only_once_adjusted_costs_no_telemetry(collector, capsys, name, value, warnings):
+    receiver = collector("http/protobuf")
+    os.environ.update({"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url, name: value})
+    export_a_span(receiver)
+    assert capsys.readouterr().err.count("may not exceed") == warnings
+
+
 def test_json_for_one_signal_does_not_become_the_others_grpc():
     os.environ.update(OTEL_EXPORTER_OTLP_PROTOCOL="grpc", OTEL_EXPORTER_OTLP_LOGS_PROTOCOL="http/json")
     found = otlp.targets(Settings().replace("telemetry", enable=True).telemetry)

@@ -9,15 +9,17 @@ from titan_elastic.config.schema import Telemetry
 
 _OTLP = r"OTEL_EXPORTER_OTLP_((TRACES|METRICS|LOGS)_)?"
 _PROTOCOL = _OTLP + "PROTOCOL"
+_EXEMPLARS = "OTEL_METRICS_EXEMPLAR_FILTER"
+_QUEUE_SIZE, _BATCH_SIZE = 2048, 512  # OpenTelemetry's defaults.
 _ABOVE_ZERO = r"(?=.*[1-9])"
 _USABLE = {
     _PROTOCOL: r"grpc|http/protobuf",
     _OTLP + "COMPRESSION": r"gzip|deflate",
     _OTLP + "TIMEOUT": r"\d+(\.\d*)?",
     r"OTEL_((SPAN|EVENT|LINK|LOGRECORD)_)?(ATTRIBUTE|EVENT|LINK)_(COUNT|VALUE_LENGTH)_LIMIT": r"\d*",
-    r"OTEL_(BSP|BLRP)_(SCHEDULE_DELAY|MAX_QUEUE_SIZE|MAX_EXPORT_BATCH_SIZE)": _ABOVE_ZERO + r"\d+",
+    r"OTEL_(BSP|BLRP)_(SCHEDULE_DELAY|MAX_QUEUE_SIZE|MAX_EXPORT_BATCH_SIZE)": _ABOVE_ZERO + r"\d{1,18}",
     r"OTEL_METRIC_EXPORT_INTERVAL": _ABOVE_ZERO + r"\d+(\.\d*)?|inf(inity)?",
-    r"OTEL_METRICS_EXEMPLAR_FILTER": r"always_on|always_off|trace_based",
+    _EXEMPLARS: r"always_on|always_off|trace_based",
 }
 """The values that Python's SDK takes, by variable. Other SDKs take more, such as `http/json`, `zstd` and `10s`."""
 
@@ -34,7 +36,7 @@ def targets(settings: Telemetry) -> dict[str, Target]:
     It first sets aside the variables that the SDK would fail on, for this process and its children. So it has to be
     called before torchft is imported: that imports the SDK, which reads some of them at once.
     """
-    warnings = _set_aside_unusable()
+    warnings = [*_set_aside_unusable(), *_fit_batches_to_queues()]
     found = _targets(settings)
     if found and os.environ.get("LOCAL_RANK", "0") == "0":
         for warning in warnings:
@@ -59,6 +61,19 @@ def _set_aside_unusable() -> list[str]:
         if value not in ("", "none"):
             instead = os.environ.get(name, "the default")
             warnings.append(f"{name} is {given!r}, which Python's OpenTelemetry cannot use. Telemetry uses {instead}")
+    if _EXEMPLARS in os.environ:  # The SDK takes any letter case in the other variables, and not in this one.
+        os.environ[_EXEMPLARS] = os.environ[_EXEMPLARS].strip().lower()
+    return warnings
+
+
+def _fit_batches_to_queues() -> list[str]:
+    """Lowers the size of a batch that is larger than its queue, which the SDK refuses, and gives a warning for each."""
+    warnings = []
+    for processor in ("BSP", "BLRP"):
+        queue, batch = f"OTEL_{processor}_MAX_QUEUE_SIZE", f"OTEL_{processor}_MAX_EXPORT_BATCH_SIZE"
+        if int(os.environ.get(batch, _BATCH_SIZE)) > (room := int(os.environ.get(queue, _QUEUE_SIZE))):
+            os.environ[batch] = str(room)
+            warnings.append(f"{batch} may not exceed {queue}. Telemetry uses {room} for both")
     return warnings
 
 
