@@ -8,6 +8,11 @@ from pydantic import ValidationError
 from titan_elastic.config.files import Entry
 
 COMMAND_LINE = "the command line"
+_PATTERNS = {
+    "activation_checkpoint.selective_ac_option": "'op', or a whole number from 1 to 999999",
+    "telemetry.endpoint": "a URL that begins with http:// or https://",
+}
+"""In words, what each key takes that the schema checks with a pattern."""
 
 
 def at(entry: Entry | None) -> str:
@@ -33,7 +38,7 @@ def _explain_key(name: str, problems: list[Any], entries: Mapping[str, Entry]) -
     if name == "training.dataset_mix" and len(first["loc"]) > 2:
         return f"{at(entries.get(name))}{_explain_table(name, first)}"
     # A key that takes one of several types has a problem for each.
-    wanted = dict.fromkeys(problem["msg"].removeprefix("Input should be ") for problem in problems)
+    wanted = dict.fromkeys(_wanted(name, problem) for problem in problems)
     return f"{at(entries.get(name))}{name} is {first['input']!r:.80}, and should be {' or '.join(wanted)}"
 
 
@@ -47,5 +52,16 @@ def _explain_table(name: str, problem: Any) -> str:
         return f"{table} has no {key} (it has {', '.join(problem['input']) or 'no key':.80})"
     if problem["type"] == "extra_forbidden":
         return f"{table} has the unknown key {key:.80}. It takes path, weight and field"
-    wanted = "some text" if problem["type"] == "string_too_short" else problem["msg"].removeprefix("Input should be ")
-    return f"{key} in {table} is {problem['input']!r:.80}, and should be {wanted}"
+    return f"{key} in {table} is {problem['input']!r:.80}, and should be {_wanted(name, problem)}"
+
+
+def _wanted(name: str, problem: Any) -> str:
+    """Gives the words that follow "should be"."""
+    match problem["type"]:
+        case "string_too_short":
+            return "some text"
+        case "too_short":
+            return f"a list of {problem['ctx']['min_length']} or more"
+        case "string_pattern_mismatch":
+            return _PATTERNS.get(name, f"text that matches {problem['ctx']['pattern']}")
+    return str(problem["msg"]).removeprefix("Input should be ")
