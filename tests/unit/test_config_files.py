@@ -258,6 +258,25 @@ def test_all_problems_are_listed_at_once(config):
     assert [sum(part in problem for problem in problems) for part in expected] == [1] * 10
 
 
+def test_a_malformed_flag_hides_no_other_problem_and_causes_none(config):
+    flags = ("--training.steps", "--optimizer.lr", "1", "2", "--checkpoint.enable", "yes", "no")
+    assert config("a.yaml", "exit_interval: 5\ntraining: {seq_len: long}", *flags) is None
+    parts = ("4 problems", "steps needs a value", "lr takes one value", "enable takes one value", "seq_len is 'long'")
+    assert all(part in config.said for part in parts)
+
+
+def test_a_malformed_name_of_the_file_is_told_alone(config):
+    assert config("a.yaml", "training: {seq_len: long}", "b.yaml") is None
+    assert "--job.config_file takes one value" in config.said and config.said.count("\n") == 1
+
+
+def test_a_missing_base_hides_only_the_problems_that_it_might_have_mended(config):
+    text = "extends: [gone.yaml]\nexit_interval: 5\nmodel: {flavor: 0.6B}\ntraining: {stpes: 1, seq_len: long}"
+    assert config("a.yaml", text) is None
+    parts = ("3 problems", "gone.yaml, which does not exist", "Did you mean training.steps?", "seq_len is 'long'")
+    assert all(part in config.said for part in parts)
+
+
 def test_all_contradictions_are_listed_at_once(config):
     text = "exit_interval: 5\nfault_tolerance: {semi_sync_method: diloco}\ntraining: {global_batch_size: 3}"
     assert config("a.yaml", text) is None

@@ -178,6 +178,11 @@ def test_a_file_that_cannot_be_read_is_refused_for_its_true_reason(config, files
     assert message in config.said and config.said.count("\n") == 1
 
 
+def test_a_missing_model_file_is_listed_with_the_problems_of_the_overrides(config):
+    assert config({EXPERIMENT: experiment("training: {stpes: 1}, model: {head_dim: 64}"), MODEL: None}) is None
+    assert all(part in config.said for part in ("2 problems", "small.yaml, which does not exist", "training.stpes"))
+
+
 @needs_samples
 @pytest.mark.parametrize(
     ("name", "flags", "expected"),

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from titan_elastic.config.errors import BadInput, refuse
+from titan_elastic.config.errors import BadInput
 from titan_elastic.config.files import Entry, read_entries
 
 EXTENDS = ("extends", "includes")
@@ -43,11 +43,6 @@ class Reader:
                 self._check_new(base, chain, entry)
                 found += self.layers(base, read_entries(base), chain)
         return [*found, Layer(path, [entry for entry in entries if entry.name not in EXTENDS])]
-
-    def refuse_missing(self) -> None:
-        """Raises if a file is missing, since the settings cannot be judged without it."""
-        if self.missing:
-            refuse(self.missing + self.unset)
 
     def _check_new(self, base: Path, chain: tuple[Path, ...], entry: Entry) -> None:
         if os.path.realpath(base) in map(os.path.realpath, chain):

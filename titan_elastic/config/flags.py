@@ -1,17 +1,21 @@
 """Parses `--section.key value` flags."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from titan_elastic.config.errors import BadInput, refuse
+from titan_elastic.config.errors import BadInput
 from titan_elastic.config.values import alternatives, is_list
 
 
-def parse_flags(argv: Sequence[str], kinds: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives each `section.key` with its text, or with its truth where it is a bare boolean.
+class Flags(NamedTuple):
+    values: dict[str, Any]
+    """Each `section.key` with its text, or with its truth where it is a bare boolean."""
+    malformed: dict[str, str]
+    """Each key that has too few or too many values, with a message."""
 
-    `kinds` has the keys' types.
-    """
+
+def parse_flags(argv: Sequence[str], kinds: Mapping[str, Any]) -> Flags:
+    """Reads a command line. `kinds` has the keys' types."""
     groups: list[tuple[str, list[str]]] = []
     for word in argv:
         if word.startswith("--"):
@@ -22,7 +26,7 @@ def parse_flags(argv: Sequence[str], kinds: Mapping[str, Any]) -> dict[str, Any]
         else:
             raise BadInput(f"Unexpected argument {word!r}. Settings are given as --section.key VALUE")
     values: dict[str, Any] = {}
-    problems = []
+    malformed = {}
     for name, words in groups:
         positive = name.removeprefix("no_").replace(".no_", ".")
         if name not in kinds and _is_switch(kinds.get(positive)) and not words:
@@ -36,13 +40,12 @@ def parse_flags(argv: Sequence[str], kinds: Mapping[str, Any]) -> dict[str, Any]
         elif is_list(kinds[name]):
             values[name] = ",".join(word.removesuffix(",") for word in words)
         elif len(words) > 1 and kinds[name] is not object:
-            problems.append(f"--{name} takes one value, and got {len(words)}: {' '.join(words)}")
+            malformed[name] = f"--{name} takes one value, and got {len(words)}: {' '.join(words)}"
         elif words:
             values[name] = " ".join(words)
         else:
-            problems.append(f"--{name} needs a value")
-    refuse(problems)
-    return values
+            malformed[name] = f"--{name} needs a value"
+    return Flags(values, malformed)
 
 
 def _is_switch(kind: Any) -> bool:

@@ -12,7 +12,7 @@ from titan_elastic.config import environment, names, primus, retired
 from titan_elastic.config.errors import MOST_PROBLEMS, BadInput, refuse
 from titan_elastic.config.explain import COMMAND_LINE, at, explain
 from titan_elastic.config.files import Entry
-from titan_elastic.config.flags import parse_flags
+from titan_elastic.config.flags import Flags, parse_flags
 from titan_elastic.config.models import OTHER_MODEL_ARGUMENTS
 from titan_elastic.config.resolve import contradictions
 from titan_elastic.config.schema import Settings, Sources
@@ -27,8 +27,9 @@ _CONVERTERS = "model.converters"
 class _Problems:
     """The problems found so far, so that they can be told all at once."""
 
-    def __init__(self, messages: Iterable[str]) -> None:
-        self.messages = list(messages)
+    def __init__(self, file: primus.ConfigFile) -> None:
+        self.messages = list(file.problems)
+        self._doubts_all = not file.whole
         self._doubtful: set[str] = set()
 
     def add(self, message: str, *keys: str) -> None:
@@ -43,11 +44,11 @@ class _Problems:
         self.messages += [message for message in messages if not self.doubts(message)]
 
     def doubts(self, text: str) -> bool:
-        return any(key in text for key in self._doubtful)
+        return self._doubts_all or any(key in text for key in self._doubtful)
 
 
 def named_recipe(argv: Sequence[str]) -> tuple[str, str] | None:
-    flags = _flags(argv)
+    flags = _flags(argv).values
     if ("module" in flags) != ("config" in flags):
         raise BadInput(
             "A Python recipe needs both --module MODULE and --config FUNCTION. For a file, use --job.config_file"
@@ -60,10 +61,12 @@ def load_settings(argv: Sequence[str], recipe: Mapping[str, Any] | None = None, 
 
     `recipe` has the values that a Python recipe implies. They stand in for the defaults, and `more` beats them.
     """
-    flags = _flags(argv)
+    flags, malformed = _flags(argv)
     path = flags.pop("job.config_file", None)
     file = primus.read_config_file(Path(path)) if path else primus.ConfigFile()
-    problems = _Problems(file.problems)
+    problems = _Problems(file)
+    for name, message in malformed.items():
+        problems.add(message, names.proper(name))
     entries: dict[str, Entry] = {}
     for layer in [*([each] for each in more), *file.layers]:
         entries |= _checked(layer, problems)
@@ -77,9 +80,13 @@ def load_settings(argv: Sequence[str], recipe: Mapping[str, Any] | None = None, 
     return _validated(values, entries, problems).having(sources)
 
 
-def _flags(argv: Sequence[str]) -> dict[str, Any]:
+def _flags(argv: Sequence[str]) -> Flags:
+    """Reads the flags. Raises BadInput if one that names the config is malformed, since the rest builds on that."""
     former = {old: names.kinds()[new] for old, new in retired.MOVED.items()}
-    return parse_flags(argv, names.kinds() | former | {"module": str, "config": str})
+    flags = parse_flags(argv, names.kinds() | former | {"module": str, "config": str})
+    if flags.malformed.keys() & {"job.config_file", "module", "config"}:
+        refuse(flags.malformed.values())
+    return flags
 
 
 def _validated(values: dict[str, Any], entries: dict[str, Entry], problems: _Problems) -> Settings:

@@ -41,6 +41,8 @@ class ConfigFile(NamedTuple):
     """The names of Primus's own parts that are left out of the layers."""
     problems: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    whole: bool = True
+    """False if one of the files is missing. It might have set any key, so the keys can be judged only one by one."""
 
 
 def read_config_file(path: Path) -> ConfigFile:
@@ -57,8 +59,7 @@ def read_config_file(path: Path) -> ConfigFile:
     neighbours = all(re.search(r"\b(module_base|quantize)\.yaml, which", missing) for missing in reader.missing)
     if neighbours or any(is_own(name, value) for name, value, _ in entries if name not in EXTENDS):
         return found._replace(warnings=[f"{missing}, and so is left out" for missing in reader.missing])
-    reader.refuse_missing()
-    return found
+    return found._replace(problems=[*reader.missing, *reader.unset], whole=False)
 
 
 def is_own(name: str, value: Any) -> bool:
@@ -88,8 +89,7 @@ def _experiment(layers: list[Layer], reader: Reader) -> ConfigFile:
     except BadInput as error:
         refuse([*reader.missing, *reader.unset, str(error)])
     defaults, model = (_preset(written, key, layers, reader) for key in ("config", "model"))
-    reader.refuse_missing()
-    found, problems = [], list(reader.unset)
+    found, problems = [], [*reader.missing, *reader.unset]
     own: list[str] = []
     for layer in defaults:  # Primus's releases add keys here, which the user has not asked for.
         unknown = {name: None for name, value, _ in layer.entries if not (is_own(name, value) or _is_like_ours(name))}
@@ -109,12 +109,12 @@ def _experiment(layers: list[Layer], reader: Reader) -> ConfigFile:
                     own.append(".".join(entry.name.split(".")[: 2 if _top(entry) == "modules" else 1]))
             elif key == "overrides" and entry.value is not None:
                 problems.append(f"{entry.where}: {_OVERRIDES} should be a mapping of sections")
-            elif key not in _MODULE_KEYS and defaults:
+            elif key not in _MODULE_KEYS and f"{_MODULE}.config" in written:
                 problems.append(f"{entry.where}: {entry.name} is not read by Primus. Settings go under {_OVERRIDES}")
             elif key not in _MODULE_KEYS:  # Primus exports an experiment with the settings merged into its module.
                 overrides.append(entry._replace(name=key))
         found += [overrides, beside]
-    return ConfigFile(found, own, problems)
+    return ConfigFile(found, own, problems, whole=not reader.missing)
 
 
 def _check_module(written: Mapping[str, Entry], path: Path) -> None:
