@@ -9,12 +9,16 @@ import re
 import pytest
 import torch
 
+from tests import tiny_model
 from tests.harness import DEMO, ROOT, flags
 from tests.unit.test_config_files import SAMPLES, needs_samples
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.models import FLAVORS, shape_keys
 from titan_elastic.config.resolve import resolve
+from titan_elastic.config.schema import Settings
 from titan_elastic.launch.settings import read_settings
+from titan_elastic.titan.checkpoints import weight_fit
+from titan_elastic.titan.checkpoints.hf_assets import blueprint_of
 from titan_elastic.titan.models.hf_config import describe
 from titan_elastic.titan.recipe import assemble, build_config
 
@@ -196,6 +200,25 @@ def test_a_shape_that_cannot_be_built_is_refused(name, changes, message):
     with pytest.raises(BadInput, match=message):
         reshaped(name, **changes)
     assert len(reshaped("llama3").layers) == 6
+
+
+@pytest.mark.parametrize("flavor", ["debugmodel", "debugmodel_flex_attn"])
+def test_a_checkpoint_tells_heads_apart_whose_weights_have_the_same_shapes(flavor):
+    saved, other = built({"model.flavor": flavor}), reshaped("llama3", flavor, n_heads=8)
+    assert parameter_shapes(saved.model) == parameter_shapes(other)
+    stored = blueprint_of(saved, Settings())
+    with pytest.raises(BadInput, match=r"n_heads is 16 there and 8 here; .*head_dim is 16 there and 32 here"):
+        weight_fit.check_sizes(other, stored, "step-6")
+    same = built({"model.n_heads": 16, "training.seq_len": 48}).model
+    weight_fit.check_sizes(same, stored, "step-6")
+
+
+def test_the_first_weights_of_an_older_checkpoint_need_its_heads_too():
+    tiny_model.recipe()  # It adds the flavor.
+    path = str(ROOT / "tests" / "fixtures" / "format-2" / "checkpoint" / "step-6")
+    assert weight_fit.rehearse(reshaped("llama3", "tiny"), path)
+    with pytest.raises(BadInput, match="n_heads is 2 there and 4 here"):
+        weight_fit.rehearse(reshaped("llama3", "tiny", n_heads=4), path)
 
 
 def test_a_recipes_model_cannot_be_reshaped():

@@ -76,6 +76,7 @@ class Checkpoints(Saver):
             raise Missing(found.problem or "it has gone")
         url, reader = self.directory.store.url(folder), Reader(waits, self.directory.store, folder, manifest)
         check_resume(self._state.engine.config.model, manifest.model, self._process.settings, url)
+        weight_fit.check_sizes(self._state.engine.config.model, manifest.model, url)
         data = self._state.streams.state_dict() if order.keep_data else None
         self._load(reader, reader.read_index(), url, manifest, order.era, data)
         self._loaded(url, began, manifest, fallback=order.fallback)
@@ -100,6 +101,7 @@ class Checkpoints(Saver):
         state, store = self._state, weight_fit.store_at(path)
         manifest, data_in = waits.on_leader(lambda: _initial_checkpoint(store))
         check_untied(state.engine.config.model, manifest.model if manifest else None, path)
+        weight_fit.check_sizes(state.engine.config.model, manifest.model if manifest else None, path)
         reader = Reader(waits, Store(data_in), "", manifest)
         if self._settings.initial_load_model_only:
             self._read(reader, reader.read_index(store), path, state.weights())

@@ -9,10 +9,34 @@ import torch
 from titan_elastic.config.errors import BadInput
 from titan_elastic.job.background import brief
 from titan_elastic.storage import manifest as manifests
-from titan_elastic.storage.manifest import Manifest
+from titan_elastic.storage.manifest import Blueprint, Manifest
 from titan_elastic.storage.store import Store
 from titan_elastic.titan.checkpoints import dcp
+from titan_elastic.titan.models import hf_config
 from titan_elastic.titan.models.hf_match import check_untied
+
+_SIZES = {
+    "n_layers": "num_hidden_layers",
+    "dim": "hidden_size",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+}
+"""The keys of `[model]`, and their fields in the config.json that a checkpoint holds."""
+
+
+def check_sizes(model: Any, stored: Blueprint | None, checkpoint: str) -> None:
+    """Refuses the checkpoint of a Llama 3 or a Qwen3 with other sizes.
+
+    The tensors would not always tell: a Llama's have the same shapes, however many heads they are split into.
+    """
+    if not (stored and (there := stored.config) and (here := hf_config.describe(model))):
+        return
+    sizes = ((key, there[field], here[field]) for key, field in _SIZES.items())
+    if told := [f"model.{key} is {theirs} there and {ours} here" for key, theirs, ours in sizes if theirs != ours]:
+        raise BadInput(
+            f"The checkpoint {checkpoint} is of another model: {'; '.join(told)}. Its weights fit only its own sizes"
+        )
 
 
 def misfit(tensors: Mapping[str, torch.Tensor], stored: Mapping[str, tuple[int, ...]]) -> str | None:
@@ -50,4 +74,5 @@ def rehearse(model: Any, path: str) -> int:
     if problem := misfit(weights, stored) or surplus(weights, stored):
         raise BadInput(f"The checkpoint {path} is of another model: {problem}")
     check_untied(model, ours.model if ours else None, path)
+    check_sizes(model, ours.model if ours else None, path)
     return len(weights)
