@@ -57,6 +57,15 @@ def test_a_run_of_release_1_goes_on_as_it_did_then(new_job, tmp_path, name):
     job.assert_valid()
 
 
+@pytest.mark.slow
+def test_a_run_of_release_1_starts_again_from_step_0_though_that_has_another_lineage_now(new_job, tmp_path):
+    job, _ = open_fixture(new_job, "streamed", tmp_path)
+    (then,) = {event["lineage"] for event in job.events("replica.started")}
+    job.run(settings={"checkpoint.load_step": 0, "training.steps": 3})
+    assert [commit.step for commit in job.surviving()] == [1, 2, 3] and job.surviving()[0].parent != then
+    job.assert_valid()
+
+
 @pytest.mark.parametrize("load_step", [2, "none"])
 def test_a_run_that_finished_under_release_1_says_so_and_is_left_alone(new_job, tmp_path, load_step):
     job, _ = open_fixture(new_job, "finished", tmp_path)
