@@ -47,19 +47,25 @@ def cluster(tmp_path_factory):
             assert controller.poll() is None, (folder / "controller.log").read_text()
 
 
+def start_afresh(cluster, variant):
+    """Replaces the StatefulSet by one of two pods, and gives them once they have nodes."""
+    cluster.kubectl("delete", "statefulset/titan-elastic")
+    cluster.kubectl("delete", "pods", "--all", "--force")
+    (workload := find(manifests(variant), "StatefulSet"))["spec"]["replicas"] = 2
+    cluster.apply(workload)
+    return cluster.pod(0), cluster.pod(1)
+
+
 @pytest.fixture
 def plane(cluster):
     """The cluster, with a new StatefulSet whose pods have nodes."""
-    cluster.kubectl("delete", "statefulset/titan-elastic")
-    cluster.kubectl("delete", "pods", "--all", "--force")
-    cluster.apply(find(manifests("statefulset"), "StatefulSet"))
-    cluster.pod(0), cluster.pod(1)
+    start_afresh(cluster, "statefulset")
     return cluster
 
 
-def report(plane, pod, ready=False, code=None, message=""):
+def report(plane, pod, ready=False, code=None, message="", seconds_ago=0):
     """Says that the pod's container is running, or that it exited with `code` and is held back."""
-    now = timestamp(time.time())
+    now = timestamp(time.time() - seconds_ago)
     container = {"name": "trainer", "ready": ready, "restartCount": 0, "state": {"running": {"startedAt": now}}}
     if code is not None:
         ending = {"exitCode": code, "message": message, "startedAt": now, "finishedAt": now}
@@ -122,6 +128,17 @@ def test_an_evicted_pod_is_abandoned_if_its_node_is_silent_and_left_to_save_if_i
     assert plane.pod(1, unlike=silent)["spec"]["nodeName"] not in nodes
     assert being_deleted(plane, saving) == 330
     plane.kubectl("taint", "nodes", *nodes, "gone-")
+
+
+def test_a_dead_node_takes_the_rest_of_its_replica_along(cluster):
+    survivor, lost = start_afresh(cluster, "statefulset-several-pods")
+    for pod in (survivor, lost):
+        report(cluster, pod, ready=True, seconds_ago=60)
+    fall_silent(cluster, lost)
+    cluster.kubectl("taint", "nodes", lost["spec"]["nodeName"], "gone:NoExecute")
+    cluster.pod(1, unlike=lost)
+    cluster.kubectl("taint", "nodes", lost["spec"]["nodeName"], "gone-")
+    assert being_deleted(cluster, survivor) == 2
 
 
 def test_a_pod_leaves_a_faulty_host_and_the_others_stay(plane):

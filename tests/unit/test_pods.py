@@ -18,17 +18,19 @@ from titan_elastic.protocol.pods import (
     moves_in_a_row,
     nodes_to_avoid,
     why_abandon,
+    why_cut_short,
     why_replace,
 )
 
 TRAINING = Pod(name="pod-0", node="a", ready=True, ready_changed=5, running_since=1)
-PENDING = Pod(name="pod-2", node=None, ready=False, ready_changed=0)
+PENDING = Pod(name="pod-2", replica=2, node=None, ready=False, ready_changed=0)
 
 
 def exited(code, reason="error", **facts):
     """A pod whose container ran from time 10 to time 100, was never ready, and is held back."""
     ending = Ending(code=code, reason=reason, message="It broke", started=10, ended=100)
-    return replace(Pod(name="pod-1", node="b", ready=False, ready_changed=0, backing_off=True, ending=ending), **facts)
+    pod = Pod(name="pod-1", replica=1, node="b", ready=False, ready_changed=0, backing_off=True, ending=ending)
+    return replace(pod, **facts)
 
 
 def test_a_finished_run_ends_once_nobody_can_be_saving():
@@ -49,8 +51,18 @@ def test_a_pod_with_other_settings_does_not_end_a_job_that_trains():
     assert end_of_run([TRAINING, odd], 101) is None
     assert not bad_nodes([TRAINING, odd])
     assert end_of_run([replace(TRAINING, ready=False, ready_changed=200), odd], 201) is None
-    for other in (replace(TRAINING, ready=False), replace(TRAINING, deadline=400)):
-        assert end_of_run([other, odd], 101).outcome == "fatal"
+    assert end_of_run([replace(TRAINING, ready=False), odd], 101).outcome == "fatal"
+
+
+def test_a_refusal_by_a_pod_that_is_still_saving_does_not_end_the_next_run():
+    assert end_of_run([replace(TRAINING, deadline=400), exited(78, "refused")], 101) is None
+
+
+@pytest.mark.parametrize("ready", [True, False])
+def test_an_exit_ends_nothing_once_its_pod_has_trained_again(ready):
+    recovered = exited(78, "refused", backing_off=False, running_since=110, ready=ready, ready_changed=150)
+    assert end_of_run([recovered], 200) is None
+    assert end_of_run([replace(recovered, ready=False, ready_changed=0)], 200).outcome == "fatal"
 
 
 def test_a_run_is_given_up_only_when_all_have_long_failed_to_train():
@@ -114,6 +126,39 @@ def test_no_node_is_blamed_for_a_shared_outage_or_for_an_exit_that_is_past():
     assert bad_nodes([restarted]) and not bad_nodes([replace(restarted, ready_changed=500)])
 
 
+def test_no_node_is_blamed_for_a_wait_for_the_rest_of_a_replica():
+    waited = exited(1, "killed", restarts=3)
+    assert bad_nodes([TRAINING, waited, PENDING])
+    for node in (None, "c"):
+        assert not bad_nodes([TRAINING, waited, replace(PENDING, replica=1, node=node)])
+
+
+def test_the_rest_of_a_replica_does_not_wait_for_a_pod_on_a_dead_node():
+    lost = replace(TRAINING, name="pod-1", ready=False, silent=True, ready_changed=85, evicted=100, deadline=430)
+    assert why_cut_short(TRAINING, [TRAINING, lost]) == "pod-1, of the same replica, was lost with its node"
+    for facts in ({"replica": 1}, {"running_since": 90}, {"running_since": None}, {"deadline": 102}, {"silent": True}):
+        pod = replace(TRAINING, **facts)
+        assert not why_cut_short(pod, [pod, lost])
+    for facts in ({"evicted": None}, {"silent": False}):
+        assert not why_cut_short(TRAINING, [TRAINING, replace(lost, **facts)])
+
+
+@pytest.mark.parametrize(
+    ("words", "replica"),
+    [
+        ([], 5),
+        (["--hosts-per-replica=2"], 2),
+        (["--hosts-per-replica", "4"], 1),
+        (["--hosts-per-replica=2", "--hosts-per-replica=3"], 1),
+        (["--hosts-per-replica=0"], 5),
+    ],
+)
+def test_a_pods_replica_follows_from_its_name_and_its_arguments(words, replica):
+    metadata = {"name": "run-7-5", "creationTimestamp": timestamp(0)}
+    spec = {"containers": [{"name": "trainer", "command": ["titan-elastic", "replica"], "args": words}]}
+    assert read_pod({"metadata": metadata, "spec": spec, "status": {}}).replica == replica
+
+
 def test_only_a_pod_that_trained_skips_the_back_off():
     def skips(pod):
         return bool(why_replace(pod, [pod], {}))
@@ -130,7 +175,7 @@ def test_a_pod_that_may_be_saving_keeps_its_whole_grace_period():
         why_abandon(replace(evicted, ready=False, silent=True, ready_changed=85), 101) == "its node a does not answer"
     )
     for pod in (evicted, replace(evicted, ready=False, silent=True, ready_changed=130), exited(1, deadline=430)):
-        assert (why_abandon(pod, 430), why_abandon(pod, 431)) == (None, "its grace period is over")
+        assert (why_abandon(pod, 445), why_abandon(pod, 446)) == (None, "its grace period is over")
     assert why_abandon(exited(1), 9000) is None
 
 
@@ -149,7 +194,7 @@ def test_an_unready_pod_loses_its_grace_period_only_on_a_dead_node(containers_re
     metadata = {"name": "pod-0", "deletionTimestamp": timestamp(430)}
     pod = read_pod({"metadata": metadata, "spec": {"nodeName": "a"}, "status": {"conditions": conditions}})
     assert bool(why_abandon(pod, 101)) == abandoned
-    assert why_abandon(pod, 431)
+    assert why_abandon(pod, 446)
 
 
 def test_avoiding_a_node_keeps_the_users_affinity_and_is_undone():

@@ -12,6 +12,8 @@ from titan_elastic.protocol.requeues import Code
 
 AVOID_SECONDS = 600.0
 """How long a bad node gets no pod. It ends, so that a fault of all nodes does not shut the job out for good."""
+_SECONDS_TO_CONFIRM = 15.0
+"""How long a live kubelet may take, after a grace period, to kill a pod and free its GPUs."""
 _RESTARTS_TO_MOVE = 2
 _RESTARTS_TO_GIVE_UP = 5
 _SECONDS_TO_GIVE_UP = 1800.0
@@ -32,6 +34,7 @@ class Ending:
 @dataclass(frozen=True, kw_only=True)
 class Pod:
     name: str
+    replica: int = 0
     node: str | None
     ready: bool
     """Whether its replica trains."""
@@ -54,8 +57,8 @@ class Pod:
 def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0) -> Exit | None:
     """Says why all pods should go, if they should. `moves` is what `moves_in_a_row` last gave."""
     most_moves = _MOVES_A_POD_TO_GIVE_UP * max(len(pods), 2)
-    pods = [pod for pod in pods if pod.deadline is None]
-    endings = [(pod, pod.ending) for pod in pods if pod.ending]
+    everyone, pods = pods, [pod for pod in pods if pod.deadline is None]
+    endings = [(pod, pod.ending) for pod in pods if pod.ending and not _has_recovered(pod)]
     if finished := {pod.name: ending for pod, ending in endings if ending.code == Code.FINISHED}:
         first = min(finished.values(), key=lambda ending: ending.ended)
         # One that has been running since before then may be writing the last checkpoint.
@@ -63,7 +66,7 @@ def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0) -> Exit | None:
             return None
         return Exit(outcome="finished", reason="finished")
     for pod, ending in endings:
-        if ending.code == Code.FATAL and not _is_the_odd_one(pod, ending, pods):
+        if ending.code == Code.FATAL and not _is_the_odd_one(pod, ending, everyone):
             return Exit(outcome="fatal", reason="unknown", message=_describe(pod, ending))
     # A path with a typo looks like a missing mount, on every node that an autoscaler cares to add.
     if moves >= most_moves and not any(pod.ready for pod in pods) and (bad := bad_nodes(pods)):
@@ -115,10 +118,32 @@ def why_abandon(pod: Pod, now: float) -> str | None:
     """
     if pod.deadline is None:
         return None
-    # A dead node's pods fall silent first, and are evicted later. Any other may be saving, even if it was unready.
-    if pod.evicted is not None and pod.silent and pod.ready_changed <= pod.evicted:
+    if _died_with_its_node(pod):
         return f"its node {pod.node} does not answer"
-    return "its grace period is over" if now > pod.deadline else None
+    return "its grace period is over" if now > pod.deadline + _SECONDS_TO_CONFIRM else None
+
+
+def why_cut_short(pod: Pod, pods: Sequence[Pod]) -> str | None:
+    """Says why the pod should be deleted with no time to save.
+
+    A dead node closes no connection, so the rest of a replica would wait for it for minutes, and can save nothing.
+    """
+    if pod.deadline is not None or pod.silent or pod.running_since is None:
+        return None
+    for other in pods:
+        if other.replica == pod.replica and _died_with_its_node(other) and pod.running_since < other.ready_changed:
+            return f"{other.name}, of the same replica, was lost with its node"
+    return None
+
+
+def _died_with_its_node(pod: Pod) -> bool:
+    # A dead node's pods fall silent first, and are evicted later. Any other may be saving, even if it was unready.
+    return pod.evicted is not None and pod.silent and pod.ready_changed <= pod.evicted
+
+
+def _has_recovered(pod: Pod) -> bool:
+    """Says whether a container has trained in the pod since its last exit, which stays in the status for good."""
+    return pod.ready or (pod.running_since is not None and pod.running_since < pod.ready_changed)
 
 
 def _trained(pod: Pod) -> bool:
@@ -134,12 +159,12 @@ def _is_the_odd_one(pod: Pod, ending: Ending, pods: Sequence[Pod]) -> bool:
 
 def _blame(pod: Pod, pods: Sequence[Pod]) -> str | None:
     """Says what speaks against the pod's node."""
-    if pod.deadline is not None or pod.ready or not (ending := pod.ending):
+    if pod.deadline is not None or _has_recovered(pod) or not (ending := pod.ending):
         return None
-    if pod.running_since is not None and pod.running_since < pod.ready_changed:
-        return None  # A later container has trained here.
     if ending.reason in ("host_fault", "evicted"):
         return _describe(pod, ending)
+    if any(other.replica == pod.replica and other.running_since is None and not other.ending for other in pods):
+        return None  # It waited in vain for a pod of its replica that has not started.
     failing = ending.code not in (Code.FINISHED, Code.RESUME, Code.FATAL) and ending.reason != "refused"
     stuck = pod.restarts >= _RESTARTS_TO_MOVE and pod.running_since is None and not _trained(pod)
     # Where another trained throughout the failed attempt, neither the config nor a shared outage is to blame.

@@ -57,9 +57,11 @@ spec:
                 secretKeyRef: {name: titan-elastic, key: secret}
           ports:
             - {name: inspector, containerPort: 29520}
+          # An hour, for a first start's downloads and indexing. It must also outlast the wait for a replica's other
+          # pods: the probe's stop is an exit 75, which a Job would retry for ever.
           startupProbe:
             httpGet: {path: /healthz, port: inspector}
-            failureThreshold: 60
+            failureThreshold: 360
           livenessProbe:  # Slower than the monitor, whose restart is cheaper.
             httpGet: {path: /healthz, port: inspector}
             timeoutSeconds: 5

@@ -16,10 +16,12 @@ from titan_elastic.protocol.pods import (
     moves_in_a_row,
     nodes_to_avoid,
     why_abandon,
+    why_cut_short,
     why_replace,
 )
 
 _POLL_SECONDS = 2.0
+_SHORT_GRACE_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -44,6 +46,10 @@ class Controller:
         workload = self._api.call("GET", self._path)
         found = self._pods_of(workload)
         pods = [objects.read_pod(each) for each in found]
+        # These go first, since the reason for it goes with the pod that is abandoned.
+        for pod, each in zip(pods, found, strict=True):
+            if why := why_cut_short(pod, pods):
+                self._delete(workload, each, why, gracePeriodSeconds=_SHORT_GRACE_SECONDS)
         for pod, each in zip(pods, found, strict=True):
             # With no grace left, only a finalizer keeps it, and deleting it again would change nothing.
             if (why := why_abandon(pod, now)) and each["metadata"].get("deletionGracePeriodSeconds"):

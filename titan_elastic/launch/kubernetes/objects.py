@@ -1,6 +1,7 @@
 """Reads facts from Kubernetes objects, and words the changes to a StatefulSet."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
@@ -36,6 +37,7 @@ def read_pod(pod: Object) -> Pod:
     last = state.get("terminated") or container.get("lastState", {}).get("terminated")
     return Pod(
         name=metadata["name"],
+        replica=int(metadata["name"].rpartition("-")[2]) // _pods_per_replica(pod),
         node=pod["spec"].get("nodeName"),
         ready=ready.get("status") == "True",
         ready_changed=_seconds(ready.get("lastTransitionTime") or metadata["creationTimestamp"]) or 0.0,
@@ -48,6 +50,12 @@ def read_pod(pod: Object) -> Pod:
         evicted=_seconds(disruption.get("lastTransitionTime")) if by_taint else None,
         deadline=_seconds(metadata.get("deletionTimestamp")),
     )
+
+
+def _pods_per_replica(pod: Object) -> int:
+    container: Object = next((each for each in pod["spec"].get("containers", ()) if each["name"] == _CONTAINER), {})
+    line = " ".join([*container.get("command", ()), *container.get("args", ())])
+    return int([1, *re.findall(r"--hosts-per-replica[= ]([1-9]\d*)", line)][-1])
 
 
 def _ending(terminated: Object) -> Ending:
