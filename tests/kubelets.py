@@ -35,6 +35,23 @@ _KERNEL_DEFAULTS = {
 """What a kubelet would set for the whole machine. A node sees plain files with these values in their place."""
 
 
+def need_node_programs():
+    """Skips the test if a program is missing, and says how to get them all."""
+    try:
+        for name in ("kubelet", "kube-proxy", "nft", "containerd", "ctr", "runc", "busybox", "coredns"):
+            need(name, root=True)
+        _network_plugins()
+    except pytest.skip.Exception as missing:
+        pytest.skip(
+            f"{missing}. Real pods need root, what .ci/run installs, Debian's containerd, runc, "
+            "containernetworking-plugins and busybox-static, and conda-forge's coredns: see docs/kubernetes.md"
+        )
+
+
+def _network_plugins():
+    return Path("/usr/lib/cni") if Path("/usr/lib/cni/ptp").exists() else Path(need("ptp")).parent
+
+
 def _tar(files, links=()):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
         for name, content in files.items():
@@ -166,14 +183,13 @@ class Node(contextlib.ExitStack):
         addresses = {"type": "host-local", "subnet": self.subnet, "routes": [{"dst": "0.0.0.0/0"}]}
         network = {"cniVersion": "0.4.0", "name": "pods", "type": "ptp", "ipam": addresses}
         (folder / "cni" / "pods.conf").write_text(json.dumps(network))
-        plugins = "/usr/lib/cni" if Path("/usr/lib/cni/ptp").exists() else Path(need("ptp")).parent
         (folder / "containerd.toml").write_text(f"""
             version = 2
             disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
             [plugins."io.containerd.grpc.v1.cri"]
             sandbox_image = "{_PAUSE}"
             restrict_oom_score_adj = true  # A pod is never safer from the OOM killer than the test itself.
-            cni = {{bin_dir = "{plugins}", conf_dir = "{folder}/cni"}}
+            cni = {{bin_dir = "{_network_plugins()}", conf_dir = "{folder}/cni"}}
             [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
             runtime_type = "io.containerd.runc.v2"
             base_runtime_spec = "{folder}/spec.json"

@@ -1,6 +1,7 @@
 """A real Kubernetes control plane on a test's own network, which has no way out."""
 
 import contextlib
+import copy
 import json
 import subprocess
 
@@ -42,6 +43,24 @@ def job_of_trainer(objects):
         {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": f"{name}-node-0"}, "spec": spec},
         {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": service},
     ]
+
+
+def jobs_of_jobset(objects):
+    """Gives the Jobs and the Service that JobSet makes of the example in docs/kubernetes.md, with two Jobs."""
+    page = (ROOT / "docs" / "kubernetes.md").read_text().partition("## JobSet")[2]
+    example = yaml.safe_load(page.split("```")[1].removeprefix("yaml"))
+    job, labels = find(objects, "Job"), {"jobset.sigs.k8s.io/jobset-name": "train"}
+    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
+    made = [{"apiVersion": "v1", "kind": "Service", "metadata": {"name": "train"}, "spec": service}]
+    for index in range(2):
+        made.append(copy.deepcopy(job) | {"metadata": {"name": f"train-replica-{index}"}})
+        template = made[-1]["spec"]["template"]
+        template["metadata"]["labels"] |= labels | {"jobset.sigs.k8s.io/job-index": str(index)}
+        template["spec"]["subdomain"] = "train"
+        (container,) = template["spec"]["containers"]
+        container["env"] = list({each["name"]: each for each in container["env"] + example["env"]}.values())
+        container["args"] += example["args"]
+    return [*(each for each in objects if each is not job), *made]
 
 
 def condition(thing, kind):

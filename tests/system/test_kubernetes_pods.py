@@ -3,8 +3,8 @@
 import pytest
 
 from tests.harness import FOREVER, wait_until
-from tests.kubelets import start_nodes
-from tests.kubernetes import ControlPlane, find, manifests
+from tests.kubelets import need_node_programs, start_nodes
+from tests.kubernetes import ControlPlane, condition, find, job_of_trainer, jobs_of_jobset, manifests
 from tests.launching import Run
 
 pytestmark = [pytest.mark.system, pytest.mark.soak]
@@ -36,7 +36,7 @@ class Cluster(Run):
                 container = each["spec"]["template"]["spec"]["containers"][0]
                 container["args"] += ["--nproc-per-host=1", "--training.seq_len=16", *flags]
                 container["resources"] = {
-                    "requests": {"cpu": "500m", "memory": "1Gi"},
+                    "requests": {"cpu": "250m", "memory": "1Gi"},
                     "limits": {"nvidia.com/gpu": gpus},
                 }
         self.plane.apply(*objects)
@@ -46,6 +46,10 @@ class Cluster(Run):
         seen = len(self.events("step.committed", members=[0, 1]))
         self.wait_for("step.committed", seen + 8, members=[0, 1])
 
+    def places(self):
+        """Gives the pod that last started each rank, by replica and rank."""
+        return {(event["replica"], event["rank"]): event["host"] for event in self.events("replica.started")}
+
     def wait_until_no_replica_is_left(self):
         listed = ["get", "pods", "--selector=app.kubernetes.io/component=replica", "-o=name"]
         wait_until(lambda: not self.plane.kubectl(*listed), lambda: self.output, 300, 0.5)
@@ -53,6 +57,7 @@ class Cluster(Run):
 
 @pytest.fixture
 def cluster(network, tmp_path):
+    need_node_programs()
     with ControlPlane(network, tmp_path) as plane:
         yield Cluster(plane, network, tmp_path)
 
@@ -89,6 +94,45 @@ def test_a_replica_comes_back_after_its_node_died_with_the_lighthouse_and_the_co
     cluster.train_together()
     assert plane.events("PodDeleted") == [f"Deleted titan-elastic-{index}: its node node-a does not answer"]
     assert plane.pod(1 - index)["status"]["containerStatuses"][0]["restartCount"] == 0
+    cluster.assert_valid()
+
+
+def test_a_replica_of_two_pods_comes_back_after_a_preemption_and_after_its_first_pods_node_died(cluster):
+    plane = cluster.plane
+    cluster.boot("node-a", "node-b")
+    plane.kubectl("cordon", "node-b")
+    cluster.apply(manifests("statefulset-several-pods"), gpus=2)
+    cluster.train_together()
+    assert cluster.places() == {(index // 2, index % 2): f"titan-elastic-{index}" for index in range(4)}
+    plane.kubectl("uncordon", "node-b")
+    plane.kubectl("cordon", "node-a")
+    plane.preempt(pod := plane.pod(2))
+    assert (pod := plane.pod(2, unlike=pod))["spec"]["nodeName"] == "node-b"
+    plane.kubectl("uncordon", "node-a")
+    cluster.train_together()
+    cluster.nodes["node-b"].die()
+    assert plane.pod(2, unlike=pod)["spec"]["nodeName"] == "node-a"
+    cluster.train_together()
+    assert [plane.pod(index)["status"]["containerStatuses"][0]["restartCount"] for index in (0, 1)] == [0, 0]
+    assert not plane.events("NodeAvoided")
+    cluster.assert_valid()
+
+
+def test_replicas_of_two_pods_train_as_kubeflow_trainer_places_them_and_finish_as_jobset_does(cluster):
+    plane = cluster.plane
+    cluster.boot("node-a")
+    find(objects := manifests("kubeflow"), "TrainJob")["spec"]["trainer"]["numNodes"] = 4
+    cluster.apply(job_of_trainer(objects), flags=["--hosts-per-replica=2"], gpus=2)
+    cluster.train_together()
+    assert cluster.places() == {(index // 2, index % 2): f"titan-elastic-node-0-{index}" for index in range(4)}
+    plane.kubectl("delete", "job/titan-elastic-node-0")
+    cluster.wait_until_no_replica_is_left()
+    cluster.apply(jobs_of_jobset(manifests("base")), steps=(last := cluster.commits()[-1]["step"] + 2), gpus=2)
+    wait_until(
+        lambda: all(condition(job, "Complete") for job in plane.get("jobs")["items"]), lambda: cluster.output, 300, 0.5
+    )
+    assert cluster.places() == {(n, rank): f"train-replica-{n}-{rank}" for n in (0, 1) for rank in (0, 1)}
+    assert [event["step"] for event in cluster.commits()] == list(range(1, last + 1))
     cluster.assert_valid()
 
 
