@@ -11,6 +11,7 @@ from tests.slurm import Slurm, can_track_by_cgroup
 pytestmark = pytest.mark.system
 SOAK = pytest.mark.soak
 ENDLESS = {"training.steps": FOREVER, "checkpoint.interval": FOREVER, "fault_tolerance.digest_interval": 2}
+NO_WARNING = "--signal=B:USR2@0"
 
 
 @pytest.fixture(scope="module")
@@ -50,18 +51,23 @@ def test_a_single_job_is_preempted_warned_and_finishes_with_no_step_lost(slurm, 
 
 @SOAK
 @pytest.mark.parametrize("tracking", ["cgroup", "linuxproc", "SignalChildrenProcesses"])
-@pytest.mark.parametrize("delivery", ["tasks", "script", "everything", "warning to tasks", "preemption", "time limit"])
+@pytest.mark.parametrize(
+    "delivery", ["tasks", "script", "everything", "warning", "warning to tasks", "requeue", "preemption", "time limit"]
+)
 def test_a_stop_saves_and_is_requeued_however_slurm_delivers_it(tmp_path, tracking, delivery):
     children = tracking == "SignalChildrenProcesses"
     with Slurm("cgroup" if children else tracking, signal_children=children) as slurm:
         nodes = 2 if tracking == "cgroup" and delivery in ("tasks", "preemption") else 1
-        run = slurm.submit("single.sbatch", tmp_path / "run", f"--nodes={nodes}", settings=ENDLESS)
+        options = [f"--nodes={nodes}", *[NO_WARNING] * (delivery == "time limit")]
+        run = slurm.submit("single.sbatch", tmp_path / "run", *options, settings=ENDLESS)
         run.wait_for("step.committed", step=3)
         command = {
             "tasks": f"scancel --signal=TERM {run.id}",
             "script": f"scancel --batch --signal=TERM {run.id}",
             "everything": f"scancel --full --signal=TERM {run.id}",
+            "warning": f"scontrol update JobId={run.id} TimeLimit=4",
             "warning to tasks": f"scancel --signal=USR1 {run.id}",
+            "requeue": f"scontrol requeue {run.id}",
             "preemption": "sbatch --partition=urgent --nodes=4 --exclusive --output=/dev/null --wrap=true",
             "time limit": f"scontrol update JobId={run.id} TimeLimit=1",
         }[delivery]
@@ -69,8 +75,9 @@ def test_a_stop_saves_and_is_requeued_however_slurm_delivers_it(tmp_path, tracki
         if "scancel" in command:
             slurm(*command.split())
         wait_until(lambda: slurm.field(run.id, "Restarts") == "1", lambda: run.output[-4000:], 240, every=0.3)
+        wait_for_text(run, "Outcome")
         slurm("scancel", run.id)
-        assert "Outcome: interrupted" in run.output
+        assert "Outcome: interrupted" in run.output and ("TIME LIMIT" in run.output) == (delivery == "time limit")
         assert_nothing_lost(run)
 
 
@@ -124,7 +131,7 @@ def test_a_single_job_that_cannot_do_without_a_dead_node_saves_and_is_requeued(s
 @SOAK
 def test_a_dead_node_that_slurm_has_not_given_up_does_not_hold_the_job_past_its_time_limit(tmp_path):
     with Slurm("linuxproc") as slurm:
-        run = slurm.submit("single.sbatch", tmp_path / "run", "--time=2", "--signal=B:USR2@0", settings=ENDLESS)
+        run = slurm.submit("single.sbatch", tmp_path / "run", "--time=2", NO_WARNING, settings=ENDLESS)
         run.wait_for("step.committed", step=3)
         slurm.kill("n2")
         slurm("scancel", "--batch", "--signal=USR1", run.id)
