@@ -76,7 +76,10 @@ def _parser() -> argparse.ArgumentParser:
             "--master-port", type=_at_least(1), default=29400, metavar="PORT", help="torchrun's, plus the id (29400)"
         )
     command("config", "check the settings, and print them as JSON", settings=True)
-    command("doctor", "check the versions, the devices, the lighthouse and the folders", settings=True)
+    doctor = command("doctor", "check the versions, the devices, the lighthouse and the folders", settings=True)
+    doctor.add_argument("--train", action="store_true", help="also train, through a kill, a heal, a save and a resume")
+    doctor.add_argument("--replicas", type=_at_least(1), metavar="N", help="with --train (2, where they fit)")
+    doctor.add_argument("--nproc-per-replica", type=_at_least(1), metavar="M", help="with --train (all the GPUs)")
     verify = command("verify", "check a run's history against the guarantees: exit 0 valid, 1 invalid, 3 cannot tell")
     status = command("status", "who is in, at which step, the last checkpoint, and recent incidents")
     status.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
@@ -123,7 +126,13 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         if options.command == "replica":
             return run_host(settings, shape, options.hosts)
         return BatchJob(settings, shape, options.max_requeues).run(options.lighthouse_port)
+    if options.command == "doctor" and options.train:
+        from titan_elastic.launch.rehearsal import rehearse
+
+        return rehearse(settings, options.replicas, options.nproc_per_replica)
     if options.command == "doctor":
+        if options.replicas or options.nproc_per_replica:
+            raise BadInput("--replicas and --nproc-per-replica need --train")
         from titan_elastic.launch.doctor import examine_setup
 
         return examine_setup(settings)

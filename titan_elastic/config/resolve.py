@@ -128,6 +128,13 @@ def data_ranks(settings: Settings) -> int:
     return parallelism.data_parallel_replicate_degree * max(parallelism.data_parallel_shard_degree, 1)
 
 
+def ranks_per_shard(settings: Settings) -> int:
+    """Multiplies the degrees of parallelism, other than `data_parallel_shard_degree`."""
+    p = settings.parallelism
+    model = p.tensor_parallel_degree * p.pipeline_parallel_degree * p.context_parallel_degree
+    return p.data_parallel_replicate_degree * model
+
+
 def accumulation(settings: Settings) -> int:
     """Counts the forward passes that a rank makes for its replica's share of a step."""
     return max(settings.training.global_batch_size // _smallest_batch(settings), 1)
@@ -327,9 +334,7 @@ def _timeout_problems(settings: Settings) -> Iterator[str]:
 
 
 def _with_shard_degree(settings: Settings, ranks: int) -> Settings:
-    p = settings.parallelism
-    others = p.data_parallel_replicate_degree * p.tensor_parallel_degree * p.pipeline_parallel_degree
-    others *= p.context_parallel_degree
+    p, others = settings.parallelism, ranks_per_shard(settings)
     shard = max(ranks // others, 1) if p.data_parallel_shard_degree == -1 else p.data_parallel_shard_degree
     if shard * others != ranks:
         raise BadInput(

@@ -196,6 +196,10 @@ class Store:
             self._fs.rm_file(self._path(name))
         self.removed_at = time.monotonic()
 
+    def remove_all(self) -> None:
+        """Removes the location itself, with all that it holds."""
+        self._fs.rm(self._root, recursive=True)
+
     def remove_if_empty(self, folder: str) -> None:
         if self._local:
             with contextlib.suppress(OSError):
