@@ -1,11 +1,12 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3.12 || command -v python3.13 || command -v python3)
 SEEDS ?= 1000
+DEVICE_PYTHON ?= 3.12
 UV_VERSION := 0.13.15
 UV := .uv/bin/uv
 BIN := .venv/bin
 CHECK_PLATFORM = @$(or $(PYTHON),python3) -I titan_elastic/config/platforms.py
 
-.PHONY: setup demo test-fast test test-system simulate lint soak bench lock
+.PHONY: setup demo test-fast test test-system simulate lint soak bench device-wheels lock
 
 setup: .venv/.installed
 
@@ -30,6 +31,7 @@ test-fast: setup
 
 test: setup
 	$(BIN)/pytest
+	WITHOUT_TORCHTITAN=1 $(BIN)/pytest tests/device
 
 test-system: setup
 	$(BIN)/pytest -m "(system or slow) and not soak"
@@ -47,6 +49,14 @@ soak: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks
+
+# For a machine that has a GPU and torch, and no network. docs/gpus.md has the steps.
+DOWNLOAD = .uv/bin/pip download --quiet --dest .wheels --only-binary :all: --python-version $(DEVICE_PYTHON) \
+	--constraint requirements.lock
+device-wheels: | $(UV)
+	rm -rf .wheels
+	$(DOWNLOAD) --requirement tests/device/requirements.txt
+	$(DOWNLOAD) --no-deps torchft-nightly
 
 lock: | $(UV)
 	$(UV) pip compile --quiet --all-extras --no-header --no-annotate --python-version 3.11 \

@@ -14,7 +14,7 @@ BENCHMARKS = {
     "watching": "steps.cost_of_watching",
     "collectors": "collectors.that_fail",
     "scale": "scale.with_size",
-    "device": "scale.on_a_device",
+    "device": "device.against_stock",
     "methods": "methods.loss_against_bytes",
     "recovery": "recovery.after_faults",
     "export": "exports.memory_against_size",

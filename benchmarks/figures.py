@@ -1,8 +1,6 @@
 import os
 import statistics
 
-import matplotlib.figure
-
 from tests.harness import ROOT
 
 REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
@@ -33,6 +31,8 @@ def ratio(ours, peers):
 
 
 def new_figure(*shape, **options):
+    import matplotlib.figure  # Not at the top: the benchmark of a device runs where little is installed.
+
     figure = matplotlib.figure.Figure(figsize=(9, 3.8), layout="constrained")
     return figure, figure.subplots(*(shape if len(shape) > 1 else (1, *shape)), **options)
 

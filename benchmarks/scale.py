@@ -12,7 +12,6 @@ import numpy
 
 from benchmarks.figures import REPEATS, new_figure, save_figure, spread
 from tests import bare
-from tests.conftest import CALLERS_DEVICES
 from tests.harness import FOREVER, NO_CHECKPOINTS, Job
 from titan_elastic.launch.lighthouse import LocalLighthouse
 from titan_elastic.protocol.members import MemberState, encode
@@ -23,19 +22,19 @@ SETTINGS = NO_CHECKPOINTS | {"training.steps": FOREVER, "fault_tolerance.digest_
 PATIENCE = 60
 
 
-def real_replicas(folder, size, environ=None):
+def real_replicas(folder, size):
     """A step's wait for its quorum, a whole step, and the time from a kill to the next commit."""
     with contextlib.closing(
         Job(folder, size=size, settings=SETTINGS | {"fault_tolerance.heartbeat_timeout_ms": HEARTBEAT_MS})
     ) as job:
-        victim = job.start_all(entry=bare.train, environ=environ)[-1]
+        victim = job.start_all(entry=bare.train)[-1]
         job.wait_for("step.committed", count=25, replica=0, members=list(range(size)), patience=300)
         commits, recoveries = job.events("step.committed", replica=0)[5:25], []
         for _ in range(REPEATS):
             killed = time.time()
             victim.kill()
             recoveries.append(job.wait_for_members(list(range(size - 1)))["time"] - killed)
-            victim = job.start(size - 1, entry=bare.train, environ=environ)
+            victim = job.start(size - 1, entry=bare.train)
             job.wait_for_members(list(range(size)))
     steps = [after["time"] - before["time"] for before, after in itertools.pairwise(commits)]
     return [event["phases"]["wait"] for event in commits], steps, recoveries
@@ -128,11 +127,3 @@ def with_size(scratch):
     for axes in (quorums, recoveries, model):
         axes.legend(frameon=False, fontsize="small")
     save_figure(figure, "scale")
-
-
-def on_a_device(scratch):
-    """67 MB of weights, on a CUDA device where there is one."""
-    _, steps, recoveries = real_replicas(scratch / "run", 2, {"WIDTH": "2048", **CALLERS_DEVICES})
-    with contextlib.closing(Job(scratch / "run", size=0)) as job:
-        device, heals = job.events("replica.started")[0]["device"], [e["seconds"] for e in job.events("replica.healed")]
-    print(f"on {device}: step {spread(steps)}; kill to commit {spread(recoveries)}; heal {spread(heals)}")

@@ -1,0 +1,5 @@
+import os
+import sys
+
+if os.environ.get("WITHOUT_TORCHTITAN"):  # As on a machine for tests/device, where it may not import.
+    sys.modules["torchtitan"] = None

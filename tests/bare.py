@@ -1,4 +1,4 @@
-"""A replica of `runtime/` alone, with no TorchTitan, and on a GPU if there is one. A small network learns."""
+"""A replica of `runtime/` alone, so light that dozens run side by side. A small network learns."""
 
 import os
 import time
@@ -56,15 +56,15 @@ class State:
 
 def join(settings):
     folder, number = RunFolder(settings).path, settings.fault_tolerance.replica_id
-    history = HistoryWriter(folder, f"replica-{number}-rank-0", replica=number, rank=0, step=0)
+    rank = int(os.environ["RANK"])
+    history = HistoryWriter(folder, f"replica-{number}-rank-{rank}", replica=number, rank=rank, step=0)
     stops = Stops(settings.resilience, Signals([], print), time.time())
-    return Process(settings, history, stops, Monitor(settings, folder, 0, WatchdogState()), {})
+    return Process(settings, history, stops, Monitor(settings, folder, rank, WatchdogState()), {})
 
 
 def train(argv):
     """An entry for the harness."""
-    settings, width = resolve(load_settings(argv), 1, print), int(os.environ.get("WIDTH", 16))
-    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    settings, width, device = resolve(load_settings(argv), 1, print), 16, torch.device("cpu")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     process, state, tokens = join(settings), State(width, device), share_tokens(settings)
     ranks, origin = Ranks(60, "none", process.monitor), Origin(0, "", str(device), ["batch"])
@@ -86,7 +86,6 @@ def train(argv):
         assert isinstance(order, Compute)
         step = state.progress.step + 1
         inputs = torch.randn(32, width, generator=torch.Generator().manual_seed(step * 1000 + process.replica))
-        inputs = inputs.to(device)
         state.model.zero_grad()
         reduction.before_passes(tokens, 1)
         (loss := (state.model(inputs) - inputs.flip(1)).square().mean()).backward()

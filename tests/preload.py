@@ -6,6 +6,7 @@ import importlib.util
 gc.disable()
 
 from tests import bare  # noqa: E402, F401
+from tests.device import replica  # noqa: E402, F401
 
 if importlib.util.find_spec("torchtitan"):
     import titan_elastic.launch.worker

@@ -1,0 +1,153 @@
+"""A replica of plain FSDP2 on the product's protocol, runtime and methods. `train` is an entry for the harness."""
+
+import os
+import signal
+
+import torch
+import torch.distributed as dist
+
+from tests import bare
+from tests.device.model import LAYERS, loss_of, new_model, new_optimizer, shard_on_device, tensors_of
+from titan_elastic.config.load import load_settings
+from titan_elastic.config.resolve import resolve, share_tokens
+from titan_elastic.history import events
+from titan_elastic.methods.committed import CommittedState
+from titan_elastic.methods.semisync import OuterReduction
+from titan_elastic.methods.synchronous import SynchronousReduction
+from titan_elastic.protocol.effects import Apply, Computed, Offer, Stepped
+from titan_elastic.protocol.exits import Stop
+from titan_elastic.protocol.guards import Measure, Origin
+from titan_elastic.protocol.intervals import next_interval
+from titan_elastic.protocol.progress import Progress, fingerprint
+from titan_elastic.runtime import nccl
+from titan_elastic.runtime.driver import Driver
+from titan_elastic.runtime.peers import Peers
+from titan_elastic.runtime.ranks import Ranks
+from titan_elastic.runtime.reduction import Contribution
+from titan_elastic.runtime.state import all_finite, digest_of
+
+
+class Synchronous:
+    """The replica's state, and its part in each step."""
+
+    def __init__(self, settings):
+        self.settings, self.width = settings, int(os.environ.get("WIDTH", 512))
+        self.model = new_model(self.width)
+        self.device = shard_on_device(self.model)
+        self.optimizer = new_optimizer(self.model)
+        self.process = bare.join(settings)
+        self.ranks = Ranks(60, "none", self.process.monitor)
+        self.origin = Origin(self.ranks.rank, "", str(self.device), ["batch"])
+        peers = Peers(self.process, self.ranks, self.device)
+        self.reduction = self.new_reduction(peers)
+        self.progress = Progress(lineage=fingerprint(self.ranks.gather(self.digest())))
+        self.driver = Driver(self.process, self, None, self.ranks, peers, self.reduction, self.origin)
+
+    def new_reduction(self, peers):
+        return SynchronousReduction(peers, self.settings, self)
+
+    def tensors(self):
+        return tensors_of(self.model, self.optimizer)
+
+    def record(self):
+        return {"progress": self.progress.model_dump()}
+
+    def load(self, tensors, record):
+        if tensors:
+            for name, tensor in self.tensors().items():
+                tensor.copy_(tensors[name])
+        self.progress = Progress.model_validate(record["progress"])
+
+    def digest(self):
+        return digest_of(self.tensors().items(), device=self.device)
+
+    def is_finite(self):
+        return all_finite(self.tensors().values(), device=self.device)
+
+    def parameters(self):
+        return list(self.model.parameters())
+
+    def passes(self, step):
+        """Gives the replica's loss."""
+        self.optimizer.zero_grad()
+        loss = loss_of(self.model, self.width, step, self.process.replica, self.ranks.rank)
+        kill_at = int(os.environ.get("KILL_IN_BACKWARD", 0))
+        if step == kill_at and self.ranks.leads:  # The last layers' buckets have left by then.
+            hook = self.model[LAYERS // 4].weight.register_post_accumulate_grad_hook
+            hook(lambda _: signal.raise_signal(signal.SIGKILL))
+        loss.backward()
+        return sum(self.ranks.gather(loss.item())) / self.ranks.size
+
+    def offer(self, loss):
+        measure = Measure(self.process.replica, loss, 1.0, self.origin, self.origin)
+        self.reduction.own = Contribution(Offer(share_tokens(self.settings), measure, 0.0))
+        return Computed(self.reduction.own.offer)
+
+    def compute(self, order):
+        self.reduction.before_passes(share_tokens(self.settings), 1)
+        return self.offer(self.passes(self.progress.step + 1))
+
+    def apply(self):
+        self.optimizer.step()
+
+
+class DiLoCo(Synchronous):
+    def new_reduction(self, peers):
+        fragments = dict.fromkeys(dict(self.model.named_parameters()), 0)
+        self.committed = CommittedState(self.settings.fault_tolerance, self.live(), fragments, (), self.device)
+        return OuterReduction(peers, self.process, self.device)
+
+    def live(self):
+        return tensors_of(self.model, self.optimizer)
+
+    def tensors(self):
+        momentum = {f"momentum.{name}": tensor for name, tensor in self.committed.momentum.items()}
+        return self.committed.own() | self.committed.shared | momentum
+
+    def load(self, tensors, record):
+        super().load(tensors, record)
+        self.committed.restart_own()
+
+    def digest(self):
+        shared = [(name, tensor) for name, tensor in self.tensors().items() if not name.startswith("optimizer.")]
+        return digest_of(shared, device=self.device)
+
+    def compute(self, order):
+        if order.first:
+            self.reduction.forget()
+            self.committed.rewind(self.live())
+            self.step, self.interval = self.progress.step, next_interval(self.progress.step, self.settings)
+        self.step += 1
+        loss = self.passes(self.step)
+        self.optimizer.step()
+        if self.step == self.interval.sends_after:
+            gradient = self.committed.outer_gradient(self.interval, self.live())
+            self.reduction.send(gradient.values, overlap=order.overlap and self.step < self.interval.last)
+        if self.step == self.interval.last:
+            return self.offer(loss)
+        return Stepped(self.step, 0.0, self.step >= self.interval.sends_after)
+
+    def apply(self):
+        self.committed.outer_step(self.interval, self.reduction.take_mean(), self.live())
+
+
+def train(argv):
+    settings = resolve(load_settings(argv), int(os.environ["WORLD_SIZE"]), print)
+    nccl.prepare_process(settings.fault_tolerance)
+    os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="3", TORCH_NCCL_DUMP_ON_TIMEOUT="1")  # As TorchTitan does.
+    if not hasattr(dist, "set_timeout"):  # Its name in torch 2.11.
+        dist.set_timeout = dist.distributed_c10d._set_pg_timeout
+    replica = (DiLoCo if settings.fault_tolerance.semi_sync_method else Synchronous)(settings)
+    name = torch.cuda.get_device_name() if replica.device.type == "cuda" else "the CPU"
+    replica.process.history.emit(events.REPLICA_STARTED, device=name)
+    while True:
+        try:
+            order = replica.driver.order()
+        except Stop as stop:
+            os._exit(stop.why.code)
+        if isinstance(order, Apply):
+            replica.reduction.accept(alone=len(order.fields["members"]) == 1)
+            replica.apply()
+            replica.driver.commit()
+        else:
+            replica.driver.answer(replica.compute(order))
