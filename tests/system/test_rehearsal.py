@@ -1,12 +1,14 @@
 """`titan-elastic doctor --train`, as a user runs it."""
 
 import re
+import signal
 import subprocess
 
 import pytest
 
-from tests.harness import DEMO, ROOT, flags
+from tests.harness import DEMO, PATIENCE, ROOT, flags, wait_until
 from tests.launching import BIN
+from tests.programs import running
 
 pytestmark = pytest.mark.system
 
@@ -19,11 +21,13 @@ def doctor(folder, *arguments, config=DEMO, settings=None):
     return done.returncode, words, done.stdout + done.stderr
 
 
-def test_the_demos_config_holds_and_the_users_folders_are_left_as_they_were(tmp_path):
+def test_a_clusters_config_holds_on_one_host_and_the_users_folders_and_metrics_are_left_alone(tmp_path, collector):
     (kept := tmp_path / "checkpoints" / "notes.txt").parent.mkdir()
     kept.write_text("mine")
-    code, words, output = doctor(tmp_path / "run", settings={"checkpoint.folder": kept.parent})
-    assert code == 0 and set(words.values()) == {"ok"}, output
+    cluster = {"fault_tolerance.group_size": 64, "training.global_batch_size": 1 << 20}
+    theirs = {"checkpoint.folder": kept.parent, "telemetry.endpoint": (receiver := collector("http/protobuf")).url}
+    code, words, output = doctor(tmp_path / "run", settings=cluster | theirs)
+    assert code == 0 and set(words.values()) == {"ok"} and not receiver.series(), output
     assert list(words)[-7:] == ["Steps", "Kill", "Heal", "Stop", "Resume", "Save", "History"]
     assert [path for path in tmp_path.rglob("*") if path.is_file() or "doctor-" in path.name] == [kept]
 
@@ -50,3 +54,20 @@ def test_a_config_that_cannot_train_is_named_and_its_logs_are_kept(tmp_path):
     assert code == 1 and words["Steps"] == "PROBLEM" and "Kill" not in words, output
     (folder,) = (tmp_path / "run").glob("doctor-*")
     assert str(folder) in output and (folder / "logs" / "replica-0.log").exists()
+
+
+@pytest.mark.soak
+def test_a_hang_up_leaves_no_checkpoint_behind(tmp_path):
+    settings = {"job.dump_folder": tmp_path / "run", "checkpoint.folder": tmp_path / "checkpoints"}
+    command = [BIN / "titan-elastic", "doctor", "--train", "--job.config_file", DEMO, *flags(settings)]
+    with running(command, tmp_path / "log") as process:
+        wait_until(lambda: any("step.committed" in f.read_text() for f in tmp_path.rglob("*.jsonl")), "a commit")
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(PATIENCE)
+    assert "checkpoint.saved" in "".join(file.read_text() for file in tmp_path.rglob("*.jsonl"))
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_a_problem_that_the_other_checks_find_keeps_it_from_training(tmp_path):
+    code, words, output = doctor(tmp_path / "run", settings={"resilience.health_check_command": "false"})
+    assert code == 1 and words["Host"] == "PROBLEM" and "Training on" not in output

@@ -14,6 +14,8 @@ from titan_elastic.launch.rehearsal_findings import FirstLaunch, second_launch
         (7, {"tensor_parallel_degree": 2}, (None, None), (2, 2)),
         (8, {"data_parallel_shard_degree": 2}, (None, None), (2, 2)),
         (8, {"tensor_parallel_degree": 8}, (None, None), (1, 8)),
+        (8, {"expert_parallel_degree": 8}, (None, None), (1, 8)),
+        (8, {"expert_parallel_degree": 4, "tensor_parallel_degree": 2}, (None, None), (2, 4)),
         (8, {}, (4, None), (4, 2)),
         (8, {}, (None, 8), (1, 8)),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import secrets
 import shutil
@@ -9,13 +10,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import ranks_per_shard, stride
 from titan_elastic.config.schema import Settings
-from titan_elastic.history.events import Event
+from titan_elastic.history.events import REPLICA_STARTED, Event
 from titan_elastic.history.reader import HistoryTail
 from titan_elastic.history.verify import examine
 from titan_elastic.job.background import brief
@@ -34,20 +35,38 @@ _POLL_SECONDS = 0.2
 _LAUNCH_SECONDS = 1800
 _NCCL_SECONDS = 70
 """For how long the survivors must live. Left as TorchTitan sets it, NCCL's watchdog would end them after 60 s."""
+_ALONE = {
+    "fault_tolerance.group_size": 1,
+    "fault_tolerance.min_replica_size": 1,
+    "fault_tolerance.replica_id": 0,
+    "training.global_batch_size": -1,
+}
+"""So that a cluster's config can be checked on one host, with no lighthouse."""
 
 
 def rehearse(argv: Sequence[str], replicas: int | None, ranks: int | None) -> int:
     """Runs the doctor's other checks, and then the rehearsal. Gives the exit code: 1 if anything did not hold."""
     rehearsal = Rehearsal(argv, replicas, ranks)
     # In a process of their own, since they keep memory on every GPU.
-    failed = subprocess.run([*_COMMAND, "doctor", *argv], check=False).returncode != 0
-    return int(not rehearsal.run() or failed)
+    if subprocess.run([*_COMMAND, "doctor", *argv, *_flags(_ALONE)], check=False).returncode:
+        return 1
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that no checkpoint is left behind.
+        signal.signal(number, signal.default_int_handler)
+    return int(not rehearsal.run())
+
+
+def _flags(values: Mapping[str, object]) -> list[str]:
+    return [f"--{key}={value}" for key, value in values.items()]
 
 
 def choose_shape(settings: Settings, gpus: int, replicas: int | None, ranks: int | None) -> tuple[int, int]:
     """Gives the replicas, and the ranks of each: two replicas where they fit, which share out all the GPUs."""
-    shard = settings.parallelism.data_parallel_shard_degree
-    least = ranks or ranks_per_shard(settings) * max(shard, 1)
+    p = settings.parallelism
+    shard = p.data_parallel_shard_degree
+    for_experts = p.expert_parallel_degree // math.gcd(
+        p.expert_parallel_degree, p.context_parallel_degree * p.tensor_parallel_degree
+    )
+    least = ranks or ranks_per_shard(settings) * (shard if shard > 0 else for_experts)
     replicas = replicas or (2 if settings.fault_tolerance.enable and not 0 < gpus < 2 * least else 1)
     return replicas, least if ranks or shard > 0 else least * max(gpus // (replicas * least), 1)
 
@@ -62,13 +81,14 @@ class Rehearsal:
         location = checkpoint_location(given)
         elsewhere = not Path(location).is_relative_to(self._folder.parent)
         self._checkpoints = f"{location.rstrip('/')}/{name}" if elsewhere else str(self._folder / "checkpoint")
-        self._arguments = [*argv, *(f"--{key}={value}" for key, value in self._changes(given).items())]
+        self._arguments = [*argv, *_flags(self._changes(given))]
         self._settings = plan_job(self._arguments, self._replicas, self._ranks, [], 0).settings
 
     def run(self) -> bool:
         """Prints what held, and says whether all did."""
         shape = f"{self._replicas} x {self._ranks} (replicas x ranks)"
-        print(f"Training on {shape} in {self._folder}. It starts three times, and may compile.", flush=True)
+        print(f"Training on {shape} in {self._folder}. It starts three times, and may index and compile.")
+        print("It needs an idle host, with memory for all these replicas. --replicas 1 takes the least.", flush=True)
         try:
             self._folder.mkdir(parents=True)
         except OSError as error:
@@ -90,6 +110,8 @@ class Rehearsal:
             "training.steps": _NEVER,
             "dataloader.repeat": True,
             "metrics.enable_wandb": False,
+            "metrics.save_tb_folder": "tb",
+            "telemetry.enable": False,
             "inspector.port": 0,
             "checkpoint.enable": True,
             "checkpoint.folder": self._checkpoints,
@@ -106,6 +128,10 @@ class Rehearsal:
             "resilience.auto_continue_train": True,
             "resilience.decrease_batch_size_if_needed": True,
         }
+        if (batch := given.training.global_batch_size) > 0:  # A cluster's would take this host hundreds of passes.
+            readers = self._ranks // ranks_per_shard(given) * given.parallelism.data_parallel_replicate_degree
+            two_passes = 2 * self._replicas * readers * given.training.local_batch_size
+            changes["training.global_batch_size"] = min(batch, two_passes)
         if ft.semi_sync_method:
             changes["fault_tolerance.sync_steps"] = min(ft.sync_steps, ft.num_fragments * (ft.fragment_sync_delay + 2))
         return changes
@@ -133,7 +159,7 @@ class Rehearsal:
     ) -> tuple[list[Event], str]:
         """Runs the launcher until it exits, or is stopped because `is_over`. Gives its events, and its error if any."""
         shape = [f"--replicas={self._replicas}", f"--nproc-per-replica={self._ranks}"]
-        log, deadline, events = self._folder / "launcher.log", time.monotonic() + _LAUNCH_SECONDS, list[Event]()
+        log, events = self._folder / "launcher.log", list[Event]()
         with log.open("a") as output:
             launcher = subprocess.Popen(
                 [*_COMMAND, "launch", *shape, *self._arguments, *more],
@@ -145,7 +171,9 @@ class Rehearsal:
             )
         try:
             while launcher.poll() is None and not is_over(events):
-                if time.monotonic() > deadline:
+                # Indexing the data comes before a replica starts, and has no bound.
+                started = next((e["time"] for e in events if e["event"] == REPLICA_STARTED), math.inf)
+                if time.time() > started + _LAUNCH_SECONDS:
                     return events, f"it did not get further within {_LAUNCH_SECONDS // 60} minutes"
                 time.sleep(_POLL_SECONDS)
                 events += history.poll()
