@@ -31,12 +31,14 @@ def new_transport():
     return StreamTransport(PeerServer("127.0.0.1", b"a secret for this test"), 30)
 
 
-def test_every_quorum_gives_everyone_each_replicas_latest_member_state(lighthouse):
+def test_every_quorum_gives_everyone_each_replicas_latest_member_state(lighthouse, monkeypatch):
+    monkeypatch.setattr(Manager, "_reconfigure_pg", lambda *_: reconfigured.append(True))  # After a device's wait.
+    reconfigured = []
     stores = [new_store(), new_store()]
-    timeouts = {"timeout": 30, "quorum_timeout": 30, "heartbeat_interval": 0.01}
+    rest = {"timeout": 30, "quorum_timeout": 30, "heartbeat_interval": 0.01, "device": torch.device("cpu")}
     managers = [
         upstream.StateManager(
-            replica=n, lighthouse=lighthouse, store=("127.0.0.1", s.port), transport=new_transport(), **timeouts
+            replica=n, lighthouse=lighthouse, store=("127.0.0.1", s.port), transport=new_transport(), **rest
         )
         for n, s in enumerate(stores)
     ]
@@ -52,7 +54,7 @@ def test_every_quorum_gives_everyone_each_replicas_latest_member_state(lighthous
     assert first == [(first[0][0], ["a", "b"])] * 2
     assert second == [(first[0][0], ["c", "d"])] * 2
     assert managers[0]._manager.address().startswith("http://127.0.0.1:")
-    assert hasattr(Manager, "_reconfigure_pg") and managers[0]._quorum_future.done()
+    assert not reconfigured and managers[0]._quorum_future.done()
     for manager in managers:
         manager.shutdown()
 

@@ -1,7 +1,7 @@
 """Stands in for `torch.distributed.ProcessGroupNCCL`. Members are threads or processes, and talk over loopback.
 
-As with NCCL, a collective runs on the group's own stream, and a member's death tells the others nothing: what is behind
-the collective stays there until `abort`.
+As with NCCL, a collective runs on the group's own stream, or without `asyncOp` on the caller's. A member's death tells
+the others nothing: what is behind the collective stays there until `abort`.
 """
 
 import _thread
@@ -89,7 +89,7 @@ class ProcessGroupNCCL:
             for link in list(self._links.values()):
                 hang_up(link)
             # The collectives under way end, and leave garbage.
-            for queued in [queued for queued in self.gpu.queued if queued.stream is self.stream and not queued.run]:
+            for queued in [queued for queued in self.gpu.queued if not queued.run and queued.group is self]:
                 queued.run = queued.spoil
             streams.finish(self.gpu, None)
 
@@ -105,13 +105,13 @@ class ProcessGroupNCCL:
                 total = reduce(total, part)
             return [total]
 
-        return self._issue("allreduce", tensors[0], tensors, combine)
+        return self._issue("allreduce", tensors[0], tensors, combine, options)
 
     def allgather(self, outputs, inputs, options=None):
-        return self._issue("allgather", inputs[0], outputs[0], list)
+        return self._issue("allgather", inputs[0], outputs[0], list, options)
 
     def broadcast(self, tensors, options):
-        return self._issue("broadcast", tensors[0], tensors, lambda parts: [parts[options.rootRank]])
+        return self._issue("broadcast", tensors[0], tensors, lambda parts: [parts[options.rootRank]], options)
 
     def alltoall_base(self, output, tensor, output_sizes, input_sizes, options=None):
         assert not output_sizes and not input_sizes, "uneven splits are not simulated"
@@ -119,9 +119,9 @@ class ProcessGroupNCCL:
         def rows(parts):
             return [torch.cat([part.view(self.size, -1)[self.rank] for part in parts])]
 
-        return self._issue("alltoall_base", tensor, [output], rows)
+        return self._issue("alltoall_base", tensor, [output], rows, options)
 
-    def _issue(self, name, tensor, outputs, combine):
+    def _issue(self, name, tensor, outputs, combine, options):
         gpu, tensors = self.gpu, [tensor, *outputs]
         if {index_of(each) for each in tensors} != {self.stream.device_index}:
             refuse(gpu, f"NCCL's {name} on {self.stream.device} was given tensors on {[t.device for t in tensors]}")
@@ -131,20 +131,23 @@ class ProcessGroupNCCL:
         with gpu.lock:
             if self.aborted:
                 raise dist.DistBackendError(f"NCCL communicator was aborted on rank {self.rank}")
-            self.stream.wait_stream(streams.current_stream(self.stream.device))
-            self.stream.issue()
+            callers = streams.current_stream(self.stream.device)
+            stream = self.stream if getattr(options, "asyncOp", True) else callers
+            stream.wait_stream(callers)
+            stream.issue()
             for number, each in enumerate(tensors):
-                touch(each, self.stream, number > 0, name)
-                block_of(each).recorded.add(self.stream)
+                touch(each, stream, number > 0, name)
+                block_of(each).recorded.update({stream} - {callers})
             for counts in gpu.counters():
                 counts.collectives.append(Collective("nccl", name, tensor.nbytes))
             has_values = gpu.values or not hollow.any_large(tensors)
             kept = [each.data for each in tensors] if has_values else []
-            queued = streams.Queued(self.stream, dict(self.stream.clock))
+            queued = streams.Queued(stream, dict(stream.clock))
+            queued.group = self
             queued.spoil = lambda: [out.fill_(torch.nan if out.is_floating_point() else 85) for out in kept[1:]]
             gpu.queued.append(queued)
             self._issued.put((queued, f"{name} of {tensor.numel()} {tensor.dtype}", where(), kept, combine))
-        return Work(streams.Queued(self.stream, queued.clock), tensors)
+        return None if stream is callers else Work(streams.Queued(stream, queued.clock), tensors)
 
     def _listen(self, peer):
         broken = contextlib.suppress(OSError, EOFError, pickle.UnpicklingError)

@@ -71,7 +71,7 @@ class _Mode(TorchDispatchMode):
         faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
         if gpu is None or faking or not isinstance(function, torch._ops.OpOverload):
             return function(*args, **kwargs)
-        if any(kind is not torch.Tensor for kind in types):
+        if set(types) - {torch.Tensor, torch.nn.Parameter}:
             return NotImplemented  # A DTensor comes back with its local tensors.
         operation = _operation(function)
         if operation.is_composite:

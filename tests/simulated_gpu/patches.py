@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch._dynamo  # Imported during a simulation, these would keep its replacements for good.
 import torch.distributed.fsdp
+from torch.distributed.tensor import _dispatch
 
 from tests.simulated_gpu import nccl, streams, tensors
 from tests.simulated_gpu.machine import DEVICES, Faults, Machine
@@ -86,6 +87,7 @@ def _cuda(gpu):
     cuda = {
         "_lazy_init": nothing,
         "init": nothing,
+        "mem_get_info": lambda device=None: (card.total_memory - gpu.counts.peak["device"], card.total_memory),
         "is_initialized": lambda: True,
         "Stream": streams.Stream,
         "Event": streams.Event,
@@ -114,6 +116,8 @@ def _cuda(gpu):
     yield from ((torch.accelerator, name, value) for name, value in (both | accelerator).items())
     yield torch, "Event", streams.Event
     yield torch, "Stream", streams.Stream
+    # As an operator of a higher order, it would draw behind the simulation's back.
+    yield _dispatch, "run_dtensor_rng_op", _dispatch.run_dtensor_rng_op.py_kernels[torch._C.DispatchKey.CUDA]
 
 
 def _host(gpu):

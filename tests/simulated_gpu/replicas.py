@@ -78,6 +78,7 @@ def _forget_the_cpu():
 
 
 def _replace_kernels():
+    import torch_remat._api
     from torchtitan.models.common.attention import attention
 
     def varlen_attn(query, key, value, starts, *_, scale=None, enable_gqa=False, **options):
@@ -91,7 +92,12 @@ def _replace_kernels():
     def addmm(start, left, right, dtype, **options):
         return torch.addmm(start, left.to(dtype), right.to(dtype), **options)
 
+    def placeholder(metadata, message, *, requires_grad=False):  # The real one has a storage of CUDA's, with no memory.
+        made = torch.empty_strided(metadata.shape, metadata.stride, dtype=metadata.dtype, device=metadata.device)
+        return made.requires_grad_(requires_grad)
+
     attention.varlen_attn = varlen_attn
+    torch_remat._api._make_placeholder_tensor = placeholder
     torch.compiler.set_stance("force_eager")
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")

@@ -1,14 +1,17 @@
 """The synchronous reduction of a GPU's gradients, over NCCL and over gloo."""
 
 import functools
+import gc
 import os
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.alone import ALONE
 from tests.harness import PATIENCE, wait_until
@@ -17,10 +20,12 @@ from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.methods import gradients
 from titan_elastic.methods.gradients import GradientMean, reduce_in_place
 from titan_elastic.methods.synchronous import SynchronousReduction
-from titan_elastic.protocol.effects import Exchange, Offer
+from titan_elastic.protocol.effects import Exchange, Offer, Reduce
 from titan_elastic.protocol.guards import Origin
+from titan_elastic.protocol.requests import Failure
 from titan_elastic.runtime import nccl
 from titan_elastic.runtime.devices import SideStream
+from titan_elastic.runtime.driver import Driver
 from titan_elastic.runtime.peers import PeerFailure
 from titan_elastic.runtime.reduction import Contribution
 from titan_elastic.runtime.state import gradients_of, local_part
@@ -193,12 +198,47 @@ def test_a_new_nccl_group_waits_for_the_abort_of_the_last(gpu, monkeypatch):
         assert not successors and [group.aborted for group in gpu.nccl_groups] == [True, True, False, False]
 
 
-def test_a_result_of_nccl_is_not_used_unless_every_member_has_its_own(gpu):
+@pytest.mark.parametrize("abort", ["raises", "hangs"])
+def test_a_group_that_cannot_be_aborted_ends_the_process_in_place_of_every_later_step(gpu, monkeypatch, abort):
+    def broken():
+        begun.set()
+        assert abort == "hangs" and released.wait(PATIENCE)
+
+    begun, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(nccl, "_ABORT_SECONDS", 0 if abort == "hangs" else PATIENCE)
+    with connected(gpu, 2) as members, monkeypatch.context() as patch:
+        patch.setattr(next(group for group in gpu.nccl_groups if group.rank == 0), "abort", broken)
+        members.peers[0].give_up()
+        wait_until(begun.is_set if abort == "hangs" else members.peers[0]._last_nccl.closed.done, "the abort")
+        with pytest.raises(RuntimeError, match="abort the last group"):
+            members.connect(only=[0])
+        released.set()
+
+
+@pytest.mark.parametrize("effect", [Exchange("", False), Reduce()], ids=["exchange", "reduce"])
+def test_a_result_of_nccl_is_not_used_unless_every_member_has_its_own(gpu, effect):
+    reduction = SimpleNamespace(reduce=lambda: None, exchange=lambda order: "reduced")
     with connected(gpu, 2) as members:
         members.run(lambda peers, device: peers.add_up(torch.ones(4, device=device)))
         members.peers[1].give_up()
-        with pytest.raises(PeerFailure):
-            members.run(lambda peers, _: peers.confirm(), only=[0])
+        driver = SimpleNamespace(_reduction=reduction, _peers=members.peers[0], _ranks=ALONE)
+        assert isinstance(*members.run(lambda *_: Driver._reduce(driver, effect), only=[0]), Failure)
+
+
+def test_new_groups_take_no_stream_that_the_replica_may_have_from_torchs_pool(gpu):
+    with connected(gpu, 2) as members:
+        both = members.run(Member)
+        before = set(gpu.streams)
+        members.connect()
+        members.run(lambda _, device: both[device.index].step())
+    assert not [stream for stream in set(gpu.streams) - before if stream.clock]
+
+
+@pytest.mark.parametrize(("free", "emptied"), [(1 << 30, 2), (20 << 30, 0)])
+def test_torchs_cache_makes_room_for_nccl_on_a_full_card(gpu, free, emptied):
+    card = {"mem_get_info": lambda _: (free, 80 << 30), "empty_cache": mock.Mock()}
+    with mock.patch.multiple(torch.cuda, **card), connected(gpu, 2):
+        assert torch.cuda.empty_cache.call_count == emptied
 
 
 def test_only_the_group_between_replicas_is_built_with_its_watchdog_disarmed(gpu, monkeypatch):
@@ -274,3 +314,27 @@ def test_a_failure_does_not_double_the_buffer_on_the_gpu():
         with gpu.counting(device=0) as counts:
             members.run(lambda _, device: three[device.index].reduce(), only=[0, 1])
     assert counts.peak["device"] == pytest.approx(3 * size, rel=0.01)  # The weights, their gradients, and one copy.
+
+
+def test_failures_over_gloo_strand_no_pinned_buffer_between_torchtitans_collections(gpu):
+    def fail(peers, _):
+        first.passes()
+        with pytest.raises(PeerFailure):
+            first.mean.send(0.5)
+            buffers.append(StorageWeakRef(first.mean._buffer.untyped_storage()))
+            first.mean.finish()
+        first.mean.abandon()
+        peers.give_up()
+
+    buffers = []
+    gc.disable()
+    try:
+        with connected(gpu, 2, "gloo") as members:
+            first, _ = members.run(Member)
+            failing = members.start(0, fail)
+            wait_until(lambda: buffers, "the reduction")
+            members.peers[1].give_up()
+            failing.result(PATIENCE)
+            wait_until(buffers[0].expired, "the end of the buffer", 20)
+    finally:
+        gc.enable()

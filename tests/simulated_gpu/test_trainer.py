@@ -2,36 +2,70 @@
 
 import pytest
 
-from tests.simulated_gpu.replicas import faults_of, on_simulated_gpu
+from tests.device import test_replicas as on_a_gpu
+from tests.harness import semi_sync
+from tests.simulated_gpu.replicas import faults_of, on_simulated_gpu, steps_of
 
 SOAK = pytest.mark.soak
 NCCL = {"fault_tolerance.process_group": "nccl"}
 AS_ON_A_GPU = {
-    "training.steps": 6,
+    "training.steps": 12,
     "training.mixed_precision_param": "bfloat16",
-    "checkpoint.interval": 2,
+    "checkpoint.interval": 4,
     "checkpoint.async_mode": "async_with_pinned_mem",
 }
+DILOCO = semi_sync(fragment_sync_delay=1, should_quantize=True) | {"training.steps": 16}
+PARAMETERS = 13_648
+HOOKS = [(on_simulated_gpu,)]
 
 
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [
         pytest.param(1, NCCL, id="nccl"),
+        pytest.param(1, NCCL | DILOCO, marks=SOAK, id="diloco over nccl"),
         pytest.param(2, NCCL, marks=SOAK, id="nccl and sharded"),
         pytest.param(2, {}, marks=SOAK, id="gloo and sharded"),
+        pytest.param(2, DILOCO, marks=SOAK, id="diloco over gloo and sharded"),
     ],
 )
-def test_replicas_go_through_a_kill_and_a_heal_with_no_race(new_job, ranks, settings):
-    hooks, settings = [(on_simulated_gpu,)], AS_ON_A_GPU | settings
-    job = new_job(size=2, ranks=ranks, settings=settings, hooks=hooks, faults=["kill:1@3"], together={1: 2, 5: 2})
+def test_replicas_go_through_a_kill_a_heal_and_saves_with_no_race(new_job, ranks, settings):
+    options = {"hooks": HOOKS, "faults": ["kill:1@6"], "together": {1: 2, 9: 2}}
+    job = new_job(size=2, ranks=ranks, settings=AS_ON_A_GPU | settings, **options)
     survivor, victim = job.start_all()
     victim.wait()
     assert job.events("fault.injected"), victim.output
     job.start(1).finish()
     survivor.finish()
-    assert faults_of(job) == []
+    assert not faults_of(job), "\n".join(faults_of(job))
     assert {event["device"] for event in job.events("replica.started")} == {"cuda:0"}
     assert job.events("replica.healed") and job.surviving()[-1].members == [0, 1]
     assert not job.events("replica.diverged")
     job.assert_valid()
+    steps = {step["step"]: step for step in steps_of(job) if step["replica"] == step["rank"] == 0}
+    if "fault_tolerance.semi_sync_method" not in settings:
+        # The others are TorchTitan's, those of the thread that feeds gloo, and those of a digest at every step.
+        places = [place for _, _, place in steps[3]["synchronisations"]]
+        ours = [place for place in places if not any(word in place for word in (" > ", "gloo.py", "state.py"))]
+        assert len(ours) == 1 and not steps[3]["threads"]
+    elif ranks == 1:  # With one fragment, docs/semi-sync.md gives a save 20 bytes for each parameter.
+        before, saving = (steps[step]["peak"]["pageable"] for step in (4, 8))
+        assert saving - before <= 1.05 * 20 * PARAMETERS
+
+
+@SOAK
+@pytest.mark.parametrize(
+    ("test", "arguments"),
+    [
+        (on_a_gpu.test_replicas_train_as_one_process_would, [2]),
+        (on_a_gpu.test_a_kill_in_the_backward_pass_ends_no_other_replica_and_the_victim_heals, []),
+        (on_a_gpu.test_diloco_with_a_delay_trains_as_one_process_would, [True]),
+    ],
+    ids=["steps", "kill and heal", "diloco"],
+)
+def test_the_nccl_cases_of_the_suite_for_a_real_gpu_hold(new_job, monkeypatch, test, arguments):
+    monkeypatch.setattr(on_a_gpu, "gpu_name", lambda: "Simulated GPU")
+    monkeypatch.setattr(on_a_gpu, "NCCL_WATCHDOG_SECONDS", 0)
+    jobs = []
+    test(lambda **options: jobs.append(new_job(hooks=HOOKS, **options)) or jobs[0], "nccl", *arguments)
+    assert not faults_of(jobs[0]), "\n".join(faults_of(jobs[0]))

@@ -1,5 +1,6 @@
 """Runs blocking calls that the caller may have to abandon."""
 
+import functools
 import logging
 import os
 import queue
@@ -22,14 +23,7 @@ def in_background(call: Callable[[], T], name: str) -> Future[T]:
     Unlike an executor's, this thread holds up neither a later call nor the process's exit.
     """
     future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
+    threading.Thread(target=_settle, args=(call, future), name=name, daemon=True).start()
     return future
 
 
@@ -46,21 +40,27 @@ def in_kept_thread(call: Callable[[], T], name: str) -> Future[T]:
 
 
 def _serve_calls(inbox: _Inbox) -> None:
-    def run(call: Callable[[], Any], future: Future[Any], name: str) -> None:
+    def run(call: Callable[[], Any], name: str) -> Any:
         threading.current_thread().name = name
         try:
-            try:
-                result = call()
-            finally:  # Before the caller hears of the result, so that its next call finds this thread.
-                threading.current_thread().name = "idle"
-                _idle.append(inbox)
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+            return call()
+        finally:  # Before the caller hears of the result, so that its next call finds this thread.
+            threading.current_thread().name = "idle"
+            _idle.append(inbox)
 
     while True:
-        run(*inbox.get())
+        call, future, name = inbox.get()
+        _settle(functools.partial(run, call, name), future)
+        del call, future
+
+
+def _settle(call: Callable[[], T], future: Future[T]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
+    # The error's traceback holds this frame. TorchTitan collects cycles rarely, and the call may hold gigabytes.
+    del future
 
 
 def brief(error: BaseException) -> str:

@@ -61,7 +61,7 @@ class Driver:
         self._healer = Healer(process, state, peers, transport)
         self._links = LinkChecker(process.server, peers)
         talks = ranks.leads and process.settings.fault_tolerance.enable
-        self._client = QuorumClient(process, transport) if talks else None
+        self._client = QuorumClient(process, transport, peers.computes_on) if talks else None
         directory = checkpointer.directory if checkpointer else None
         self._identity = Identity(process, directory if talks else None) if ranks.leads else None
         self._requests = Requests(process, peers, self._client, directory, self._identity)

@@ -1,5 +1,6 @@
 """A gloo group between replicas, whose tensors in host memory a GPU may still be filling."""
 
+import functools
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from titan_elastic.job.background import in_background
+from titan_elastic.job.background import brief, in_background
 from titan_elastic.runtime import upstream
 from titan_elastic.runtime.devices import Event, take_device
 
@@ -33,9 +34,9 @@ class GlooGroup:
         collective = getattr(self._group, name)
         if self._waiting is None:
             return collective(*arguments).wait  # type: ignore[no-any-return]
-        work: Future[Any] = Future()
+        work: Future[Callable[[], object]] = Future()
         self._waiting.put((Event(self._device) if follows_stream else None, lambda: collective(*arguments), work))
-        return lambda: work.result().wait()
+        return lambda: work.result()()
 
     def abort(self) -> None:
         """Does not block. Operations under way may go on writing to their tensors."""
@@ -51,7 +52,11 @@ class GlooGroup:
             try:
                 if copied:
                     copied.synchronize()
-                work.set_result(begin())
-            except Exception as error:
-                work.set_exception(error)
+                work.set_result(begin().wait)
+            except Exception as error:  # Kept in the future, its traceback would make a cycle with the tensors in it.
+                work.set_result(functools.partial(_fail, brief(error)))
             del item, begin, work  # They hold the tensors.
+
+
+def _fail(why: str) -> None:
+    raise ConnectionError(why)

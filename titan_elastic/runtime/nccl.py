@@ -13,12 +13,15 @@ from torch.distributed.distributed_c10d import AllreduceOptions
 
 from titan_elastic.config.resolve import connect_timeout
 from titan_elastic.config.schema import FaultTolerance
-from titan_elastic.job.background import in_background
+from titan_elastic.job.background import brief, in_background
 from titan_elastic.runtime import upstream
 from titan_elastic.runtime.devices import Event, SideStream, take_device
 
 _WATCH_SECONDS = 0.02
 _POLL_SECONDS = 0.0005
+_ABORT_SECONDS = 60.0
+_ROOM_BYTES = 4 << 30
+"""Free device memory that is ample for NCCL's buffers."""
 _HARMLESS_ERRORS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # At TorchTitan's 3, the group's watchdog ends the process at an error,
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # after it has slept for four times this.
@@ -36,8 +39,8 @@ def prepare_process(settings: FaultTolerance) -> None:
         # How long a call may wait for a peer before it can be aborted. The default is half an hour.
         seconds = max(connect_timeout(settings), settings.process_group_timeout_ms / 1000)
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(seconds)))
-        # An error in any group raises a flag that all share. The monitor of the replica's first group would see it,
-        # and end the process eight minutes later.
+        # An error raises a flag that all of torch's older kind of NCCL group share. Where the replica's own are of that
+        # kind, the monitor of its first would see the flag, and end the process eight minutes later.
         os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
 
 
@@ -79,6 +82,9 @@ class NcclGroup:
     """NCCL's kernels wait for a peer for ever, and whatever synchronises the whole device waits with them.
 
     So a thread watches the group, also during the passes, and aborts it as soon as a peer is gone or late.
+
+    The kernels run on the caller's stream. A group's own comes from torch's pool of 32, so after a few new groups it
+    would be one that FSDP uses.
     """
 
     def __init__(self, device: torch.device, timeout: float, why_gone: Callable[[], str | None]) -> None:
@@ -89,13 +95,17 @@ class NcclGroup:
         """In their order. One that was waited for leaves: a query of its event would spoil a graph's capture."""
         self._ending = threading.Event()
         self._why_ended = "this replica gave the step up"
+        self._ended_at = math.inf
         self._is_built = False
         self._lock = threading.Lock()
         self.closed = in_background(self._watch, "nccl")
         """Is done once the group has been aborted, and its kernels have ended."""
 
-    def connect(self, store: str, key: int, position: int, size: int) -> None:
-        with SideStream(self._device).current():
+    def connect(self, stream: SideStream, store: str, key: int, position: int, size: int) -> None:
+        with stream.current():
+            module = torch.get_device_module(self._device)
+            if module.mem_get_info(self._device)[0] < _ROOM_BYTES:
+                module.empty_cache()  # NCCL cannot use what torch has cached, which is most after a backward pass.
             with _WHILE_BUILDING.held():
                 upstream.connect_group(self._group, store, key, position, size)
             with self._lock:
@@ -104,16 +114,17 @@ class NcclGroup:
                 self._group.abort()
                 return
             # NCCL goes on connecting in the background, and the first collective waits for that.
-            self.begin("allreduce", [torch.zeros(1, device=self._device)], AllreduceOptions(), seconds=math.inf)()
+            first = torch.zeros(1, device=self._device)
+            self.begin("allreduce", [first], options=AllreduceOptions(), seconds=math.inf)()
 
-    def begin(self, name: str, *arguments: Any, seconds: float) -> Callable[[], object]:
+    def begin(self, name: str, *arguments: Any, options: Any, seconds: float) -> Callable[[], object]:
         """Puts a collective into the current stream, and gives a call that blocks until it has ended.
 
         The collective has `seconds`, from when the stream reaches it.
         """
         self._check()
-        reached = Event(self._device)
-        getattr(self._group, name)(*arguments).wait()  # It is the stream that waits.
+        reached, options.asyncOp = Event(self._device), False
+        getattr(self._group, name)(*arguments, options)
         operation = _Operation(reached, Event(self._device), seconds)
         self._under_way[operation] = None
 
@@ -130,6 +141,13 @@ class NcclGroup:
         """Does not block: see `closed`."""
         self._ending.set()
 
+    def check_closing(self) -> None:
+        """Raises if the abort has failed or hangs. Its kernels may then never end, and only a new process helps."""
+        if self.closed.done() and (error := self.closed.exception()):
+            raise RuntimeError(f"NCCL could not abort the last group between replicas: {brief(error)}")
+        if not self.closed.done() and time.monotonic() > self._ended_at + _ABORT_SECONDS:
+            raise RuntimeError(f"NCCL did not abort the last group between replicas within {_ABORT_SECONDS:g} s")
+
     def _check(self) -> None:
         if self._ending.is_set():
             raise ConnectionError(self._why_ended)
@@ -143,6 +161,7 @@ class NcclGroup:
         finally:
             with self._lock:
                 self._ending.set()
+            self._ended_at = time.monotonic()
             if self._is_built:
                 self._group.abort()
 

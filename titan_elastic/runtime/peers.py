@@ -1,6 +1,7 @@
 """This rank's connection to the same rank of the other members."""
 
 import contextlib
+import functools
 import json
 import select
 import socket
@@ -9,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.peer_server import dial, hang_up, send_json
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.members import MemberState
+from titan_elastic.runtime.devices import SideStream
 from titan_elastic.runtime.gloo import GlooGroup
 from titan_elastic.runtime.nccl import NcclGroup
 from titan_elastic.runtime.ranks import Ranks
@@ -68,12 +70,13 @@ class Peers:
         self.timeout = settings.process_group_timeout_ms / 1000
         self.connect_timeout = connect_timeout(settings)
         self._uses_nccl = settings.process_group == "nccl"
-        self._computes_on = device
+        self.computes_on = device
         self._server = server
         self._rank = ranks.rank
         self._gloo: GlooGroup | None = None
         self._nccl: NcclGroup | None = None
-        self._nccl_closed: Future[None] | None = None
+        self._last_nccl: NcclGroup | None = None
+        self._connecting_stream = SideStream(self.device)
         self._unconfirmed = False
         self._liveness: dict[socket.socket, int] = {}
         self._broken: str | None = None
@@ -103,21 +106,23 @@ class Peers:
         name, members = self.group, self.members
         if name is None:
             raise PeerFailure("this replica gave the step up")
+        if self._last_nccl:
+            self._last_nccl.check_closing()
         for state in members:
             if state.incarnation != self.incarnation:
                 self._dial(state, name)
         longest, place = max(self.timeout, self.connect_timeout), (self.position, len(members))
         store, key = members[0].store, (int(name[-15:], 16) + self._rank) % 2**61
-        gloo = self._gloo = GlooGroup(self._server.host, longest, self._computes_on)
+        gloo = self._gloo = GlooGroup(self._server.host, longest, self.computes_on)
         self._note_bytes = 1024
         self._await_connecting(lambda: gloo.connect(store, key, *place), "connecting the members")
         if not self._uses_nccl:
             return
-        if self._nccl_closed:  # Until it is aborted, the last group holds streams and memory that this one needs.
-            self._await_connecting(self._nccl_closed.result, "the end of the last NCCL group")
-        nccl = self._nccl = NcclGroup(self.device, longest, self._why_gone)
-        self._nccl_closed = nccl.closed
-        self._await_connecting(lambda: nccl.connect(store, key + 2**61, *place), "connecting the members over NCCL")
+        if last := self._last_nccl:  # Until it is aborted, it holds streams and memory that the new one needs.
+            self._await_connecting(last.closed.result, "the end of the last NCCL group")
+        nccl = self._nccl = self._last_nccl = NcclGroup(self.device, longest, self._why_gone)
+        connect = functools.partial(nccl.connect, self._connecting_stream, store, key + 2**61, *place)
+        self._await_connecting(connect, "connecting the members over NCCL")
 
     @property
     def position(self) -> int:
@@ -234,7 +239,8 @@ class Peers:
             if not self._broken and nccl and not is_note:
                 self._unconfirmed = True
                 with self._monitor.waiting(max(self.timeout, self.connect_timeout)):  # NCCL connects at first use.
-                    return Work(nccl.begin(name, *arguments, options, seconds=self._seconds_for(nbytes) + 1), nbytes)
+                    seconds = self._seconds_for(nbytes) + 1
+                    return Work(nccl.begin(name, *arguments, options=options, seconds=seconds), nbytes)
             if not self._broken:
                 return Work(gloo.begin(name, *arguments, options, follows_stream=not is_note), nbytes)
         except Exception as error:  # A group that torchft has aborted fails an assertion.
@@ -280,7 +286,8 @@ class Peers:
                     seen = len(begun)
                     self._monitor.tick()
         if error := future.exception():
-            raise PeerFailure(f"the wait for {what} failed: {brief(error)}")
+            limit = f", which {setting} governs," if "Timed out" in str(error) else ""  # Gloo's own, for silence.
+            raise PeerFailure(f"the wait for {what}{limit} failed: {brief(error)}")
 
     def _why_gone(self) -> str | None:
         """Names the members whose liveness connections have broken."""

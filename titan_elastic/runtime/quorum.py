@@ -5,6 +5,7 @@ import time
 from concurrent.futures import Future, wait
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from titan_elastic.config.environment import FILE, join_address, locate, split_address
@@ -26,9 +27,10 @@ _MOVE_SECONDS = 0.25
 
 
 class QuorumClient:
-    def __init__(self, process: Process, transport: StreamTransport) -> None:
+    def __init__(self, process: Process, transport: StreamTransport, device: torch.device) -> None:
         self._settings = settings = process.settings.fault_tolerance
         self._transport = transport
+        self._device = device
         self._manager: StateManager | None = None
         self._address = self._moved_to = ""
         self._closed = self._had_quorum = False
@@ -128,5 +130,6 @@ class QuorumClient:
             timeout=timeout,
             quorum_timeout=settings.quorum_timeout_seconds + 10,
             heartbeat_interval=min(self.heartbeat_timeout / 10, 0.1),
+            device=self._device,
         )
         return self._manager

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +13,7 @@ from torchft.checkpointing import CheckpointTransport
 from torchft.process_group import ProcessGroup, ProcessGroupGloo, ProcessGroupNCCL, ReconfigureOptions
 
 from titan_elastic.config.environment import join_address
+from titan_elastic.runtime.devices import take_device
 
 _RETRY_PAUSE_SECONDS = 0.1
 # torchft's pause between attempts to reconnect grows until this has passed. Were it long, replicas would find a
@@ -39,13 +40,13 @@ class _StateHolder(ProcessGroup):  # type: ignore[misc,unused-ignore]
 class _RecordingClient:
     """Wraps the Manager's client to record a quorum's result, which the Manager keeps to itself."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, record: Callable[[Any], None]) -> None:
         self._client = client
-        self.result: Any = None
+        self._record = record
 
     def _quorum(self, **arguments: Any) -> Any:
-        self.result = self._client._quorum(**arguments)
-        return self.result
+        self._record(result := self._client._quorum(**arguments))
+        return result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
@@ -82,8 +83,10 @@ class StateManager(torchft.manager.Manager):  # type: ignore[misc,unused-ignore]
         timeout: float,
         quorum_timeout: float,
         heartbeat_interval: float,
+        device: torch.device,
     ) -> None:
-        self._holder = _StateHolder()
+        self._holder, self._device = _StateHolder(), device
+        take_device(device)  # The Manager uses its caller's, here and at each quorum.
         # Only this process ever calls its Manager's server.
         with _server_bound_to("127.0.0.1"):
             super().__init__(
@@ -108,18 +111,22 @@ class StateManager(torchft.manager.Manager):  # type: ignore[misc,unused-ignore]
                 # The pause between retries is the timeout divided by their number.
                 quorum_retries=int(quorum_timeout / _RETRY_PAUSE_SECONDS),
             )
-        self._recorder = _RecordingClient(self._client)  # type: ignore[has-type,unused-ignore]
-        self._client = self._recorder
+        self._client = _RecordingClient(self._client, self._record)  # type: ignore[has-type,unused-ignore]
 
     def swap(self, state: str) -> tuple[int, list[str]]:
         """Blocks for a quorum, and gives its id and everyone's states."""
+        take_device(self._device)
         self._holder.state = state
         self._quorum_future = None  # A failed one would be raised again for ever.
         self.start_quorum(allow_heal=False)
-        return int(self._recorder.result.quorum_id), list(self._recorder.result.reconfigure_handles)
+        return int(self._result.quorum_id), list(self._result.reconfigure_handles)
 
-    def _reconfigure_pg(self, communicator_id: int, handles: list[str]) -> None:
-        """Connects nothing: not everyone in a quorum is a member, so the members connect by themselves."""
+    def _record(self, result: Any) -> None:
+        """Has the Manager take no quorum for new. It would wait for the whole device, and connect all who are in it.
+
+        Not everyone in a quorum is a member, so the members connect by themselves.
+        """
+        self._result, self._quorum_id = result, result.quorum_id
 
 
 class _Gloo(ProcessGroupGloo):  # type: ignore[misc,unused-ignore]
