@@ -74,6 +74,14 @@ def test_a_run_is_given_up_only_when_all_have_long_failed_to_train():
         assert end_of_run([failing, other], 9000) is None
 
 
+def test_a_pod_that_has_just_got_its_node_has_its_30_minutes_still_to_come():
+    metadata = {"name": "pod-0", "creationTimestamp": timestamp(0)}
+    conditions = [{"type": "PodScheduled", "status": "True", "lastTransitionTime": timestamp(9000)}]
+    placed = read_pod({"metadata": metadata, "spec": {"nodeName": "a"}, "status": {"conditions": conditions}})
+    assert end_of_run([placed, exited(1, restarts=8)], 9001) is None
+    assert end_of_run([placed, exited(1, restarts=8)], 10800).reason == "restart_limit"
+
+
 def test_restarts_from_before_an_outage_do_not_give_the_run_up():
     waiting = exited(1, restarts=5, backing_off=False, running_since=110, ready_changed=5000)
     assert end_of_run([waiting], 9000) is None

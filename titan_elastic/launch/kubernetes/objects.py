@@ -32,6 +32,8 @@ def read_pod(pod: Object) -> Pod:
     by_taint = (disruption.get("status"), disruption.get("reason")) == ("True", "DeletionByTaintManager")
     # The node controller changes only Ready. A kubelet changes both, unless a readiness gate holds the pod back.
     silent = ready.get("status") == "False" and conditions.get("ContainersReady", {}).get("status") == "True"
+    # Until its kubelet reports, a pod has no Ready condition, and it may have waited for hours to get its node.
+    changed = (ready or conditions.get("PodScheduled", {})).get("lastTransitionTime") or metadata["creationTimestamp"]
     container: Object = next((each for each in status.get("containerStatuses", ()) if each["name"] == _CONTAINER), {})
     state = container.get("state", {})
     last = state.get("terminated") or container.get("lastState", {}).get("terminated")
@@ -40,7 +42,7 @@ def read_pod(pod: Object) -> Pod:
         replica=int(metadata["name"].rpartition("-")[2]) // _pods_per_replica(pod),
         node=pod["spec"].get("nodeName"),
         ready=ready.get("status") == "True",
-        ready_changed=_seconds(ready.get("lastTransitionTime") or metadata["creationTimestamp"]) or 0.0,
+        ready_changed=_seconds(changed) or 0.0,
         silent=silent and ready.get("reason") != "ReadinessGatesNotReady",
         running_since=_seconds(state.get("running", {}).get("startedAt")),
         backing_off=state.get("waiting", {}).get("reason") == "CrashLoopBackOff",
