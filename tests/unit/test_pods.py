@@ -40,18 +40,37 @@ def test_a_finished_run_ends_once_nobody_can_be_saving():
 
 
 def test_a_fatal_exit_ends_the_run_unless_its_pod_is_left_from_an_earlier_one():
-    why = end_of_run([TRAINING, exited(78, "bad_input")], 101)
-    assert (why.outcome, why.message) == ("fatal", "pod-1 on b exited with 78 (bad_input): It broke")
+    why = end_of_run([TRAINING, exited(78, "bad_data")], 101)
+    assert (why.outcome, why.message) == ("fatal", "pod-1 on b exited with 78 (bad_data): It broke")
     assert end_of_run([TRAINING, exited(78, deadline=400)], 101) is None
     assert end_of_run([], 101) is None
 
 
-def test_a_pod_with_other_settings_does_not_end_a_job_that_trains():
-    odd = exited(78, "refused", restarts=9)
+@pytest.mark.parametrize("reason", ["refused", "bad_input"])
+def test_a_pod_with_another_config_does_not_end_a_job_that_trains_or_waits(reason):
+    odd = exited(78, reason, restarts=9)
     assert end_of_run([TRAINING, odd], 101) is None
     assert not bad_nodes([TRAINING, odd])
     assert end_of_run([replace(TRAINING, ready=False, ready_changed=200), odd], 201) is None
-    assert end_of_run([replace(TRAINING, ready=False), odd], 101).outcome == "fatal"
+    for waiting in (replace(TRAINING, ready=False), exited(1, "no_quorum", name="pod-0")):
+        assert end_of_run([waiting, odd], 101) is None
+
+
+@pytest.mark.parametrize("reason", ["refused", "bad_input"])
+def test_a_run_with_an_odd_pod_outlives_the_preemption_of_its_only_healthy_one(reason):
+    odd = exited(78, reason, restarts=12)
+    odd = replace(odd, ending=replace(odd.ending, started=8900, ended=8930))
+    starting = replace(TRAINING, ready=False, ready_changed=8800, running_since=8810)
+    for others in ([replace(TRAINING, deadline=9330)], [], [replace(PENDING, ready_changed=8990)], [starting]):
+        assert end_of_run([*others, odd], 9000, wanted=2) is None
+
+
+def test_bad_input_ends_the_run_if_no_other_pod_may_train_or_if_it_came_in_training():
+    bad = exited(78, "bad_input")
+    also_bad = replace(bad, name="pod-0")
+    for other in (PENDING, also_bad, replace(also_bad, backing_off=False, running_since=110)):
+        assert end_of_run([other, bad], 111, wanted=2).outcome == "fatal"
+    assert end_of_run([TRAINING, replace(bad, ready_changed=100)], 101).outcome == "fatal"
 
 
 def test_a_refusal_by_a_pod_that_is_still_saving_does_not_end_the_next_run():

@@ -54,8 +54,13 @@ class Pod:
     """When its grace period ends, if it is being deleted."""
 
 
-def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0) -> Exit | None:
-    """Says why all pods should go, if they should. `moves` is what `moves_in_a_row` last gave."""
+def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0, wanted: int = 0) -> Exit | None:
+    """Says why all pods should go, if they should.
+
+    `moves` is what `moves_in_a_row` last gave, and `wanted` is the number of pods that the StatefulSet asks for.
+    """
+    # Between a pod's removal and its successor's creation, nothing shows that it trained.
+    one_is_missing = len(pods) < wanted
     most_moves = _MOVES_A_POD_TO_GIVE_UP * max(len(pods), 2)
     everyone, pods = pods, [pod for pod in pods if pod.deadline is None]
     endings = [(pod, pod.ending) for pod in pods if pod.ending and not _has_recovered(pod)]
@@ -66,14 +71,18 @@ def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0) -> Exit | None:
             return None
         return Exit(outcome="finished", reason="finished")
     for pod, ending in endings:
-        if ending.code == Code.FATAL and not _is_the_odd_one(pod, ending, everyone):
+        others_may_train = one_is_missing or any(
+            _may_train(other, ending.started) for other in everyone if other.name != pod.name
+        )
+        if ending.code == Code.FATAL and not (_may_be_the_odd_one(pod, ending) and others_may_train):
             return Exit(outcome="fatal", reason="unknown", message=_describe(pod, ending))
     # A path with a typo looks like a missing mount, on every node that an autoscaler cares to add.
-    if moves >= most_moves and not any(pod.ready for pod in pods) and (bad := bad_nodes(pods)):
+    if moves >= most_moves and not any(pod.ready for pod in everyone) and (bad := bad_nodes(pods)):
         message = f"Hosts failed {moves} times with no replica training. {next(iter(bad.values()))}"
         return Exit(outcome="failed", reason="host_fault", message=message)
     # While a pod has no node, the others may only be waiting for it.
-    if all(pod.node and not pod.ready and now - pod.ready_changed >= _SECONDS_TO_GIVE_UP for pod in pods):
+    idle = all(pod.node and not pod.ready and now - pod.ready_changed >= _SECONDS_TO_GIVE_UP for pod in everyone)
+    if idle and not one_is_missing:
         for pod, ending in endings:
             # The count covers the pod's whole life, so it alone does not show that the pod fails now.
             if pod.restarts >= _RESTARTS_TO_GIVE_UP and ending.ended > pod.ready_changed:
@@ -151,10 +160,18 @@ def _trained(pod: Pod) -> bool:
     return pod.ready or bool(pod.ending and pod.ending.started < pod.ready_changed)
 
 
-def _is_the_odd_one(pod: Pod, ending: Ending, pods: Sequence[Pod]) -> bool:
-    """Says whether the pod was refused by a job that trains, or that may have trained since that attempt began."""
-    others = [other for other in pods if other.name != pod.name]
-    return ending.reason == "refused" and any(other.ready or other.ready_changed > ending.started for other in others)
+def _may_be_the_odd_one(pod: Pod, ending: Ending) -> bool:
+    """Says whether a fatal exit may be this pod's alone, as when it was made after a changed config was applied."""
+    return ending.reason == "refused" or (ending.reason == "bad_input" and not _trained(pod))
+
+
+def _may_train(pod: Pod, since: float) -> bool:
+    """Says whether the pod trains, may have trained since then, or has started and met nothing fatal."""
+    if pod.ready or pod.ready_changed > since:
+        return True
+    if pod.ending:
+        return pod.ending.code != Code.FATAL or _has_recovered(pod)
+    return pod.running_since is not None
 
 
 def _blame(pod: Pod, pods: Sequence[Pod]) -> str | None:

@@ -60,7 +60,7 @@ class Controller:
         moves = int(notes.get(objects.MOVES, 0))
         if objects.OUTCOME in notes:  # It was started again.
             self._patch(workload, dict.fromkeys([objects.OUTCOME, objects.MESSAGE, objects.MOVES]), {})
-        elif ending := end_of_run(pods, now, moves):
+        elif ending := end_of_run(pods, now, moves, workload["spec"]["replicas"]):
             self._end(workload, ending)
         else:
             avoided = objects.read_avoided(workload["spec"]["template"])
