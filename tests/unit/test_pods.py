@@ -101,11 +101,18 @@ def test_a_pod_that_has_just_got_its_node_has_its_30_minutes_still_to_come():
     assert end_of_run([placed, exited(1, restarts=8)], 10800).reason == "restart_limit"
 
 
-def test_restarts_from_before_an_outage_do_not_give_the_run_up():
-    waiting = exited(1, restarts=5, backing_off=False, running_since=110, ready_changed=5000)
-    assert end_of_run([waiting], 9000) is None
-    failed_since = replace(waiting, ending=replace(waiting.ending, ended=6000), running_since=6010)
-    assert end_of_run([failed_since], 9000).reason == "restart_limit"
+def test_restarts_from_before_an_outage_of_the_lighthouse_do_not_give_the_run_up():
+    ending = Ending(code=1, reason="no_quorum", started=5900, ended=6800)
+    down = exited(1, restarts=7, ready_changed=5000, ending=ending)
+    assert end_of_run([down], 6801) is None
+    assert end_of_run([replace(down, ending=replace(ending, reason="error"))], 6801).reason == "restart_limit"
+
+
+def test_an_attempt_that_may_yet_train_is_left_to_run():
+    indexing = exited(1, restarts=5, backing_off=False, running_since=400)
+    assert end_of_run([indexing], 1800) is None
+    restarted_at_once = replace(indexing, ending=replace(indexing.ending, started=400, ended=2000), running_since=2001)
+    assert end_of_run([restarted_at_once], 2002).reason == "restart_limit"
 
 
 def test_a_fault_that_follows_the_pods_to_every_host_ends_the_run():

@@ -18,6 +18,8 @@ _RESTARTS_TO_MOVE = 2
 _RESTARTS_TO_GIVE_UP = 5
 _SECONDS_TO_GIVE_UP = 1800.0
 _MOVES_A_POD_TO_GIVE_UP = 3
+_SECONDS_TO_NOTICE = 15.0
+"""How long after an exit a container counts as down. After a long attempt, it is restarted between two looks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +87,7 @@ def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0, wanted: int = 0)
     if idle and not one_is_missing:
         for pod, ending in endings:
             # The count covers the pod's whole life, so it alone does not show that the pod fails now.
-            if pod.restarts >= _RESTARTS_TO_GIVE_UP and ending.ended > pod.ready_changed:
+            if pod.restarts >= _RESTARTS_TO_GIVE_UP and _fails_now(pod, ending, now):
                 message = f"No replica has trained for {_SECONDS_TO_GIVE_UP / 60:g} minutes. {_describe(pod, ending)}"
                 return Exit(outcome="failed", reason="restart_limit", message=message)
     return None
@@ -158,6 +160,12 @@ def _has_recovered(pod: Pod) -> bool:
 def _trained(pod: Pod) -> bool:
     """Says whether the pod has been ready since the start of the container that last exited."""
     return pod.ready or bool(pod.ending and pod.ending.started < pod.ready_changed)
+
+
+def _fails_now(pod: Pod, ending: Ending, now: float) -> bool:
+    """Says whether the pod is down after a failure of its own. A wait in vain for a quorum is none."""
+    down = pod.running_since is None or now - ending.ended <= _SECONDS_TO_NOTICE
+    return down and ending.ended > pod.ready_changed and ending.reason != "no_quorum"
 
 
 def _may_be_the_odd_one(pod: Pod, ending: Ending) -> bool:
