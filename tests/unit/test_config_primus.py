@@ -74,6 +74,13 @@ def test_a_trimmed_copy_of_primuss_defaults_loads_without_its_neighbours(config)
     assert config.said.count("is left out") == 2
 
 
+def test_another_missing_base_is_left_out_only_by_a_file_that_names_its_model(config):
+    text = "extends: [gone/llama3.1_8B-BF16-pretrain.yaml]\ntraining: {mock_data: false}\n"
+    assert config({"a.yaml": text}) is None and "pretrain.yaml, which does not exist" in config.said
+    assert config({"a.yaml": text + "model: {name: qwen3, flavor: 0.6B}"})["model.flavor"] == "0.6B"
+    assert "is left out" in config.said
+
+
 def test_primuss_own_parts_get_one_warning_and_no_suggestion(config):
     files = {
         EXPERIMENT: experiment("primus_turbo: {a: 1, b: 2}", more="env: {A: 1}\ntarget_gpu: nvidia"),

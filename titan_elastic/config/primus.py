@@ -57,7 +57,8 @@ def read_config_file(path: Path) -> ConfigFile:
     found = ConfigFile([layer.entries for layer in layers], problems=reader.unset)
     # A copy of Primus's defaults still names its neighbours in the checkout, and has always loaded without them.
     neighbours = all(re.search(r"\b(module_base|quantize)\.yaml, which", missing) for missing in reader.missing)
-    if neighbours or any(is_own(name, value) for name, value, _ in entries if name not in EXTENDS):
+    # Release 1 read no base. A file that names its model cannot fall back to the default one for the lack of it.
+    if neighbours or any(entry.name == "model.name" and entry.value for entry in entries):
         return found._replace(warnings=[f"{missing}, and so is left out" for missing in reader.missing])
     return found._replace(problems=[*reader.missing, *reader.unset], whole=False)
 
