@@ -16,6 +16,8 @@ from titan_elastic.history.reader import read_history
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.watchdog_state import Activity, WatchdogState
 from titan_elastic.launch.watcher import start_watcher
+from titan_elastic.observe.inspector import Inspector
+from titan_elastic.observe.status import Status
 
 
 @pytest.fixture
@@ -66,6 +68,27 @@ def test_a_killed_watcher_comes_back_on_its_port_with_its_counts_and_repeats_no_
     watcher.stop()
     assert [fields(span)["step"] for span in receiver.spans("step")] == [1, 2, 3]
     assert get(f"{url}/healthz")[0] == 0
+
+
+def test_a_member_counts_as_training_only_once_its_present_process_has_taken_a_step(tmp_path):
+    status, state = Status(), WatchdogState()
+    inspector = Inspector(Settings().replace("job", dump_folder=str(tmp_path)), 0, status, state, lambda: None)
+
+    def probes_after(name, **fields):
+        own = {"replica": 0, "rank": 0, "pid": 1, "host": "a", "time": 0, "step": 4, "members": [0]}
+        status.observe({"event": name, **own, **fields})
+        return [get(f"{inspector.url}/{probe}")[0] for probe in ("readyz", "trainz")]
+
+    with contextlib.closing(inspector):
+        for first_step, its_fields in (("step.committed", {"step": 5}), ("leg.progressed", {"inner_step": 5})):
+            assert probes_after("replica.started") == [503, 503]
+            assert probes_after("replica.joined", subject=0, reason="healed") == [200, 503]
+            assert probes_after("leg.progressed", inner_step=4) == [200, 503]
+            assert probes_after(first_step, **its_fields) == [200, 200]
+            assert probes_after("quorum.waiting", reason="No lighthouse") == [503, 503]
+        assert probes_after("replica.started") == [503, 503]
+        state.write(Activity(committed=6))  # The history is behind.
+        assert get(f"{inspector.url}/trainz")[0] == 200
 
 
 @pytest.mark.system

@@ -30,7 +30,7 @@ from titan_elastic.job.watchdog_state import WatchdogState
 from titan_elastic.observe.status import Status, is_running
 from titan_elastic.protocol.deadlines import Stall
 
-_OPEN_TO_ALL = ("/healthz", "/readyz", "/metrics")
+_OPEN_TO_ALL = ("/healthz", "/readyz", "/trainz", "/metrics")
 _MOST_CLIENTS = 64
 _ANSWER_SECONDS = 2.0
 _STACKS_SECONDS = 4 * _ANSWER_SECONDS
@@ -110,6 +110,7 @@ class Inspector:
         self._routes: dict[str, Callable[[], Answer]] = {
             "/healthz": self._health,
             "/readyz": self._readiness,
+            "/trainz": self._training,
             "/metrics": self._metrics,
             "/status": self._describe,
             "/stacks": self._stacks,
@@ -164,6 +165,11 @@ class Inspector:
     def _readiness(self) -> Answer:
         state = replica.state if (replica := self._status.replicas.get(self._replica)) else "starting"
         return self._health() if state == "training" or self._is_ahead_of_history() else Answer(503, f"{state}\n")
+
+    def _training(self) -> Answer:
+        """Answers as `_readiness` does, but only once this process has trained. One that joins may fail every step."""
+        answer, trained = self._readiness(), self._replica in self._status.trained or self._is_ahead_of_history()
+        return answer if trained or answer.code != 200 else Answer(503, "no step yet\n")
 
     def _is_ahead_of_history(self) -> bool:
         """Says whether the trainer has committed steps that the history does not show yet."""

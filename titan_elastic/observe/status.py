@@ -68,6 +68,8 @@ class Status:
         self.replicas: dict[int, ReplicaStatus] = {}
         self.started: dict[tuple[int, int], Event] = {}
         """The `replica.started` of each present process, by replica and rank."""
+        self.trained: set[int] = set()
+        """The replicas whose present process has committed a step, or taken one within a sync interval."""
         self._starts: dict[tuple[int, int, int], Event] = {}
         self._commit: Event = {}
         self._checkpoint: Event = {}
@@ -146,6 +148,11 @@ class Status:
             self._at_stake = 0
         if name in (events.STEP_COMMITTED, events.REPLICA_HEALED):
             self._holders.add(event["replica"])
+        # An interval's first report comes before its first step.
+        if name == events.STEP_COMMITTED or (
+            name == events.SYNC_INTERVAL_PROGRESSED and event.get("inner_step", 0) > event["step"]
+        ):
+            self.trained.add(event["replica"])
         if name == events.STEP_COMMITTED:
             self._commit, self.members, self.step = event, event["members"], event["step"]
             self._at_stake, self._counted = int(self.step), 0
@@ -153,6 +160,7 @@ class Status:
         elif name == events.REPLICA_STARTED:
             replica.state, replica.host, replica.starts = "starting", event["host"], replica.starts + 1
             self._holders.discard(event["replica"])
+            self.trained.discard(event["replica"])
         elif name in (events.REPLICA_JOINED, events.SYNC_INTERVAL_PROGRESSED):
             self.members = event.get("members", self.members)
             replica.state, replica.step, replica.detail = "training", event["step"], ""

@@ -66,8 +66,8 @@ spec:
             httpGet: {path: /healthz, port: inspector}
             timeoutSeconds: 5
             failureThreshold: 12
-          readinessProbe:
-            httpGet: {path: /readyz, port: inspector}
+          readinessProbe:  # The controller takes a ready pod for one that trains, so joining must not be enough.
+            httpGet: {path: /trainz, port: inspector}
             timeoutSeconds: 5
           resources:
             # Without requests a pod is the first to be starved and evicted. Ask for most of the node.
