@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 
 from tests.harness import FOREVER, free_port
 from titan_elastic.history.verify import examine
+from titan_elastic.job.outcome import take_report
+from titan_elastic.launch import worker
 
 ENDLESS = {"training.steps": FOREVER}
 
@@ -94,3 +97,17 @@ def test_intruders_are_turned_away_and_the_job_is_unharmed(new_job, hooks):
     job.stop()
     assert not job.events("step.rejected") and not job.events("replica.dropped")
     job.assert_valid()
+
+
+def with_a_flag_on_rank_1(argv):
+    """An entry for the harness, as if rank 1 were on a host with a changed config."""
+    worker.main([*argv, *["--optimizer.lr=0.5", "--training.gc_freq=7"] * int(os.environ["RANK"])])
+
+
+def test_a_replica_whose_ranks_have_different_settings_is_turned_away(new_job):
+    job = new_job(size=1, ranks=2)
+    replica = job.start(entry=with_a_flag_on_rank_1)
+    assert replica.wait() == 2 and "optimizer.lr is 0.01 here and 0.5 there" in replica.output, replica.output
+    assert "its rank 1" in replica.output and "gc_freq" not in replica.output
+    why = take_report(job.scratch, 0).why
+    assert (why.outcome, why.reason) == ("fatal", "refused") and not job.events("step.committed")

@@ -8,14 +8,14 @@ import hmac
 import time
 from typing import Any
 
-from titan_elastic.config.resolve import continues
+from titan_elastic.config.resolve import continues, differences
 from titan_elastic.history import events
 from titan_elastic.job import known_peers
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import effects
 from titan_elastic.protocol.deadlines import SectionName
 from titan_elastic.protocol.effects import Apply, Await, Compute, Effect, End, InnerStep, Notice, Report, Skip
-from titan_elastic.protocol.exits import Stop
+from titan_elastic.protocol.exits import Objection, Stop, refusal
 from titan_elastic.protocol.guards import Origin
 from titan_elastic.protocol.ledger import Setup
 from titan_elastic.protocol.node import Node
@@ -38,6 +38,29 @@ _TICK_SECONDS = 0.2
 """The longest that rank 0 waits before its siblings and the monitor hear from it."""
 
 
+def _settings_hash(process: Process) -> str:
+    return fingerprint(sorted(process.shared_settings.items()))
+
+
+def _require_same_settings(process: Process, ranks: Ranks, host: str) -> None:
+    """Raises Stop on every rank if one's shared settings are not rank 0's. A collective of all ranks.
+
+    Each host reads its own config, and only rank 0's is compared with the job's.
+    """
+    hashes = ranks.gather(_settings_hash(process))
+    if (odd := next((rank for rank, each in enumerate(hashes) if each != hashes[0]), None)) is None:
+        return
+    found = ranks.gather((host, process.shared_settings))
+    (first_host, first), (odd_host, other) = found[0], found[odd]
+    if process.roster:
+        process.roster.withdraw()
+    message = (
+        f"the settings of its rank 0, on {first_host}, differ from those of its rank {odd}, on {odd_host}: "
+        f"{differences(first, other)}"
+    )
+    raise Stop(refusal(process.replica, Objection("settings", message)))
+
+
 class Driver:
     """The trainer calls `order`, does what that says, and calls `answer` or `commit`. All else happens in `order`."""
 
@@ -51,6 +74,7 @@ class Driver:
         reduction: Reduction,
         origin: Origin,
     ) -> None:
+        _require_same_settings(process, ranks, origin.host)
         self._process = process
         self._state = state
         self._checkpointer = checkpointer
@@ -122,7 +146,7 @@ class Driver:
             follows=self.follows,
             job=process.job,
             secret=hmac.digest(process.server.secret, b"card", "sha256").hex()[:8],
-            shared_settings=fingerprint(sorted(process.shared_settings.items())),
+            shared_settings=_settings_hash(process),
             address=process.server.address,
             store=client.store if client else "",
             lighthouse=process.roster.lighthouse,
