@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import importlib
 import json
 import multiprocessing
 import os
@@ -105,8 +106,7 @@ def members_needed(by_step):
 
 def _rank(argv, environ, log, hooks, entry):
     library = sys.modules.get("tests.hooks")  # It is preloaded, where there is a TorchTitan.
-    from titan_elastic.launch import worker
-
+    entry = entry or importlib.import_module("titan_elastic.launch.worker").main
     os.environ.clear()
     os.environ.update(environ)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -115,7 +115,7 @@ def _rank(argv, environ, log, hooks, entry):
     sys.stdout.reconfigure(line_buffering=True)
     for hook, *arguments in hooks:
         (getattr(library, hook) if isinstance(hook, str) else hook)(*arguments)
-    (getattr(library, entry) if isinstance(entry, str) else entry or worker.main)(argv)
+    (getattr(library, entry) if isinstance(entry, str) else entry)(argv)
 
 
 class Replica:

@@ -52,7 +52,12 @@ def test_it_answers_while_the_trainer_hangs_and_shows_where(new_job, how):
 def test_a_port_that_is_taken_or_a_bad_variable_costs_only_a_warning(new_job):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job = new_job(size=1, settings=INSPECTED | {"inspector.port": taken.getsockname()[1]})
-        job.start(environ={"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", "OTEL_BSP_MAX_QUEUE_SIZE": "1"})
+        job.start(
+            environ={
+                "OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1",
+                "OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER": "absent",
+            }
+        )
         assert "OTEL_" in job.wait_for("run.warning")["message"]
         assert "inspector.port" in job.wait_for("run.warning", count=2)["message"]
         job.wait_for_members([0])
