@@ -329,6 +329,15 @@ def test_amd_graphics_count_as_a_gpu_only_for_a_rocm_build_of_torch(host, monkey
     assert (hardware.visible_gpus(), bool(hardware.signs_of_a_gpu())) == (visible, bool(visible))
 
 
+def test_amd_graphics_that_cannot_be_opened_are_still_a_gpu_for_a_rocm_build_of_torch(host, monkeypatch):
+    host({name: text for name, text in amd("0x030000").items() if "renderD" not in name})
+    monkeypatch.setattr(hardware, "_torch_is_for_rocm", lambda: True)
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    assert "kfd" in hardware.signs_of_a_gpu() and not hardware.visible_gpus() and not hardware.cpu_was_asked()
+    os.environ["HIP_VISIBLE_DEVICES"] = "-1"
+    assert hardware.cpu_was_asked()
+
+
 def test_replicas_divide_amd_gpus_under_both_names(host):
     host(AMD)
     parts = hardware.divide(["4", "5"], 2, 2, 1)

@@ -38,7 +38,7 @@ def signs_of_a_gpu() -> str | None:
     """Names something that shows a GPU on this host, whether or not it has a driver that works."""
     if nodes := _nvidia_nodes():
         return str(nodes[0])
-    if _amd_gpus():
+    if _amd_render_nodes():
         return str(ROOT / "dev" / "kfd")
     for device in sorted(ROOT.glob("sys/bus/pci/devices/*")):
         if _is_for_compute(device):
@@ -51,7 +51,7 @@ def cpu_was_asked(*, scheduled: bool = False) -> bool:
 
     Where a scheduler has granted GPUs, an empty mask is the site's mistake, so only -1 counts.
     """
-    masks = [os.environ[name].strip() for name in _masks(_amd_gpus()) if name in os.environ]
+    masks = [os.environ[name].strip() for name in _masks(len(_amd_render_nodes())) if name in os.environ]
     return "-1" in masks or ("" in masks and not (scheduled and _grant()))
 
 
@@ -69,19 +69,23 @@ def _nvidia_nodes() -> list[Path]:
 
 
 def _amd_gpus() -> int:
-    """Counts the AMD GPUs that this process may open. Beside an NVIDIA GPU, one is taken for a display adapter.
+    """Counts the AMD GPUs that this process may open."""
+    return sum(map(_is_usable, _amd_render_nodes()))
+
+
+def _amd_render_nodes() -> list[Path]:
+    """Gives each AMD GPU's render node, which may be absent. Beside an NVIDIA GPU, one is taken for a display adapter.
 
     So is one that is no accelerator, such as a laptop's integrated graphics, unless torch was built for ROCm.
     """
     if _nvidia_nodes() or not (ROOT / "dev" / "kfd").exists():
-        return 0
-    count = 0
+        return []
+    renders = []
     for path in ROOT.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
         node = dict(line.partition(" ")[::2] for line in _read(path).splitlines())
-        render = ROOT / "dev" / "dri" / f"renderD{node.get('drm_render_minor')}"
-        if node.get("simd_count", "0") != "0" and _is_usable(render):
-            count += _is_for_compute(_pci_device(node)) or _torch_is_for_rocm()
-    return count
+        if node.get("simd_count", "0") != "0" and (_is_for_compute(_pci_device(node)) or _torch_is_for_rocm()):
+            renders.append(ROOT / "dev" / "dri" / f"renderD{node.get('drm_render_minor')}")
+    return renders
 
 
 def _pci_device(node: dict[str, str]) -> Path:
