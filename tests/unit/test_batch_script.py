@@ -67,6 +67,7 @@ def cluster(tmp_path, monkeypatch):
     monkeypatch.setattr(requeues, "backoff", lambda *_, **__: 0)
     monkeypatch.setattr(slurm_job, "_ASK_AGAIN_SECONDS", 0)
     monkeypatch.setattr(slurm_steps, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(slurm_steps, "_PUT_OFF_SECONDS", 0)
     monkeypatch.setattr(slurm_steps, "_LAST_LINES_SECONDS", PATIENCE)
     yield Cluster(tmp_path)
     os.environ.clear()
@@ -77,6 +78,11 @@ def cluster(tmp_path, monkeypatch):
 
 def until(condition):
     return f"until {condition} || ! kill -0 $PPID; do sleep 0.01; done\n"
+
+
+def starts(count):
+    """Gives the condition that the step on node b has started that often."""
+    return f'[ "$(grep -c nodelist=b "$HOME/steps")" = {count} ]'
 
 
 def test_with_gpus_for_the_whole_job_all_replicas_share_a_step_that_outlives_a_node(cluster):
@@ -100,7 +106,6 @@ def test_a_step_that_ignores_its_stop_is_killed(cluster, monkeypatch):
 )
 @pytest.mark.parametrize("restart", [False, True], ids=["at the first start", "at a restart"])
 def test_refused_input_ends_the_job_only_at_a_first_start(cluster, why, restart):
-    starts = '[ "$(grep -c nodelist=b "$HOME/steps")" = {} ]'.format
     healthy = "trap 'exit 75' USR1\n" + until(starts(4)) + tell(FINISHED, "a")
     failing = f"if {starts(1)}; then {tell(ERROR, 'b')} exit 1; fi\n" * restart + tell(why, "b") + "exit 78"
     assert cluster.run({"a": healthy, "b": failing}) == (0 if restart else 78)
@@ -137,3 +142,19 @@ def test_a_stop_that_also_kills_the_sites_hook_is_no_fault_of_the_host(tmp_path)
     command = [BIN / "titan-elastic", "replica", f"--job.config_file={DEMO}", *flags(settings)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 75, done.stderr
+
+
+def test_a_restart_waits_for_a_controller_that_is_away(cluster):
+    cluster.command("squeue", 'echo >> "$0.calls"; [ "$(wc -l < "$0.calls")" -gt 5 ] && touch "$HOME/back"')
+    failing = f"if {starts(1)}; then {tell(ERROR, 'b')} exit 1; fi\n"
+    failing += f'touch "$HOME/again"; [ -e "$HOME/back" ] || exit 1\n{tell(FINISHED, "b")}'
+    assert cluster.run({"a": until('[ -e "$HOME/again" ]') + tell(FINISHED, "a"), "b": failing}) == 0
+    assert cluster.lines("squeue.calls")[5:] and len(cluster.lines("steps")) == 3
+
+
+def test_the_users_defaults_for_squeue_are_dropped_and_an_empty_answer_is_not_waited_out(cluster, monkeypatch):
+    monkeypatch.setattr(slurm_job, "_CONTROLLER_SECONDS", 1)
+    os.environ.update(SQUEUE_PARTITION="other", SINFO_PARTITION="other")
+    cluster.command("squeue", 'case "$*" in *%T*) echo "asked$SQUEUE_PARTITION$SINFO_PARTITION" >> "$0.calls";; esac')
+    assert cluster.run({"a": "exit 75"}) == 75
+    assert (cluster.lines("squeue.calls"), cluster.lines("requests")) == (["asked"], ["requeue 1"])

@@ -26,9 +26,12 @@ def _run(*command: str) -> str | None:
 
     A requeue may signal every process of the job, and this one must get to its end.
     """
+    # With the user's own defaults, such as SQUEUE_PARTITION, an answer may leave this job out.
+    environ = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout.strip()
+        done = subprocess.run(command, env=environ, capture_output=True, text=True, check=True, timeout=120)
+        return done.stdout.strip()
     except (OSError, subprocess.SubprocessError) as error:
         say(f"`{' '.join(command)}` failed: {str(getattr(error, 'stderr', None) or error).strip()}")
         return None
@@ -50,6 +53,7 @@ class SlurmJob:
     def __init__(self, name: str) -> None:
         self.name = name
         self.requeues = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+        self._away_since: float | None = None
 
     @functools.cached_property
     def task_nodes(self) -> list[str]:
@@ -63,8 +67,11 @@ class SlurmJob:
         """Gives the nodes that the job holds now, or none if Slurm does not say."""
         return _expand(self._field("%N"))
 
-    def lost_nodes(self) -> set[str]:
-        return set(self.task_nodes) - set(held) if (held := self.nodes()) else set()
+    def lost_nodes(self) -> set[str] | None:
+        """Gives the nodes that Slurm has taken from the job, or None while the controller is away."""
+        if (hostlist := self._query("%N")) is None:
+            return None
+        return set(self.task_nodes) - set(held) if (held := _expand(hostlist)) else set()
 
     def seconds_left(self) -> int | None:
         """Gives the time until the job's limit, or None if it has none or Slurm does not say."""
@@ -77,10 +84,7 @@ class SlurmJob:
 
         The time limit does not count: Slurm never requeues a job for that. It waits for a controller that is away.
         """
-        deadline = time.monotonic() + _CONTROLLER_SECONDS
-        while not (answer := self._field("%T %r")) and time.monotonic() < deadline:
-            time.sleep(_ASK_AGAIN_SECONDS)
-        state, _, reason = answer.partition(" ")
+        state, _, reason = (self._await("%T %r") or "").partition(" ")
         return state not in ("RUNNING", "") and reason != "TimeLimit"
 
     def count_failure_in_comment(self) -> int:
@@ -119,4 +123,17 @@ class SlurmJob:
         _ask("scontrol", "update", f"JobId={self.name}", f"ExcNodeList={','.join(sorted(excluded))}")
 
     def _field(self, layout: str) -> str:
-        return _ask("squeue", "--noheader", "--states=all", f"--jobs={self.name}", f"--format={layout}")
+        return self._query(layout) or ""
+
+    def _await(self, layout: str) -> str | None:
+        """Waits for a controller that is away. All calls during one absence share one deadline."""
+        while (answer := self._query(layout)) is None:
+            self._away_since = self._away_since or time.monotonic()
+            if time.monotonic() > self._away_since + _CONTROLLER_SECONDS:
+                return None
+            time.sleep(_ASK_AGAIN_SECONDS)
+        self._away_since = None
+        return answer
+
+    def _query(self, layout: str) -> str | None:
+        return _run("squeue", "--noheader", "--states=all", f"--jobs={self.name}", f"--format={layout}")

@@ -28,6 +28,8 @@ _SIGNAL_AGAIN_SECONDS = 5.0
 """A task that Slurm had not started yet misses a signal."""
 _REQUEUE_SECONDS = 20.0
 """What is kept of the time limit, to requeue the job while it still runs."""
+_PUT_OFF_SECONDS = 10.0
+"""The wait of a restart for a controller that is away, without which srun would only fail."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,9 @@ class Steps:
     def _restart_those_due(self) -> None:
         for step in self._steps:
             if step.start_at is not None and time.monotonic() > step.start_at and not self.last:
-                if lost := self._job.lost_nodes() & set(step.task_nodes):
+                if (gone := self._job.lost_nodes()) is None:
+                    step.start_at = time.monotonic() + _PUT_OFF_SECONDS
+                elif lost := gone & set(step.task_nodes):
                     self._leave_out(step, f"the job has lost {', '.join(sorted(lost))}")
                 else:
                     say(f"{step} starts again")
