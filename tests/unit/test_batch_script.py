@@ -25,7 +25,7 @@ COMMANDS = {
         . "$HOME/on-$nodes"
     """,
     "squeue": 'case "$*" in *%T*) echo RUNNING;; esac',
-    "sinfo": "echo a b c d e",
+    "sinfo": "printf '%s idle\\n' a b c d e",
     "scontrol": 'if [ "$1" = show ]; then echo "$3" | tr , " "; else echo "$@" >> "$HOME/requests"; fi',
 }
 
@@ -158,3 +158,23 @@ def test_the_users_defaults_for_squeue_are_dropped_and_an_empty_answer_is_not_wa
     cluster.command("squeue", 'case "$*" in *%T*) echo "asked$SQUEUE_PARTITION$SINFO_PARTITION" >> "$0.calls";; esac')
     assert cluster.run({"a": "exit 75"}) == 75
     assert (cluster.lines("squeue.calls"), cluster.lines("requests")) == (["asked"], ["requeue 1"])
+
+
+@pytest.mark.parametrize(
+    ("others", "reserved", "excluded"),
+    [
+        ("'c idle~' 'd mixed'", None, ["a,b"]),
+        ("'c idle' 'd drained' 'e down' 'f idle*' 'g reserved'", None, ["a"]),
+        ("'c reserved' 'd idle'", "a,b,c", ["a"]),
+        ("'c idle' 'd idle'", "a,b", []),
+    ],
+)
+def test_as_many_faulty_nodes_are_excluded_as_usable_ones_can_replace(cluster, others, reserved, excluded):
+    cluster.command("sinfo", f"printf '%s\\n' 'a allocated' 'b completing' {others}")
+    if reserved:
+        os.environ["SLURM_JOB_RESERVATION"] = "ours"
+        shown = f'[ "$2" != reservation ] || exec echo "ReservationName=ours\n   Nodes={reserved} NodeCnt=3"'
+        cluster.command("scontrol", f"{shown}\n{COMMANDS['scontrol']}")
+    step = tell(host_fault("no GPU"), "a") + tell(host_fault("no GPU"), "b")
+    assert cluster.run({"a,b": f"trap '' USR1\n{step}"}, 2) == 1
+    assert cluster.lines("requests") == ["requeue 1", *(f"update JobId=1 ExcNodeList={nodes}" for nodes in excluded)]

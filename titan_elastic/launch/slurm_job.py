@@ -11,6 +11,9 @@ _SECONDS_IN = (1, 60, 3600, 86400)
 _CONTROLLER_SECONDS = 1800.0
 """The wait for a controller that is away. It starts no other job on these nodes meanwhile."""
 _ASK_AGAIN_SECONDS = 2.0
+_OUT_OF_SERVICE = ("down", "drain", "fail", "future", "inval", "unknown")
+"""How such states begin in sinfo. It puts `*` after the state of a node that does not answer."""
+_RESERVED = ("reserved", "maint")
 
 
 def say(text: str) -> None:
@@ -102,7 +105,7 @@ class SlurmJob:
         return _run("scontrol", "requeue", self.name) is not None
 
     def exclude(self, nodes: list[str]) -> None:
-        """Keeps the job off these nodes.
+        """Keeps the job off as many of these nodes as it can spare.
 
         Slurm takes this only for a job that is pending, so it comes after the requeue.
         """
@@ -112,15 +115,29 @@ class SlurmJob:
             say(f"{', '.join(named)} keeps failing, and is not excluded, since --nodelist asks for it")
             if not (nodes := [node for node in nodes if node not in named]):
                 return
-        excluded = {*nodes, *_expand(self._field("%x"))}
-        partition = _ask(
-            "sinfo", "--noheader", "--Node", f"--partition={os.environ['SLURM_JOB_PARTITION']}", "--format=%N"
-        )
-        if len(set(partition.split()) - excluded) < len(set(self.task_nodes)):
-            say(f"{', '.join(nodes)} keeps failing, and the partition has too few other nodes to exclude it")
-            return
-        say(f"Excluding {', '.join(nodes)}, which keeps failing")
-        _ask("scontrol", "update", f"JobId={self.name}", f"ExcNodeList={','.join(sorted(excluded))}")
+        before = set(_expand(self._field("%x")))
+        excluded, usable = set(before), self._usable_nodes()
+        for node in (node for node in nodes if node not in before):
+            if len(usable - excluded - {node}) < len(set(self.task_nodes)):
+                say(f"{node} keeps failing, and the job could use too few other nodes to exclude it")
+            else:
+                say(f"Excluding {node}, which keeps failing")
+                excluded.add(node)
+        if excluded != before:
+            _ask("scontrol", "update", f"JobId={self.name}", f"ExcNodeList={','.join(sorted(excluded))}")
+
+    def _usable_nodes(self) -> set[str]:
+        """Gives the nodes of the job's partition, and of its reservation, that are in service."""
+        reservation = os.environ.get("SLURM_JOB_RESERVATION")
+        unusable = _OUT_OF_SERVICE if reservation else (*_OUT_OF_SERVICE, *_RESERVED)
+        partition = f"--partition={os.environ['SLURM_JOB_PARTITION']}"
+        lines = _ask("sinfo", "--noheader", "--Node", partition, "--format=%N %T").splitlines()
+        states = dict(line.partition(" ")[::2] for line in lines)
+        nodes = {node for node, state in states.items() if not state.startswith(unusable) and "*" not in state}
+        if reservation:
+            found = re.search(r"\bNodes=(\S+)", _ask("scontrol", "show", "reservation", reservation))
+            nodes &= set(_expand(found[1] if found else ""))
+        return nodes
 
     def _field(self, layout: str) -> str:
         return self._query(layout) or ""
