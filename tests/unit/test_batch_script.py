@@ -178,3 +178,17 @@ def test_as_many_faulty_nodes_are_excluded_as_usable_ones_can_replace(cluster, o
     step = tell(host_fault("no GPU"), "a") + tell(host_fault("no GPU"), "b")
     assert cluster.run({"a,b": f"trap '' USR1\n{step}"}, 2) == 1
     assert cluster.lines("requests") == ["requeue 1", *(f"update JobId=1 ExcNodeList={nodes}" for nodes in excluded)]
+
+
+@pytest.mark.parametrize(("steady_seconds", "excluded"), [(0, []), (3600, ["update JobId=1 ExcNodeList=b"])])
+@pytest.mark.parametrize("between", ["a restart", "a requeue"])
+def test_two_failures_exclude_a_node_with_no_long_run_between(cluster, monkeypatch, between, steady_seconds, excluded):
+    monkeypatch.setattr(requeues, "_STEADY_SECONDS", steady_seconds)
+    failing = tell(ERROR, "b") + "exit 1"
+    if between == "a restart":
+        stopped = f"trap 'exit 75' USR1\nif {starts(3)}; then kill -USR1 $PPID; {until('false')} fi\n"
+        cluster.run({"a": "trap 'exit 75' USR1\n" + until("false"), "b": stopped + failing})
+    else:
+        cluster.run({"b": failing})
+        cluster.run({"b": failing})
+    assert [line for line in cluster.lines("requests") if line != "requeue 1"] == excluded

@@ -133,12 +133,11 @@ class BatchJob:
         why = gravest([*filter(None, [self._own_fault]), *(end.why for end in steps.last)])
         if code_of(why) in (Code.FINISHED, Code.FATAL):
             return why, Record()
-        ends = [*steps.earlier, *steps.last]
         try:
-            return why, attempt(lambda: self._update_record(why, ends, earlier, began))
+            return why, attempt(lambda: self._update_record(why, steps, earlier, began))
         except OSError as error:
             say(f"This attempt is not recorded in {self._home}: {error}")
-        return why, self._record_without_folder(self._faulty_nodes(ends))
+        return why, self._record_without_folder(self._faulty_nodes(steps.ends))
 
     def _faulty_nodes(self, ends: list[StepEnd]) -> list[str]:
         """Gives the nodes that have found a fault of their own."""
@@ -212,7 +211,7 @@ class BatchJob:
         ]
         return Steps(self._job, steps, self._grace, self._fewest)
 
-    def _update_record(self, why: Exit, ends: list[StepEnd], earlier: list[str], began: float) -> Record:
+    def _update_record(self, why: Exit, steps: Steps, earlier: list[str], began: float) -> Record:
         """Notes this attempt. Raises OSError where the history cannot say whether it made progress."""
         path, record = self._home / "record.json", Record()
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -222,9 +221,10 @@ class BatchJob:
         if tail.problems:
             raise OSError(tail.problems[0])
         record.note(why, progressed=any(e["event"] == events.STEP_COMMITTED for e in own), hosts=self._hosts)
-        for node in self._faulty_nodes(ends):
+        record.clear(steps.steady_nodes)
+        for node in self._faulty_nodes(steps.ends):
             record.blame(node, host_fault(""))
-        for end in ends:
+        for end in steps.ends:
             if end.why.reason != "host_fault" and (culprit := _culprit(end, own)):
                 record.blame(culprit, end.why)
         with contextlib.suppress(OSError):

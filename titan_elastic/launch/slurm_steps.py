@@ -18,7 +18,7 @@ from titan_elastic.job.background import in_background
 from titan_elastic.launch.slurm_job import SlurmJob, say
 from titan_elastic.launch.task_results import Result, take_result
 from titan_elastic.protocol.exits import Exit
-from titan_elastic.protocol.requeues import Code, StepRestarts, code_of, exit_of, gravest
+from titan_elastic.protocol.requeues import Code, StepRestarts, code_of, exit_of, gravest, is_steady
 from titan_elastic.protocol.restarts import at_a_restart
 
 _POLL_SECONDS = 0.2
@@ -118,14 +118,19 @@ class Step:
 class Steps:
     def __init__(self, job: SlurmJob, steps: list[Step], grace: float, fewest_replicas: int) -> None:
         """Tasks have `grace` seconds to stop. With fewer than `fewest_replicas` to come, the rest are stopped."""
-        self.earlier: list[StepEnd] = []
-        """The ends that the job outlived."""
         self.last: list[StepEnd] = []
         """The ends that say how the job ended."""
+        self.steady_nodes: list[str] = []
+        """The nodes of the runs that lasted long."""
         self._job, self._steps = job, steps
         self._grace, self._fewest_replicas = grace, fewest_replicas
         self._give_up_at: float | None = None
-        self._ends: dict[Step, StepEnd] = {}
+        self._outlived: dict[Step, list[StepEnd]] = {step: [] for step in steps}
+
+    @property
+    def ends(self) -> list[StepEnd]:
+        """Gives the ends that the job outlived, less those that a long run has followed, and then the last ones."""
+        return [*(end for ends in self._outlived.values() for end in ends), *self.last]
 
     def run(self, signalled: Callable[[], object], tend: Callable[[], None]) -> None:
         """Returns when no replica runs any more, or those that were told to stop are out of time."""
@@ -153,15 +158,14 @@ class Steps:
             if self._give_up_at is not None or any(result.why.outcome != "finished" for result in step.results):
                 step.stop(self._grace + _EXIT_SECONDS)
             return
-        end = step.end(stopped=self._give_up_at is not None)
+        end = self._end(step)
         if code_of(end.why) == Code.FATAL:
             self._stop_all()
         # After a replica that has finished, the others end by themselves. One of them may still be saving.
         if self.last or self._give_up_at is not None or code_of(end.why) == Code.FINISHED or not self._running:
             self.last.append(end)
             return
-        self.earlier.append(end)
-        self._ends[step] = end
+        self._outlived[step].append(end)
         say(f"{step} {end.why.outcome}: {end.why.message or end.why.reason}")
         delay = step.restarts.delay(end.why, time.monotonic() - step.started, self._grace)
         if end.why.outcome == "interrupted":  # A stop that went to the tasks has missed those that wait to start.
@@ -171,6 +175,12 @@ class Steps:
             self._leave_out(step, "it would only fail again there")
         else:
             step.start_at = time.monotonic() + delay
+
+    def _end(self, step: Step) -> StepEnd:
+        if is_steady(time.monotonic() - step.started):
+            self._outlived[step].clear()
+            self.steady_nodes += step.task_nodes
+        return step.end(stopped=self._give_up_at is not None)
 
     def _restart_those_due(self) -> None:
         for step in self._steps:
@@ -189,8 +199,7 @@ class Steps:
         left = sum(len(step.replicas) for step in self._steps if step.srun or step.start_at is not None)
         if left < self._fewest_replicas:
             say(f"That leaves {left} replicas, fewer than fault_tolerance.min_replica_size")
-            self.earlier.remove(end := self._ends[step])
-            self.last.append(end)
+            self.last.append(self._outlived[step].pop())
             self._stop_all()
         else:
             say(f"The others go on. `scancel --batch --signal=USR1 {self._job.name}` saves, and requeues them all")
@@ -209,4 +218,4 @@ class Steps:
         """Leaves the steps that still run to Slurm, which gives them its `KillWait` when the job ends."""
         for step in self._running:
             say(f"{step} has not stopped in time")
-            self.last.append(step.end(stopped=True))
+            self.last.append(self._end(step))

@@ -63,6 +63,11 @@ def split_by_node(task_nodes: Sequence[str], tasks_per_replica: int) -> list[ran
     return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
 
 
+def is_steady(ran_seconds: float) -> bool:
+    """Says whether a run has lasted so long that the failures before it no longer count."""
+    return ran_seconds > _STEADY_SECONDS
+
+
 class StepRestarts:
     """Decides whether replicas that have ended start again on their nodes, while the rest of their job trains on."""
 
@@ -73,7 +78,7 @@ class StepRestarts:
         """Gives the seconds until they do, or None for never. A stop of the whole job takes up to `stop_seconds`."""
         if why.outcome == "interrupted":
             return stop_seconds  # The others may have been told to stop too, and a restart would outlive them.
-        self._in_a_row = 1 if ran_seconds > _STEADY_SECONDS else self._in_a_row + 1
+        self._in_a_row = 1 if is_steady(ran_seconds) else self._in_a_row + 1
         if why.reason in _CONDEMNS_THE_HOST or self._in_a_row > _RESTARTS_IN_A_ROW:
             return None
         return backoff(self._in_a_row, first=2, longest=60)
@@ -91,7 +96,11 @@ class Record(BaseModel):
         failed = code_of(why) == Code.RETRY
         self.failures_in_a_row = 0 if progressed else self.failures_in_a_row + failed
         if progressed and not failed:
-            self.failures_by_host = {host: count for host, count in self.failures_by_host.items() if host not in hosts}
+            self.clear(hosts)
+
+    def clear(self, hosts: Sequence[str]) -> None:
+        """Forgets the failures of hosts that have since had a good run."""
+        self.failures_by_host = {host: count for host, count in self.failures_by_host.items() if host not in hosts}
 
     def blame(self, host: str, why: Exit) -> None:
         """Counts a failure that began on this host against it, if the host may be the cause."""
