@@ -192,3 +192,10 @@ def test_two_failures_exclude_a_node_with_no_long_run_between(cluster, monkeypat
         cluster.run({"b": failing})
         cluster.run({"b": failing})
     assert [line for line in cluster.lines("requests") if line != "requeue 1"] == excluded
+
+
+def test_at_the_time_limit_the_job_is_requeued_before_its_steps_have_ended(cluster):
+    cluster.command("squeue", 'case "$*" in *%T*) echo COMPLETING TimeLimit;; *%r) echo TimeLimit;; esac')
+    step = "trap '' USR1; kill -TERM $PPID\n" + until('[ -e "$HOME/requests" ]') + tell(host_fault("no GPU"), "a")
+    assert cluster.run({"a": step}, settings={"resilience.shutdown_timeout_seconds": 5}) == 1
+    assert cluster.lines("requests") == ["requeue 1", "update JobId=1 ExcNodeList=a"]

@@ -49,6 +49,8 @@ class BatchJob:
                 "`titan-elastic slurm` is the body of a batch script. Submit one of deploy/slurm/ with sbatch"
             )
         self._signals: list[int] = []
+        self._signals_heeded = 0
+        self._requeued = False
         self._stop_on([signal.SIGTERM, signal.SIGUSR1])
         self._job = SlurmJob(own_job_name())
         self._arguments = [*arguments, *["--resilience.auto_continue_train"] * bool(self._job.requeues)]
@@ -70,8 +72,8 @@ class BatchJob:
             self._own_fault = why if why.reason == "host_fault" else None
             record = self._record_without_folder(self._faulty_nodes([]))
         say(f"Outcome: {why.outcome} ({why.message or why.reason})")
-        if (code := code_of(why)) not in (Code.FINISHED, Code.FATAL):
-            self._requeue(record)
+        if (code := code_of(why)) not in (Code.FINISHED, Code.FATAL) and (self._requeued or self._requeue(record)):
+            self._job.exclude(record.bad_hosts)
         return code
 
     def _stop_on(self, signals: Iterable[signal.Signals]) -> None:
@@ -109,6 +111,14 @@ class BatchJob:
             raise
         return LighthouseFailover(self._folder, host, port, ft.heartbeat_timeout_ms)
 
+    def _tend(self) -> None:
+        """At the time limit, Slurm kills this script after its `KillWait`, so the requeue cannot wait for the steps."""
+        if len(self._signals) > self._signals_heeded and not self._requeued:
+            self._signals_heeded = len(self._signals)
+            if self._job.has_timed_out():
+                self._requeue(Record())
+        self._tend_lighthouse()
+
     def _tend_lighthouse(self) -> None:
         """If this node cannot host it when its turn comes, the replicas save, and the job moves to another."""
         try:
@@ -126,7 +136,7 @@ class BatchJob:
         steps = self._plan_steps()
         try:
             with deputies(self._job):
-                steps.run(lambda: self._signals or self._own_fault, self._tend_lighthouse)
+                steps.run(lambda: self._signals or self._own_fault, self._tend)
         finally:
             if self._lighthouse:
                 self._lighthouse.close()
@@ -157,20 +167,22 @@ class BatchJob:
                 record.blame(node, host_fault(""))
         return record
 
-    def _requeue(self, record: Record) -> None:
+    def _requeue(self, record: Record) -> bool:
+        """Says whether Slurm has taken a request to requeue the job."""
         for _ in range(_REQUEUE_ATTEMPTS):
             if self._job.is_ended_by_slurm():
                 say("Slurm is already ending this job, and requeues it itself if it was preempted")
-                return
+                return False
             if objection := record.objection(self._job.requeues, self._max_requeues):
                 say(f"The job is not requeued: {objection}")
-                return
+                return False
             say("Requeueing")
             spool.flush(_LAST_WORDS_SECONDS)  # Slurm then ends the writer too.
             if self._job.requeue():
-                self._job.exclude(record.bad_hosts)
-                return
+                self._requeued = True
+                return True
         say("The job is not requeued: Slurm does not take the request")
+        return False
 
     def _place_replicas(self, group_size: int) -> None:
         """Works out which of the job's replicas this batch script runs.

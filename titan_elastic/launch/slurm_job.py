@@ -82,6 +82,9 @@ class SlurmJob:
             return None
         return sum(int(part) * unit for part, unit in zip(reversed(re.split("[-:]", left)), _SECONDS_IN, strict=False))
 
+    def has_timed_out(self) -> bool:
+        return self._field("%r") == "TimeLimit"
+
     def is_ended_by_slurm(self) -> bool:
         """Says whether the job was cancelled or preempted, so that Slurm decides what becomes of it.
 

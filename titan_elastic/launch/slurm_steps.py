@@ -137,9 +137,9 @@ class Steps:
         for step in self._steps:
             step.start()
         while running := self._running:
-            tend()
             if signalled():
                 self._stop_all()
+            tend()
             for step in running:
                 self._watch(step)
             self._restart_those_due()
