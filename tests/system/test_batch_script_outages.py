@@ -1,5 +1,6 @@
 """`titan-elastic slurm` on a run folder that fails. Shell scripts stand in for Slurm's commands and for the tasks."""
 
+import contextlib
 import os
 import signal
 
@@ -16,14 +17,14 @@ COMMANDS = {
 }
 
 
-def batch_script(folder, config, run_dir, code=0):
+def batch_script(folder, config, run_dir, code=0, more=()):
     for name, text in COMMANDS.items():
         (folder / name).write_text(f"#!/bin/sh\n{text}\n")
         (folder / name).chmod(0o755)
     environ = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "HOME": str(folder), "TASK_CODE": str(code)}
     environ |= {"SLURM_JOB_ID": "1", "SLURM_TASKS_PER_NODE": "1", "SLURM_JOB_NODELIST": "node"}
     command = [BIN / "titan-elastic", "slurm", f"--job.config_file={config}", f"--job.dump_folder={run_dir}"]
-    return running([*command, "--fault_tolerance.advertise_address=127.0.0.1"], folder / "log", env=environ)
+    return running([*command, *more, "--fault_tolerance.advertise_address=127.0.0.1"], folder / "log", env=environ)
 
 
 @pytest.mark.parametrize(
@@ -53,3 +54,18 @@ def test_a_script_that_cannot_read_its_config_file_waits_and_requeues_on_a_warni
         script.send_signal(signal.SIGUSR1)
         assert script.wait(60) == 75, log.read_text()
     assert (tmp_path / "requeued").exists() and not (tmp_path / "running").exists()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("hung", ["the config file", "the checkpoints"])
+def test_a_script_whose_own_checks_meet_a_hung_mount_requeues_on_a_warning(mount, tmp_path, hung):
+    disk, log = mount(), tmp_path / "log"
+    config = disk.path / "train.toml" if hung == "the config file" else DEMO
+    more = [f"--checkpoint.folder={disk.path}/saves"]
+    with contextlib.ExitStack() as stack:
+        with disk.failing("hang"):
+            script = stack.enter_context(batch_script(tmp_path, config, tmp_path / "run", more=more))
+            wait_until(lambda: "s for storage:" in log.read_text(), log.read_text)
+            script.send_signal(signal.SIGUSR1)
+            wait_until((tmp_path / "requeued").exists, log.read_text)
+        assert script.wait(60) == 75, log.read_text()

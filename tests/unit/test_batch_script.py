@@ -1,8 +1,11 @@
 """The decisions of `titan-elastic slurm`. Shell scripts stand in for Slurm's commands and for the tasks."""
 
+import itertools
 import os
 import signal
 import subprocess
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +13,7 @@ from tests.harness import DEMO, PATIENCE, flags
 from tests.launching import BIN
 from titan_elastic import spool
 from titan_elastic.config.errors import BadInput
-from titan_elastic.launch import slurm_job, slurm_steps
+from titan_elastic.launch import early_checks, slurm_job, slurm_steps
 from titan_elastic.launch.host import Shape
 from titan_elastic.launch.slurm import BatchJob
 from titan_elastic.launch.task_results import Result
@@ -199,3 +202,25 @@ def test_at_the_time_limit_the_job_is_requeued_before_its_steps_have_ended(clust
     step = "trap '' USR1; kill -TERM $PPID\n" + until('[ -e "$HOME/requests" ]') + tell(host_fault("no GPU"), "a")
     assert cluster.run({"a": step}, settings={"resilience.shutdown_timeout_seconds": 5}) == 1
     assert cluster.lines("requests") == ["requeue 1", "update JobId=1 ExcNodeList=a"]
+
+
+@pytest.mark.parametrize(
+    ("stuck", "ended_by", "code"),
+    [("read_settings", "a signal", 75), ("preflight", "a signal", 75), ("preflight", "the deadline", 1)],
+)
+def test_a_script_that_storage_holds_at_its_start_is_requeued(cluster, monkeypatch, stuck, ended_by, code):
+    def hang(_):
+        if ended_by == "a signal":
+            os.kill(os.getpid(), signal.SIGUSR1)
+        hangs.set()
+        mended.wait(PATIENCE)
+
+    hangs, mended = threading.Event(), threading.Event()
+    monkeypatch.setattr(early_checks, stuck, hang)
+    monkeypatch.setattr(early_checks, "any_wait", lambda _: "/mnt/saves" if hangs.is_set() else None)
+    monkeypatch.setattr(early_checks, "time", SimpleNamespace(monotonic=itertools.count(step=400).__next__))
+    try:
+        assert cluster.run({"a": ""}) == code
+    finally:
+        mended.set()
+    assert cluster.lines("requests")[-1] == "requeue 1" and not cluster.lines("steps")

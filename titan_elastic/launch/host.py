@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,18 +15,16 @@ from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve, with_lighthouse
 from titan_elastic.config.schema import Settings
-from titan_elastic.job.background import in_background
 from titan_elastic.job.outcome import take_report
 from titan_elastic.job.signals import die_with_parent, exit_signals
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import blame, hardware
 from titan_elastic.launch.child import torchrun
-from titan_elastic.launch.early_checks import STOPPED_EARLY, wait_for_settings
+from titan_elastic.launch.early_checks import settings_unless_stuck, unless_stuck
 from titan_elastic.launch.health import check_host
 from titan_elastic.launch.kubernetes.termination import write_termination
 from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.placement import take_placement
-from titan_elastic.launch.settings import read_settings
 from titan_elastic.launch.task_results import ResultSender
 from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
 from titan_elastic.protocol.requeues import Code, code_of
@@ -70,13 +67,14 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     if placement.index is not None:
         os.environ[environment.REPLICA_ID] = str(replica)
     try:
-        settings = wait_for_settings(lambda: read_settings(arguments), lambda: signals)
+        settings = settings_unless_stuck(arguments, lambda: signals)
         if not settings.fault_tolerance.group_size and (size := placement.group_size(shape.hosts_per_replica)):
             os.environ[environment.GROUP_SIZE] = str(size)
-            settings = wait_for_settings(lambda: read_settings(arguments), lambda: signals)
+            settings = settings_unless_stuck(arguments, lambda: signals)
         settings = with_lighthouse(settings, environment.lighthouse_address())
         replica = settings.fault_tolerance.replica_id
-        _check(settings, shape, signals)
+        counted = None if shape.ranks_per_host else shape.hosts_per_replica * shape.local_ranks
+        unless_stuck(functools.partial(check_host, settings, counted), settings, lambda: signals)
         settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
         where = []
         if shape.hosts_per_replica > 1:
@@ -95,17 +93,6 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     write_termination(why)
     batch_script.tell(why, replica)
     return code_of(why)
-
-
-def _check(settings: Settings, shape: Shape, signals: list[int]) -> None:
-    """Runs the checks, which may take a download. Raises BadInput, and Stop on a signal or a host's fault."""
-    counted = None if shape.ranks_per_host else shape.hosts_per_replica * shape.local_ranks
-    checks = in_background(lambda: check_host(settings, counted), "preflight")
-    while not (wait([checks], 0.1).done or signals):
-        pass
-    if signals:  # It may have gone to the site's hook too, whose death is then no fault of the host.
-        raise Stop(STOPPED_EARLY)
-    checks.result()
 
 
 def _stop_by_sigterm_alone(stop_signals: set[signal.Signals], parent: int) -> None:

@@ -26,10 +26,9 @@ from titan_elastic.job.signals import exit_signals
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import blame
 from titan_elastic.launch.apart import attempt
-from titan_elastic.launch.early_checks import STOPPED_EARLY, preflight_unless_away, wait_for_settings
+from titan_elastic.launch.early_checks import STOPPED_EARLY, preflight_unless_away, settings_unless_stuck, unless_stuck
 from titan_elastic.launch.host import Shape
 from titan_elastic.launch.lighthouse_failover import LighthouseFailover
-from titan_elastic.launch.settings import read_settings
 from titan_elastic.launch.slurm_deputy import deputies
 from titan_elastic.launch.slurm_job import SlurmJob, own_job_name, say
 from titan_elastic.launch.slurm_steps import Step, StepEnd, Steps
@@ -82,11 +81,11 @@ class BatchJob:
 
     def _prepare(self, lighthouse_port: int) -> None:
         """Reads and checks the settings. Raises BadInput, and Stop."""
-        read = functools.partial(wait_for_settings, lambda: read_settings(self._arguments), lambda: self._signals)
+        read = functools.partial(settings_unless_stuck, self._arguments, lambda: self._signals)
         self._place_replicas(read().fault_tolerance.group_size)
         settings = resolve(read(), None, warn=lambda _: None)  # Again, since placing them sets the group size.
         self._stop_on(exit_signals(settings.resilience))
-        preflight_unless_away(settings)
+        unless_stuck(lambda: preflight_unless_away(settings), settings, lambda: self._signals)
         ft, self._folder = settings.fault_tolerance, RunFolder(settings)
         if not ft.enable and ft.group_size > 1:
             raise BadInput(f"This job has {ft.group_size} replicas, so it needs fault_tolerance.enable = true")
