@@ -175,7 +175,8 @@ def test_a_path_that_no_node_has_is_tried_five_times(slurm, tmp_path):
     run = slurm.submit("single.sbatch", tmp_path / "run", "--nodes=1", "--comment=mine", settings=settings)
     slurm.wait(run, "FAILED")
     assert slurm.field(run.id, "Restarts") == "4" and "it failed 5 times in a row" in run.output
-    assert slurm("squeue", "-h", "--states=all", "-j", run.id, "-o%k") == "mine [titan-elastic: attempts 0 to 4 failed]"
+    comment = slurm("squeue", "-h", "--states=all", "-j", run.id, "-o%k")
+    assert comment.startswith("mine [titan-elastic: attempts 0 to 4 failed] [titan-elastic: no start up to attempt 4,")
 
 
 @SOAK

@@ -57,6 +57,19 @@ class Cluster:
         arguments = flags({"job.config_file": DEMO, "job.dump_folder": self.folder / "run"} | (settings or {}))
         return BatchJob(arguments, Shape(hosts_per_replica, 1, 29400), 100).run(0)
 
+    def keep_updates(self):
+        """Has squeue show the comment and the excluded nodes that scontrol was last given."""
+        keep = '[ "$1" != update ] || echo "${3#*=}" > "$HOME/${3%%=*}"'
+        self.command("scontrol", f"{keep}\n{COMMANDS['scontrol']}")
+        show = 'case "$*" in *%k) cat "$HOME/Comment";; *%x) cat "$HOME/ExcNodeList";; esac'
+        self.command("squeue", f"{show}\n{COMMANDS['squeue']}")
+        (self.folder / "Comment").write_text("mine")
+        (self.folder / "ExcNodeList").write_text("z")
+
+    def attempt(self, number, node, script, settings=None):
+        os.environ.update(SLURM_RESTART_COUNT=str(number), SLURMD_NODENAME=node)
+        return self.run({node: script}, settings=settings)
+
     def lines(self, name):
         return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
 
@@ -224,3 +237,26 @@ def test_a_script_that_storage_holds_at_its_start_is_requeued(cluster, monkeypat
     finally:
         mended.set()
     assert cluster.lines("requests")[-1] == "requeue 1" and not cluster.lines("steps")
+
+
+def test_attempts_that_started_nothing_leave_the_guard_against_another_runs_checkpoints_on(cluster):
+    cluster.keep_updates()
+    (saved := cluster.folder / "run" / "checkpoint" / "step-3").mkdir(parents=True)
+    (saved / ".metadata").touch()
+    settings = {"fault_tolerance.enable": False, "resilience.auto_continue_train": False}
+    for number, node in enumerate("ab"):
+        assert cluster.attempt(number, node, "", settings | {"job.config_file": cluster.folder / "absent.toml"}) == 1
+    with pytest.raises(BadInput, match="auto_continue_train"):
+        cluster.attempt(2, "c", tell(FINISHED, "c"), settings)
+
+
+def test_nodes_that_lacked_the_config_file_before_the_first_start_are_let_back_and_later_ones_are_not(cluster):
+    cluster.keep_updates()
+    absent = {"job.config_file": cluster.folder / "absent.toml"}
+    assert [cluster.attempt(number, node, "", absent) for number, node in enumerate("ab")] == [1, 1]
+    assert cluster.lines("ExcNodeList") == ["a,b,z"]
+    assert cluster.attempt(2, "c", "exit 75") == 75
+    assert cluster.lines("ExcNodeList") == ["z"]
+    assert cluster.lines("Comment") == ["mine [titan-elastic: attempts 0 to 1 failed]"]
+    assert [cluster.attempt(3, "a", "", absent), cluster.attempt(4, "c", "exit 75")] == [1, 75]
+    assert cluster.lines("ExcNodeList") == ["a,z"]

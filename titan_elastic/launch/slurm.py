@@ -52,7 +52,9 @@ class BatchJob:
         self._requeued = False
         self._stop_on([signal.SIGTERM, signal.SIGUSR1])
         self._job = SlurmJob(own_job_name())
-        self._arguments = [*arguments, *["--resilience.auto_continue_train"] * bool(self._job.requeues)]
+        self._has_started = self._job.has_started_before()
+        """Until replicas have started, any checkpoint is another run's."""
+        self._arguments = [*arguments, *["--resilience.auto_continue_train"] * self._has_started]
         self._shape, self._max_requeues = shape, max_requeues
         self._node = os.environ.get("SLURMD_NODENAME")
         """The node of this script. None under salloc."""
@@ -70,8 +72,12 @@ class BatchJob:
             why = stop.why
             self._own_fault = why if why.reason == "host_fault" else None
             record = self._record_without_folder(self._faulty_nodes([]))
+            if not self._has_started:
+                self._job.note_no_start(self._faulty_nodes([]))
         say(f"Outcome: {why.outcome} ({why.message or why.reason})")
         if (code := code_of(why)) not in (Code.FINISHED, Code.FATAL) and (self._requeued or self._requeue(record)):
+            if self._has_started:
+                self._job.readmit_suspects()
             self._job.exclude(record.bad_hosts)
         return code
 
@@ -132,7 +138,7 @@ class BatchJob:
             earlier = attempt(lambda: list(segments(self._folder.path)))
         if self._signals:  # Tasks that Slurm has not started yet would miss the signal.
             raise Stop(STOPPED_EARLY)
-        steps = self._plan_steps()
+        steps, self._has_started = self._plan_steps(), True
         try:
             with deputies(self._job):
                 steps.run(lambda: self._signals or self._own_fault, self._tend)

@@ -14,6 +14,8 @@ _ASK_AGAIN_SECONDS = 2.0
 _OUT_OF_SERVICE = ("down", "drain", "fail", "future", "inval", "unknown")
 """How such states begin in sinfo. It puts `*` after the state of a node that does not answer."""
 _RESERVED = ("reserved", "maint")
+_FAILED = r"attempts (\d+) to (\d+) failed"
+_NO_START = r"no start up to attempt (\d+)(?:, faults on (\S+))?"
 
 
 def say(text: str) -> None:
@@ -44,6 +46,10 @@ def _run(*command: str) -> str | None:
 
 def _expand(hostlist: str) -> list[str]:
     return _ask("scontrol", "show", "hostnames", hostlist).split() if hostlist else []
+
+
+def _find_note(pattern: str, comment: str) -> re.Match[str] | None:
+    return re.search(rf" ?\[titan-elastic: {pattern}\]", comment)
 
 
 def own_job_name() -> str:
@@ -94,14 +100,46 @@ class SlurmJob:
         return state not in ("RUNNING", "") and reason != "TimeLimit"
 
     def count_failure_in_comment(self) -> int:
-        """Counts this attempt as failed, at the end of the job's comment, and gives how many in a row are."""
-        comment = self._field("%k").removesuffix("(null)")
-        noted = re.search(r" ?\[titan-elastic: attempts (\d+) to (\d+) failed\]$", comment)
+        """Counts this attempt as failed, and gives how many in a row are."""
+        noted = self._read_note(_FAILED)
         first = int(noted[1]) if noted and int(noted[2]) == self.requeues - 1 else self.requeues
-        comment = comment.removesuffix(noted[0]) if noted else comment
-        comment += f" [titan-elastic: attempts {first} to {self.requeues} failed]"
-        _ask("scontrol", "update", f"JobId={self.name}", f"Comment={comment.strip()}")
+        self._write_note(_FAILED, f"attempts {first} to {self.requeues} failed")
         return self.requeues - first + 1
+
+    def has_started_before(self) -> bool:
+        """Says whether an earlier attempt may have started replicas, as any may that left no note to the contrary."""
+        noted = _find_note(_NO_START, self._field("%k")) if self.requeues else None
+        return bool(self.requeues) and not (noted and int(noted[1]) == self.requeues - 1)
+
+    def note_no_start(self, faulty_nodes: list[str]) -> None:
+        """Notes that no attempt has started a replica yet, and on which nodes that was for a fault."""
+        nodes = ",".join(dict.fromkeys([*self._suspects(), *faulty_nodes]))
+        self._write_note(_NO_START, f"no start up to attempt {self.requeues}" + f", faults on {nodes}" * bool(nodes))
+
+    def readmit_suspects(self) -> None:
+        """Lifts the exclusions from before the first start, when a typo in a path looks like a fault of each node."""
+        if self.requeues and (nodes := self._suspects()) and (hostlist := self._query("%x")) is not None:
+            say(f"No longer excluding {', '.join(nodes)}, which failed before any replica had started")
+            if self._set_excluded(set(_expand(hostlist)) - set(nodes)):
+                self._write_note(_NO_START, "")
+
+    def _suspects(self) -> list[str]:
+        noted = self._read_note(_NO_START)
+        return noted[2].split(",") if noted and noted[2] else []
+
+    def _read_note(self, pattern: str) -> re.Match[str] | None:
+        return _find_note(pattern, self._await("%k") or "")
+
+    def _write_note(self, pattern: str, text: str) -> bool:
+        """Replaces the note of that pattern in the job's comment, and says whether Slurm has taken it.
+
+        The comment outlives a requeue, and every node can reach it, which is not so for the run folder.
+        """
+        if (comment := self._await("%k")) is None:
+            return False
+        comment = comment.replace(noted[0], "") if (noted := _find_note(pattern, comment)) else comment
+        comment = comment.removesuffix("(null)") + f" [titan-elastic: {text}]" * bool(text)
+        return _run("scontrol", "update", f"JobId={self.name}", f"Comment={comment.strip()}") is not None
 
     def requeue(self) -> bool:
         """Says whether Slurm has taken the request."""
@@ -127,7 +165,10 @@ class SlurmJob:
                 say(f"Excluding {node}, which keeps failing")
                 excluded.add(node)
         if excluded != before:
-            _ask("scontrol", "update", f"JobId={self.name}", f"ExcNodeList={','.join(sorted(excluded))}")
+            self._set_excluded(excluded)
+
+    def _set_excluded(self, nodes: set[str]) -> bool:
+        return _run("scontrol", "update", f"JobId={self.name}", f"ExcNodeList={','.join(sorted(nodes))}") is not None
 
     def _usable_nodes(self) -> set[str]:
         """Gives the nodes of the job's partition, and of its reservation, that are in service."""
