@@ -260,3 +260,26 @@ def test_nodes_that_lacked_the_config_file_before_the_first_start_are_let_back_a
     assert cluster.lines("Comment") == ["mine [titan-elastic: attempts 0 to 1 failed]"]
     assert [cluster.attempt(3, "a", "", absent), cluster.attempt(4, "c", "exit 75")] == [1, 75]
     assert cluster.lines("ExcNodeList") == ["a,z"]
+
+
+def repeated(step, node):
+    return tell(Exit(outcome="fatal", reason="repeated_failure", failed_step=step), node) + "exit 78"
+
+
+def test_a_repeated_failure_is_tried_on_another_node_and_is_fatal_if_it_gets_no_further_there(cluster):
+    cluster.keep_updates()
+    attempts = [("a", 11), ("b", 500), ("c", 500)]
+    codes = [cluster.attempt(number, node, repeated(step, node)) for number, (node, step) in enumerate(attempts)]
+    assert codes == [1, 1, 78]
+    assert cluster.lines("requests").count("requeue 1") == 2 and cluster.lines("ExcNodeList") == ["a,b,z"]
+
+
+def test_a_repeated_failure_is_fatal_where_nothing_could_tell_that_it_came_back(cluster):
+    cluster.command("scontrol", f'[ "$1" != update ] || exit 1\n{COMMANDS["scontrol"]}')
+    assert cluster.run({"a": repeated(11, "a")}) == 78 and not cluster.lines("requests")
+
+
+def test_a_repeated_failure_does_not_hide_a_guards_abort(cluster):
+    guard = "trap '' USR1\n" + tell(Exit(outcome="fatal", reason="guard"), "b")
+    first = until('[ -e "$HOME/told" ]') + repeated(11, "a")
+    assert cluster.run({"a": "trap '' USR1\n" + first, "b": guard + 'touch "$HOME/told"'}) == 78

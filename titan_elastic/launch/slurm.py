@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from titan_elastic import spool
 from titan_elastic.config import environment
@@ -33,7 +34,7 @@ from titan_elastic.launch.slurm_deputy import deputies
 from titan_elastic.launch.slurm_job import SlurmJob, own_job_name, say
 from titan_elastic.launch.slurm_steps import Step, StepEnd, Steps
 from titan_elastic.protocol.exits import Exit, Stop, host_fault, shutdown_timeout
-from titan_elastic.protocol.requeues import Code, Record, code_of, gravest, split_by_node
+from titan_elastic.protocol.requeues import Code, Record, code_of, deserves_another_node, gravest, split_by_node
 
 _LAST_WORDS_SECONDS = 2.0
 _REQUEUE_ATTEMPTS = 3
@@ -146,6 +147,8 @@ class BatchJob:
             if self._lighthouse:
                 self._lighthouse.close()
         why = gravest([*filter(None, [self._own_fault]), *(end.why for end in steps.last)])
+        if why.reason == "repeated_failure" and self._tries_another_node(why, steps.last):
+            why = replace(why, outcome="failed")
         if code_of(why) in (Code.FINISHED, Code.FATAL):
             return why, Record()
         try:
@@ -153,6 +156,17 @@ class BatchJob:
         except OSError as error:
             say(f"This attempt is not recorded in {self._home}: {error}")
         return why, self._record_without_folder(self._faulty_nodes(steps.ends))
+
+    def _tries_another_node(self, why: Exit, ends: list[StepEnd]) -> bool:
+        """Says whether a repeated failure gets a requeue. A GPU that is full or faulty fails alike each time too.
+
+        Without the note, the next attempt could not tell that the failure has come back.
+        """
+        return (
+            self._job.requeues < self._max_requeues
+            and deserves_another_node([end.why for end in ends], self._job.repeated_at())
+            and self._job.note_repeated(why.failed_step)
+        )
 
     def _faulty_nodes(self, ends: list[StepEnd]) -> list[str]:
         """Gives the nodes that have found a fault of their own."""

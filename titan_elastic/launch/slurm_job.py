@@ -16,6 +16,7 @@ _OUT_OF_SERVICE = ("down", "drain", "fail", "future", "inval", "unknown")
 _RESERVED = ("reserved", "maint")
 _FAILED = r"attempts (\d+) to (\d+) failed"
 _NO_START = r"no start up to attempt (\d+)(?:, faults on (\S+))?"
+_REPEATED = r"a failure repeated at step (\d+)"
 
 
 def say(text: str) -> None:
@@ -105,6 +106,14 @@ class SlurmJob:
         first = int(noted[1]) if noted and int(noted[2]) == self.requeues - 1 else self.requeues
         self._write_note(_FAILED, f"attempts {first} to {self.requeues} failed")
         return self.requeues - first + 1
+
+    def repeated_at(self) -> int:
+        """Gives the step at which a failure last repeated itself, or 0."""
+        return int(noted[1]) if (noted := self._read_note(_REPEATED)) else 0
+
+    def note_repeated(self, step: int) -> bool:
+        """Says whether Slurm has taken the note."""
+        return self._write_note(_REPEATED, f"a failure repeated at step {step}")
 
     def has_started_before(self) -> bool:
         """Says whether an earlier attempt may have started replicas, as any may that left no note to the contrary."""

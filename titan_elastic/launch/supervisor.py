@@ -180,7 +180,7 @@ class Supervisor:
         delay = self._restarts.after_failure(committed, None if sameness is None or not step else (step, sameness))
         if self._restarts.repeats_itself:
             message = f"The same failure {self._restarts.identical} times running, at step {step}: {why.message}"
-            return Report(why=Exit(outcome="fatal", reason="repeated_failure", message=message))
+            return Report(why=Exit(outcome="fatal", reason="repeated_failure", message=message, failed_step=step))
         if delay is None:
             message = f"No progress in resilience.max_restarts = {self._restarts.limit} restarts: {why.message}"
             return Report(why=Exit(outcome="failed", reason="restart_limit", message=message))

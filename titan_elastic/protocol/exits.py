@@ -60,6 +60,8 @@ class Exit:
     reason: Reason
     message: str = ""
     refused_for: Refusal | None = None
+    failed_step: int = 0
+    """The step of a `repeated_failure`."""
 
     @property
     def code(self) -> int:

@@ -53,6 +53,15 @@ def gravest(exits: Sequence[Exit]) -> Exit:
     return min(exits, key=lambda why: (gravity.index(code_of(why)), why.reason not in _CONDEMNS_THE_HOST))
 
 
+def deserves_another_node(exits: Sequence[Exit], repeated_at: int) -> bool:
+    """Says whether a job's only fatal exits are repeated failures that a node may have caused.
+
+    `repeated_at` is the step of an earlier attempt's repeated failure, or 0. One that gets no further is the job's own.
+    """
+    fatal = [why for why in exits if why.outcome == "fatal"]
+    return bool(fatal) and all(why.reason == "repeated_failure" and why.failed_step > repeated_at for why in fatal)
+
+
 def split_by_node(task_nodes: Sequence[str], tasks_per_replica: int) -> list[range]:
     """Splits a job's tasks into the smallest runs that hold whole replicas, and share no node with another run."""
     ends = [
@@ -104,8 +113,9 @@ class Record(BaseModel):
 
     def blame(self, host: str, why: Exit) -> None:
         """Counts a failure that began on this host against it, if the host may be the cause."""
-        if why.outcome == "failed" and why.reason in (*_OF_THE_HOST, *_CONDEMNS_THE_HOST):
-            weight = _FAILURES_TO_EXCLUDE if why.reason in _CONDEMNS_THE_HOST else 1
+        repeated = why.reason == "repeated_failure"
+        if repeated or (why.outcome == "failed" and why.reason in (*_OF_THE_HOST, *_CONDEMNS_THE_HOST)):
+            weight = _FAILURES_TO_EXCLUDE if repeated or why.reason in _CONDEMNS_THE_HOST else 1
             self.failures_by_host[host] = self.failures_by_host.get(host, 0) + weight
 
     @property
