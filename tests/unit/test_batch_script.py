@@ -21,6 +21,7 @@ from titan_elastic.protocol import requeues
 from titan_elastic.protocol.exits import FINISHED, Exit, Objection, host_fault, refusal
 
 ERROR = Exit(outcome="failed", reason="error")
+MORE_RANKS = Exit(outcome="failed", reason="refused", refused_for="more_ranks")
 COMMANDS = {
     "srun": """
         for word; do case $word in --job-name=deputy) exit;; --nodelist=*) nodes=${word#*=};; esac; done
@@ -33,8 +34,8 @@ COMMANDS = {
 }
 
 
-def tell(why, node):
-    line = Result(why=why, replica=0, hostname=node, node=node).model_dump_json()
+def tell(why, node, counted=None):
+    line = Result(why=why, replica=0, hostname=node, node=node, counted=counted).model_dump_json()
     return f"echo \"0: $_TITAN_ELASTIC_RESULTS\"'{line}'\n"
 
 
@@ -283,3 +284,23 @@ def test_a_repeated_failure_does_not_hide_a_guards_abort(cluster):
     guard = "trap '' USR1\n" + tell(Exit(outcome="fatal", reason="guard"), "b")
     first = until('[ -e "$HOME/told" ]') + repeated(11, "a")
     assert cluster.run({"a": "trap '' USR1\n" + first, "b": guard + 'touch "$HOME/told"'}) == 78
+
+
+def test_a_node_with_fewer_gpus_that_keeps_half_of_the_job_out_is_excluded(cluster):
+    ready = '[ -e "$HOME/ready" ]'
+    short = "trap 'stop=1' USR1; touch \"$HOME/ready\"\n" + until('[ "$stop" ]')
+    short += tell(Exit(outcome="interrupted", reason="signal"), "a", 7)
+    refused = {node: until(ready) + tell(MORE_RANKS, node, 8) + "exit 1" for node in "bc"}
+    assert cluster.run({"a": short} | refused) == 1
+    assert cluster.lines("requests") == ["requeue 1", "update JobId=1 ExcNodeList=a"]
+
+
+def test_a_refusal_by_a_replica_with_fewer_gpus_uses_up_no_restart(cluster):
+    others = {node: until(starts(6)) + tell(FINISHED, node) for node in "ac"}
+    refused = f"if {starts(6)}; then {tell(FINISHED, 'b')} exit; fi\n{tell(MORE_RANKS, 'b', 8)} exit 1"
+    assert cluster.run(others | {"b": refused}) == 0
+
+
+def test_an_arrays_task_that_a_replica_with_fewer_gpus_refuses_is_requeued_more_than_five_times(cluster):
+    assert [cluster.attempt(number, "a", tell(MORE_RANKS, "a", 8) + "exit 1") for number in range(6)] == [1] * 6
+    assert cluster.lines("requests") == ["requeue 1"] * 6

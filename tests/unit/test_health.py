@@ -221,6 +221,22 @@ def test_a_host_that_has_lost_a_gpu_does_not_end_the_job(tmp_path, host):
         assert code_of(blame.reconsider(why, settings_of(tmp_path))) == code, why.message
 
 
+def test_of_two_replicas_that_differ_in_ranks_the_host_with_fewer_gpus_is_at_fault(tmp_path):
+    def verdict(ranks, peer_ranks, counted):
+        more = {"parallelism.tensor_parallel_degree": 2, "fault_tolerance.group_size": 2}
+        own, peers = (resolve(settings_of(tmp_path, more), n, warn=lambda _: None) for n in (ranks, peer_ranks))
+        folder = tmp_path / f"{ranks}-{counted}"
+        why = refusal(1, roster_objection(folder, 1, shared_settings(own), shared_settings(peers)))
+        why = blame.compare_ranks(blame.reconsider(why, own), counted)
+        return code_of(why), why.refused_for or why.reason
+
+    assert verdict(4, 8, 4) == (78, "settings_or_ranks"), "no scheduler could try another host"
+    os.environ.update({blame.SCHEDULED: "1", blame.COUNTED: "1"})
+    assert verdict(6, 8, 6) == (1, "host_fault")
+    assert verdict(8, 6, 8) == (1, "more_ranks")
+    assert verdict(14, 16, 16) == (1, "settings_or_ranks"), "the replica's other host has lost them"
+
+
 def test_the_fault_of_a_host_explains_a_replicas_end_and_not_what_it_did_to_a_sibling(tmp_path):
     for pid, why in enumerate([Exit(outcome="failed", reason="error"), host_fault("no GPU")]):
         (path := tmp_path / f"report-0-{pid}").write_text(Report(why=why).model_dump_json())

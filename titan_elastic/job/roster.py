@@ -6,6 +6,7 @@ place after every commit. The spool does the writing, so an entry may lag behind
 
 import contextlib
 import json
+import math
 import os
 import threading
 import time
@@ -26,6 +27,13 @@ _PING_SECONDS = 2.0
 _DYING_SECONDS = 2.0
 _ENTER_SECONDS = 1.0
 _CHECK_SECONDS = 2.0
+_DEGREES = (
+    "data_parallel_replicate",
+    "data_parallel_shard",
+    "tensor_parallel",
+    "pipeline_parallel",
+    "context_parallel",
+)
 
 
 class Entry(BaseModel):
@@ -114,10 +122,10 @@ class Roster:
                     return Objection("duplicate", message)
             elif entry.settings != me.settings and self._stays_live(entry):
                 different = differences(me.settings, entry.settings)
-                return Objection(
-                    "settings_or_ranks" if differ_by_ranks_alone(me.settings, entry.settings) else "settings",
-                    f"its settings differ from those of replica {entry.replica}: {different}",
-                )
+                message = f"its settings differ from those of replica {entry.replica}: {different}"
+                if differ_by_ranks_alone(me.settings, entry.settings):
+                    return Objection("settings_or_ranks", message, _ranks_of(entry))
+                return Objection("settings", message)
         return None
 
     def ask_a_senior(self, request: dict[str, Any]) -> Any:
@@ -190,6 +198,10 @@ def readable_entries(run_dir: Path) -> list[Entry]:
         with contextlib.suppress(FileNotFoundError):
             entries += [entry] if (entry := _parse(path)) else []
     return entries
+
+
+def _ranks_of(entry: Entry) -> int:
+    return math.prod(int(entry.settings.get(f"parallelism.{name}_degree", 1)) for name in _DEGREES)
 
 
 def _folder_in(run_dir: Path) -> Path:

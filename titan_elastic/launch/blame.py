@@ -78,6 +78,18 @@ def reconsider(why: Exit, settings: Settings) -> Exit:
     return why
 
 
+def compare_ranks(why: Exit, counted: int) -> Exit:
+    """Gives a host's exit, where its replica may have been refused for its ranks. The side with fewer is at fault.
+
+    `counted` is what the replica would have if each of its hosts had found as many GPUs as this one.
+    """
+    if why.outcome != "failed" or why.peer_ranks in (0, counted):
+        return why
+    if counted < why.peer_ranks:
+        return fault_here(f"Its GPUs make {counted} ranks, and a running replica has {why.peer_ranks}. {why.message}")
+    return replace(why, refused_for="more_ranks")
+
+
 def _failed_on_a_path(error: BaseException | None) -> bool:
     """Says whether an error, or a cause of it, is that of a file or an address which this host does not have."""
     seen = set()

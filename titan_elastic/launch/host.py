@@ -66,6 +66,7 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     replica = int(environment.number(environment.REPLICA_ID) or 0) + index // shape.hosts_per_replica
     if placement.index is not None:
         os.environ[environment.REPLICA_ID] = str(replica)
+    counted = None
     try:
         settings = settings_unless_stuck(arguments, lambda: signals)
         if not settings.fault_tolerance.group_size and (size := placement.group_size(shape.hosts_per_replica)):
@@ -82,6 +83,7 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
             first = placement.host_name(index - place, hosts)
             where += [f"--master-addr={first}", f"--master-port={shape.master_port + replica}"]
         why = _run(settings, where, shape.local_ranks, arguments, signals)
+        why = blame.compare_ranks(why, counted) if counted else why
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
         why = Exit(outcome="fatal", reason="bad_input", message=str(error))
@@ -91,7 +93,7 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     for stop_signal in _STOP_SIGNALS:  # Python drops its handlers as it exits, and one more would change the code.
         signal.signal(stop_signal, signal.SIG_IGN)
     write_termination(why)
-    batch_script.tell(why, replica)
+    batch_script.tell(why, replica, counted)
     return code_of(why)
 
 

@@ -34,7 +34,16 @@ from titan_elastic.launch.slurm_deputy import deputies
 from titan_elastic.launch.slurm_job import SlurmJob, own_job_name, say
 from titan_elastic.launch.slurm_steps import Step, StepEnd, Steps
 from titan_elastic.protocol.exits import Exit, Stop, host_fault, shutdown_timeout
-from titan_elastic.protocol.requeues import Code, Record, code_of, deserves_another_node, gravest, split_by_node
+from titan_elastic.protocol.requeues import (
+    Code,
+    Record,
+    code_of,
+    deserves_another_node,
+    gravest,
+    is_for_more_ranks,
+    short_of_gpus,
+    split_by_node,
+)
 
 _LAST_WORDS_SECONDS = 2.0
 _REQUEUE_ATTEMPTS = 3
@@ -169,8 +178,11 @@ class BatchJob:
         )
 
     def _faulty_nodes(self, ends: list[StepEnd]) -> list[str]:
-        """Gives the nodes that have found a fault of their own."""
-        nodes = [result.node for end in ends for result in end.results if result.why.reason == "host_fault"]
+        """Gives the nodes that have found a fault of their own, or have kept others out with too few GPUs."""
+        results = [result for end in ends for result in end.results]
+        nodes = [result.node for result in results if result.why.reason == "host_fault"]
+        if any(is_for_more_ranks(result.why) for result in results):
+            nodes += short_of_gpus({result.node: result.counted for result in results if result.counted})
         return [*nodes, self._node] if self._own_fault and self._node else nodes
 
     def _record_without_folder(self, faulty_nodes: list[str]) -> Record:

@@ -18,7 +18,7 @@ from titan_elastic.job.background import in_background
 from titan_elastic.launch.slurm_job import SlurmJob, say
 from titan_elastic.launch.task_results import Result, take_result
 from titan_elastic.protocol.exits import Exit
-from titan_elastic.protocol.requeues import Code, StepRestarts, code_of, exit_of, gravest, is_steady
+from titan_elastic.protocol.requeues import Code, StepRestarts, code_of, exit_of, gravest, is_for_more_ranks, is_steady
 from titan_elastic.protocol.restarts import at_a_restart
 
 _POLL_SECONDS = 0.2
@@ -171,10 +171,18 @@ class Steps:
         if end.why.outcome == "interrupted":  # A stop that went to the tasks has missed those that wait to start.
             for other in self._steps:
                 other.start_at = other.start_at and max(other.start_at, time.monotonic() + self._grace)
-        if delay is None:
+        if is_for_more_ranks(end.why) and self._half_are_kept_out():
+            say("A replica with fewer GPUs keeps half of the job out, so the job saves, to go on without its node")
+            self.last.append(self._outlived[step].pop())
+            self._stop_all()
+        elif delay is None:
             self._leave_out(step, "it would only fail again there")
         else:
             step.start_at = time.monotonic() + delay
+
+    def _half_are_kept_out(self) -> bool:
+        refused = [step for step, ends in self._outlived.items() if ends and is_for_more_ranks(ends[-1].why)]
+        return 2 * sum(len(step.replicas) for step in refused) >= sum(len(step.replicas) for step in self._steps)
 
     def _end(self, step: Step) -> StepEnd:
         if is_steady(time.monotonic() - step.started):

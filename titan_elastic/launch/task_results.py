@@ -24,6 +24,8 @@ class Result(BaseModel):
     replica: int
     hostname: str
     node: str
+    counted: int | None = None
+    """The ranks of a replica that follow from this host's GPUs, where they were counted."""
 
 
 class ResultSender:
@@ -32,10 +34,11 @@ class ResultSender:
         self._mark = os.environ.get(environment.RESULTS)
         self._output = os.dup(1) if self._mark else -1
 
-    def tell(self, why: Exit, replica: int) -> None:
+    def tell(self, why: Exit, replica: int, counted: int | None) -> None:
         if not self._mark:
             return
-        result = Result(why=why, replica=replica, hostname=socket.gethostname(), node=os.environ["SLURMD_NODENAME"])
+        node = os.environ["SLURMD_NODENAME"]
+        result = Result(why=why, replica=replica, hostname=socket.gethostname(), node=node, counted=counted)
         while len(line := f"{self._mark}{result.model_dump_json()}\n".encode()) > _LONGEST_LINE and result.why.message:
             result.why = dataclasses.replace(why, message=result.why.message[: len(result.why.message) * 3 // 4])
         with contextlib.suppress(OSError):

@@ -44,6 +44,7 @@ Refusal = Literal[
     "protocol",
     "settings",
     "settings_or_ranks",  # Its settings differ, and another number of ranks could explain all that is known of that.
+    "more_ranks",  # Its host has found more GPUs than that of a running replica, which is the likelier to be faulty.
     "data",
     "superseded",  # The job was launched again without it.
 ]
@@ -62,6 +63,8 @@ class Exit:
     refused_for: Refusal | None = None
     failed_step: int = 0
     """The step of a `repeated_failure`."""
+    peer_ranks: int = 0
+    """Of a refusal that the number of ranks alone explains: the running replica's number. 0 where that is unknown."""
 
     @property
     def code(self) -> int:
@@ -81,6 +84,7 @@ def already_finished(step: int) -> Exit:
 class Objection(NamedTuple):
     kind: Refusal
     message: str
+    peer_ranks: int = 0
 
 
 def refusal(replica: int, objection: Objection) -> Exit:
@@ -91,7 +95,9 @@ def refusal(replica: int, objection: Objection) -> Exit:
     """
     outcome: Outcome = "fatal" if objection.kind in ("settings", "settings_or_ranks") else "failed"
     message = f"Replica {replica} is turned away: {objection.message}"
-    return Exit(outcome=outcome, reason="refused", message=message, refused_for=objection.kind)
+    return Exit(
+        outcome=outcome, reason="refused", message=message, refused_for=objection.kind, peer_ranks=objection.peer_ranks
+    )
 
 
 def host_fault(message: str) -> Exit:

@@ -1,7 +1,8 @@
 """Decides what a scheduler should do with a replica, or a job, that has ended."""
 
 import itertools
-from collections.abc import Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
 from pydantic import BaseModel
@@ -72,6 +73,16 @@ def split_by_node(task_nodes: Sequence[str], tasks_per_replica: int) -> list[ran
     return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
 
 
+def is_for_more_ranks(why: Exit) -> bool:
+    """Says whether a replica was refused by one that has fewer GPUs. That is no failure of its own."""
+    return why.refused_for == "more_ranks"
+
+
+def short_of_gpus(counted: Mapping[str, int]) -> list[str]:
+    """Gives the nodes that have counted fewer ranks than at least half of them have."""
+    return [node for node, ranks in counted.items() if ranks < statistics.median_high(counted.values())]
+
+
 def is_steady(ran_seconds: float) -> bool:
     """Says whether a run has lasted so long that the failures before it no longer count."""
     return ran_seconds > _STEADY_SECONDS
@@ -81,12 +92,15 @@ class StepRestarts:
     """Decides whether replicas that have ended start again on their nodes, while the rest of their job trains on."""
 
     def __init__(self) -> None:
-        self._in_a_row = 0
+        self._in_a_row = self._refusals = 0
 
     def delay(self, why: Exit, ran_seconds: float, stop_seconds: float) -> float | None:
         """Gives the seconds until they do, or None for never. A stop of the whole job takes up to `stop_seconds`."""
         if why.outcome == "interrupted":
             return stop_seconds  # The others may have been told to stop too, and a restart would outlive them.
+        if is_for_more_ranks(why):
+            self._refusals += 1
+            return backoff(self._refusals, first=2, longest=60)
         self._in_a_row = 1 if is_steady(ran_seconds) else self._in_a_row + 1
         if why.reason in _CONDEMNS_THE_HOST or self._in_a_row > _RESTARTS_IN_A_ROW:
             return None
@@ -103,7 +117,7 @@ class Record(BaseModel):
     def note(self, why: Exit, *, progressed: bool, hosts: Sequence[str]) -> None:
         """Notes how an attempt ended. A good one clears its hosts of earlier failures."""
         failed = code_of(why) == Code.RETRY
-        self.failures_in_a_row = 0 if progressed else self.failures_in_a_row + failed
+        self.failures_in_a_row = 0 if progressed else self.failures_in_a_row + (failed and not is_for_more_ranks(why))
         if progressed and not failed:
             self.clear(hosts)
 
