@@ -281,9 +281,9 @@ def test_a_repeated_failure_is_fatal_where_nothing_could_tell_that_it_came_back(
 
 
 def test_a_repeated_failure_does_not_hide_a_guards_abort(cluster):
-    guard = "trap '' USR1\n" + tell(Exit(outcome="fatal", reason="guard"), "b")
-    first = until('[ -e "$HOME/told" ]') + repeated(11, "a")
-    assert cluster.run({"a": "trap '' USR1\n" + first, "b": guard + 'touch "$HOME/told"'}) == 78
+    later = "trap 'stop=1' USR1; touch \"$HOME/ready\"\n" + until('[ "$stop" ]')
+    later += tell(Exit(outcome="fatal", reason="guard"), "b")
+    assert cluster.run({"a": until('[ -e "$HOME/ready" ]') + repeated(11, "a"), "b": later}) == 78
 
 
 def test_a_node_with_fewer_gpus_that_keeps_half_of_the_job_out_is_excluded(cluster):
