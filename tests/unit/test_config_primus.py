@@ -77,6 +77,8 @@ def test_a_trimmed_copy_of_primuss_defaults_loads_without_its_neighbours(config)
 def test_another_missing_base_is_left_out_only_by_a_file_that_names_its_model(config):
     text = "extends: [gone/llama3.1_8B-BF16-pretrain.yaml]\ntraining: {mock_data: false}\n"
     assert config({"a.yaml": text}) is None and "pretrain.yaml, which does not exist" in config.said
+    assert config({"a.yaml": text + "model: {name: llama3}"}) is None
+    assert config({"a.yaml": "extends: [bsae.yaml]\nmodel: {name: llama3, flavor: 8B}"}) is None
     assert config({"a.yaml": text + "model: {name: qwen3, flavor: 0.6B}"})["model.flavor"] == "0.6B"
     assert "is left out" in config.said
 

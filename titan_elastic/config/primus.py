@@ -57,8 +57,9 @@ def read_config_file(path: Path) -> ConfigFile:
     found = ConfigFile([layer.entries for layer in layers], problems=reader.unset)
     # A copy of Primus's defaults still names its neighbours in the checkout, and has always loaded without them.
     neighbours = all(re.search(r"\b(module_base|quantize)\.yaml, which", missing) for missing in reader.missing)
-    # Release 1 read no base. A file that names its model cannot fall back to the default one for the lack of it.
-    if neighbours or any(entry.name == "model.name" and entry.value for entry in entries):
+    # So has one with other bases. It has Primus's own keys, and must name its model, or the debug model would train.
+    is_a_copy = any(is_own(name, value) for name, value, _ in entries if name not in EXTENDS)
+    if neighbours or (is_a_copy and {"model.name", "model.flavor"} <= {name for name, value, _ in entries if value}):
         return found._replace(warnings=[f"{missing}, and so is left out" for missing in reader.missing])
     return found._replace(problems=[*reader.missing, *reader.unset], whole=False)
 
