@@ -280,6 +280,12 @@ def test_a_repeated_failure_is_fatal_where_nothing_could_tell_that_it_came_back(
     assert cluster.run({"a": repeated(11, "a")}) == 78 and not cluster.lines("requests")
 
 
+def test_a_failure_that_repeats_at_one_step_on_two_nodes_is_the_jobs_own(cluster):
+    second = "trap '' USR1\n" + 'touch "$HOME/ready"\n' + repeated(11, "b")
+    first = "trap '' USR1\n" + until('[ -e "$HOME/ready" ]') + repeated(11, "a")
+    assert cluster.run({"a": first, "b": second}) == 78 and not cluster.lines("requests")
+
+
 def test_a_repeated_failure_does_not_hide_a_guards_abort(cluster):
     later = "trap 'stop=1' USR1; touch \"$HOME/ready\"\n" + until('[ "$stop" ]')
     later += tell(Exit(outcome="fatal", reason="guard"), "b")
@@ -295,8 +301,10 @@ def test_a_node_with_fewer_gpus_that_keeps_half_of_the_job_out_is_excluded(clust
     assert cluster.lines("requests") == ["requeue 1", "update JobId=1 ExcNodeList=a"]
 
 
-def test_a_refusal_by_a_replica_with_fewer_gpus_uses_up_no_restart(cluster):
-    others = {node: until(starts(6)) + tell(FINISHED, node) for node in "ac"}
+@pytest.mark.parametrize(("training", "usable"), [("ac", "abcd"), ("a", "ab")], ids=["one of three", "no spare node"])
+def test_a_refusal_by_a_replica_with_fewer_gpus_uses_up_no_restart_and_no_requeue(cluster, training, usable):
+    cluster.command("sinfo", "\n".join(f"echo {node} idle" for node in usable))
+    others = {node: until(starts(6)) + tell(FINISHED, node) for node in training}
     refused = f"if {starts(6)}; then {tell(FINISHED, 'b')} exit; fi\n{tell(MORE_RANKS, 'b', 8)} exit 1"
     assert cluster.run(others | {"b": refused}) == 0
 

@@ -181,7 +181,7 @@ class BatchJob:
         """Gives the nodes that have found a fault of their own, or have kept others out with too few GPUs."""
         results = [result for end in ends for result in end.results]
         nodes = [result.node for result in results if result.why.reason == "host_fault"]
-        if any(is_for_more_ranks(result.why) for result in results):
+        if any(is_for_more_ranks(result.why) or result.why.peer_ranks for result in results):
             nodes += short_of_gpus({result.node: result.counted for result in results if result.counted})
         return [*nodes, self._node] if self._own_fault and self._node else nodes
 

@@ -176,6 +176,11 @@ class SlurmJob:
         if excluded != before:
             self._set_excluded(excluded)
 
+    def can_spare_a_node(self) -> bool:
+        """Says whether a requeue could leave one of the job's nodes out."""
+        others = self._usable_nodes() - set(_expand(self._field("%x"))) - set(self.task_nodes)
+        return bool(others) and not _expand(self._field("%n"))
+
     def _set_excluded(self, nodes: set[str]) -> bool:
         return _run("scontrol", "update", f"JobId={self.name}", f"ExcNodeList={','.join(sorted(nodes))}") is not None
 

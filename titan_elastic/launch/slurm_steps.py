@@ -171,7 +171,7 @@ class Steps:
         if end.why.outcome == "interrupted":  # A stop that went to the tasks has missed those that wait to start.
             for other in self._steps:
                 other.start_at = other.start_at and max(other.start_at, time.monotonic() + self._grace)
-        if is_for_more_ranks(end.why) and self._half_are_kept_out():
+        if is_for_more_ranks(end.why) and self._half_are_kept_out() and self._job.can_spare_a_node():
             say("A replica with fewer GPUs keeps half of the job out, so the job saves, to go on without its node")
             self.last.append(self._outlived[step].pop())
             self._stop_all()

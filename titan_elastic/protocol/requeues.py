@@ -58,9 +58,11 @@ def deserves_another_node(exits: Sequence[Exit], repeated_at: int) -> bool:
     """Says whether a job's only fatal exits are repeated failures that a node may have caused.
 
     `repeated_at` is the step of an earlier attempt's repeated failure, or 0. One that gets no further is the job's own.
+    So is one that two of `exits`, which come from different nodes, have at the same step.
     """
     fatal = [why for why in exits if why.outcome == "fatal"]
-    return bool(fatal) and all(why.reason == "repeated_failure" and why.failed_step > repeated_at for why in fatal)
+    each_its_own = 0 < len({why.failed_step for why in fatal}) == len(fatal)
+    return each_its_own and all(why.reason == "repeated_failure" and why.failed_step > repeated_at for why in fatal)
 
 
 def split_by_node(task_nodes: Sequence[str], tasks_per_replica: int) -> list[range]:
