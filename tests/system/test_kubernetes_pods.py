@@ -46,6 +46,11 @@ class Cluster(Run):
         seen = len(self.events("step.committed", members=[0, 1]))
         self.wait_for("step.committed", seen + 8, members=[0, 1])
 
+    def lose_node_of(self, pod):
+        """A pod that its kubelet has not yet found ready would be given its whole grace period, as documented."""
+        self.plane.kubectl("wait", "--for=condition=Ready", "--timeout=60s", f"pod/{pod['metadata']['name']}")
+        self.nodes[pod["spec"]["nodeName"]].die()
+
     def places(self):
         """Gives the pod that last started each rank, by replica and rank."""
         return {(event["replica"], event["rank"]): event["host"] for event in self.events("replica.started")}
@@ -89,7 +94,7 @@ def test_a_replica_comes_back_after_its_node_died_with_the_lighthouse_and_the_co
     plane.kubectl("uncordon", "node-b", "node-c")
     cluster.train_together()
     ((index, lost),) = [(i, pod) for i in (0, 1) if (pod := plane.pod(i))["spec"]["nodeName"] == "node-a"]
-    cluster.nodes["node-a"].die()
+    cluster.lose_node_of(lost)
     assert plane.pod(index, unlike=lost)["spec"]["nodeName"] != "node-a"
     cluster.train_together()
     assert plane.events("PodDeleted") == [f"Deleted titan-elastic-{index}: its node node-a does not answer"]
@@ -110,7 +115,7 @@ def test_a_replica_of_two_pods_comes_back_after_a_preemption_and_after_its_first
     assert (pod := plane.pod(2, unlike=pod))["spec"]["nodeName"] == "node-b"
     plane.kubectl("uncordon", "node-a")
     cluster.train_together()
-    cluster.nodes["node-b"].die()
+    cluster.lose_node_of(pod)
     assert plane.pod(2, unlike=pod)["spec"]["nodeName"] == "node-a"
     cluster.train_together()
     assert [plane.pod(index)["status"]["containerStatuses"][0]["restartCount"] for index in (0, 1)] == [0, 0]
