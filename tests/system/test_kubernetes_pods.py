@@ -112,7 +112,8 @@ def test_a_replica_of_two_pods_comes_back_after_a_preemption_and_after_its_first
     plane.kubectl("uncordon", "node-b")
     plane.kubectl("cordon", "node-a")
     plane.preempt(pod := plane.pod(2))
-    assert (pod := plane.pod(2, unlike=pod))["spec"]["nodeName"] == "node-b"
+    pod = plane.pod(2, unlike=pod)
+    assert pod["spec"]["nodeName"] == "node-b"
     plane.kubectl("uncordon", "node-a")
     cluster.train_together()
     cluster.lose_node_of(pod)
