@@ -21,7 +21,10 @@ def doctor(folder, *arguments, config=DEMO, settings=None):
     return done.returncode, words, done.stdout + done.stderr
 
 
-def test_a_clusters_config_holds_on_one_host_and_the_users_folders_and_metrics_are_left_alone(tmp_path, collector):
+def test_a_clusters_config_holds_on_one_host_and_the_users_folders_and_metrics_are_left_alone(
+    tmp_path, collector, monkeypatch
+):
+    monkeypatch.setenv("TORCHFT_LIGHTHOUSE", "http://127.0.0.1:1")
     (kept := tmp_path / "checkpoints" / "notes.txt").parent.mkdir()
     kept.write_text("mine")
     cluster = {"fault_tolerance.group_size": 64, "training.global_batch_size": 1 << 20}

@@ -13,10 +13,11 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import ranks_per_shard, stride
 from titan_elastic.config.schema import Settings
-from titan_elastic.history.events import REPLICA_STARTED, Event
+from titan_elastic.history.events import Event
 from titan_elastic.history.reader import HistoryTail
 from titan_elastic.history.verify import examine
 from titan_elastic.job.background import brief
@@ -48,10 +49,12 @@ def rehearse(argv: Sequence[str], replicas: int | None, ranks: int | None) -> in
     """Runs the doctor's other checks, and then the rehearsal. Gives the exit code: 1 if anything did not hold."""
     rehearsal = Rehearsal(argv, replicas, ranks)
     # In a process of their own, since they keep memory on every GPU.
-    if subprocess.run([*_COMMAND, "doctor", *argv, *_flags(_ALONE)], check=False).returncode:
+    environ = {name: value for name, value in os.environ.items() if name != environment.LIGHTHOUSE}
+    if subprocess.run([*_COMMAND, "doctor", *argv, *_flags(_ALONE)], env=environ, check=False).returncode:
         return 1
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that no checkpoint is left behind.
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, signal.default_int_handler)
     return int(not rehearsal.run())
 
 
@@ -159,7 +162,7 @@ class Rehearsal:
     ) -> tuple[list[Event], str]:
         """Runs the launcher until it exits, or is stopped because `is_over`. Gives its events, and its error if any."""
         shape = [f"--replicas={self._replicas}", f"--nproc-per-replica={self._ranks}"]
-        log, events = self._folder / "launcher.log", list[Event]()
+        log, deadline, events = self._folder / "launcher.log", time.monotonic() + _LAUNCH_SECONDS, list[Event]()
         with log.open("a") as output:
             launcher = subprocess.Popen(
                 [*_COMMAND, "launch", *shape, *self._arguments, *more],
@@ -171,10 +174,9 @@ class Rehearsal:
             )
         try:
             while launcher.poll() is None and not is_over(events):
-                # Indexing the data comes before a replica starts, and has no bound.
-                started = next((e["time"] for e in events if e["event"] == REPLICA_STARTED), math.inf)
-                if time.time() > started + _LAUNCH_SECONDS:
-                    return events, f"it did not get further within {_LAUNCH_SECONDS // 60} minutes"
+                if time.monotonic() > deadline:
+                    indexing = "" if events else ". If it was still indexing, try it on a part of the data"
+                    return events, f"it did not get further within {_LAUNCH_SECONDS // 60} minutes{indexing}"
                 time.sleep(_POLL_SECONDS)
                 events += history.poll()
         finally:
