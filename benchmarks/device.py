@@ -21,16 +21,16 @@ from tests.conftest import CALLERS_DEVICES
 from tests.device import replica
 from tests.device.conftest import gpu_name
 from tests.device.model import loss_of, new_model, new_optimizer, shard_on_device, tensors_of
-from tests.harness import FOREVER, NO_CHECKPOINTS, Job, wait_until
+from tests.harness import FOREVER, NO_CHECKPOINTS, PATIENCE, Job, wait_until
 from titan_elastic.config import environment
 from titan_elastic.config.load import load_settings
 
 STEPS = 30
+FIGURES = ("a step", "the longest step at a kill", "the longest step at a rejoin", "a start, to its first commit")
 SETTINGS = NO_CHECKPOINTS | {
     "model.flavor": "debugmodel",
     "training.steps": FOREVER,
     "fault_tolerance.digest_interval": 100,
-    "fault_tolerance.timeout_ms": 60_000,
 }
 
 
@@ -72,7 +72,7 @@ def stock(argv):
 
 
 def measure(folder, entry, backend, environ):
-    """Gives replica 0's median step, and its longest at a kill of replica 1, and at that one's rejoin."""
+    """Gives the figures that `FIGURES` names, with None for those that the job did not live to show."""
 
     def commits(after):
         if entry is stock:
@@ -82,32 +82,43 @@ def measure(folder, entry, backend, environ):
             found = [(event["time"], len(event["members"])) for event in job.events("step.committed", replica=0)]
         return [commit for commit in found if commit[0] >= after]
 
-    def gaps_until(count, members):
-        """From the last commit so far, until `count` more have had so many members."""
-        since = max([0, *(when for when, _ in commits(0))])
-        wait_until(lambda: [n for t, n in commits(since) if t > since].count(members) >= count, folder, 180, 0.5)
-        return [(later - earlier, size) for (earlier, _), (later, size) in itertools.pairwise(commits(since))]
+    def gaps_until(count, members, cause=lambda: None):
+        """Gives the times between replica 0's commits, from before `cause` until `count` have had so many members."""
 
+        def enough():
+            return [size for when, size in commits(since) if when > since].count(members) >= count
+
+        since = max([0, *(when for when, _ in commits(0))])
+        cause()
+        wait_until(lambda: enough() or not survivor.alive, folder, PATIENCE, 0.2)
+        assert enough(), f"replica 0 has died: {survivor.output[-300:]}"
+        return [later[0] - earlier[0] for earlier, later in itertools.pairwise(commits(since))]
+
+    found = []
     with contextlib.closing(Job(folder, size=2, settings=SETTINGS | {"fault_tolerance.process_group": backend})) as job:
-        victim = job.start_all(entry=entry, environ=environ)[1]
-        gaps_until(5, 2)
-        step = statistics.median(gap for gap, _ in gaps_until(STEPS, 2))
-        killed_after = commits(0)[-1][0]
-        victim.kill()
-        gaps_until(5, 1)
-        kill = max(later[0] - earlier[0] for earlier, later in itertools.pairwise(commits(killed_after)))
-        job.start(1, entry=entry, environ=environ)
-        return step, kill, max(gap for gap, _ in gaps_until(5, 2))
+        survivor, victim = job.start_all(entry=entry, environ=environ)
+        try:
+            gaps_until(5, 2)
+            found.append(statistics.median(gaps_until(STEPS, 2)))
+            found.append(max(gaps_until(5, 1, victim.kill)))
+            began = time.time()
+            found.append(max(gaps_until(5, 2, lambda: job.start(1, entry=entry, environ=environ))))
+            found.append(next(when for when, size in commits(began) if size == 2) - began)
+        except AssertionError as error:
+            print(error)
+    return found + [None] * (len(FIGURES) - len(found))
 
 
 def against_stock(scratch):
     width, rows = (4096, 8192) if gpu_name() else (512, 256)
     environ = {"WIDTH": str(width), "ROWS": str(rows), **CALLERS_DEVICES}
     print(f"on {gpu_name() or 'the CPU'}, with {8 * 4 * width**2 / 1e6:.0f} MB of weights")
+    print("Ours has no guards here. Stock waits for its quorum before the forward pass.")
     for backend in ["nccl", "gloo"] if gpu_name() else ["gloo"]:
         runs = {replica.train: [], stock: []}
         for repeat, entry in itertools.product(range(REPEATS), runs):
             runs[entry].append(measure(scratch / f"{backend}-{entry.__name__}-{repeat}", entry, backend, environ))
-        for place, what in enumerate(["a step", "the longest step at a kill", "the longest step at a rejoin"]):
+            print(backend, "stock" if entry is stock else "ours", runs[entry][-1], flush=True)
+        for place, what in enumerate(FIGURES):
             ours, theirs = ([run[place] for run in found] for found in runs.values())
             print(f"{backend}, {what}: ours {spread(ours)}; stock {spread(theirs)}; ratio {paired(ours, theirs)}")

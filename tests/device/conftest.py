@@ -15,7 +15,10 @@ def gpu_name():
         return ""
     program = "import torch; torch.cuda.is_available() and print(torch.cuda.get_device_name())"
     command = [sys.executable, "-c", program]
-    return subprocess.check_output(command, env=os.environ | CALLERS_DEVICES, text=True).strip()
+    name = subprocess.check_output(command, env=os.environ | CALLERS_DEVICES, text=True).strip()
+    if not name and os.path.exists("/dev/nvidiactl") and CALLERS_DEVICES["CUDA_VISIBLE_DEVICES"]:
+        raise pytest.UsageError("torch cannot use this machine's GPU. For the CPU, set CUDA_VISIBLE_DEVICES to nothing")
+    return name
 
 
 def pytest_report_header():

@@ -32,8 +32,8 @@ def new_optimizer(model):
 
 def loss_of(model, width, step, replica, rank):
     generator = torch.Generator().manual_seed((step * 100 + replica) * 100 + rank)
-    device = next(model.parameters()).device
-    inputs = torch.randn(int(os.environ.get("ROWS", ROWS)), width, generator=generator).to(device)
+    inputs = torch.randn(ROWS, width, generator=generator).to(next(model.parameters()).device)
+    inputs = inputs.repeat(int(os.environ.get("ROWS", ROWS)) // ROWS, 1)  # To draw more would outlast a GPU's step.
     return (model(inputs) - inputs.flip(1)).square().mean()
 
 
