@@ -114,7 +114,9 @@ class ProcessGroupNCCL:
         return self._issue("broadcast", tensors[0], tensors, lambda parts: [parts[options.rootRank]], options)
 
     def alltoall_base(self, output, tensor, output_sizes, input_sizes, options=None):
-        assert not output_sizes and not input_sizes, "uneven splits are not simulated"
+        if not output_sizes and not input_sizes:  # As torch does with a nonblocking communicator.
+            raise RuntimeError("NCCL Error 7: NCCL operation in progress")
+        assert output_sizes == input_sizes == [1] * len(tensor), "uneven splits are not simulated"
 
         def rows(parts):
             return [torch.cat([part.view(self.size, -1)[self.rank] for part in parts])]

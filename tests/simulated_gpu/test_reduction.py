@@ -184,6 +184,20 @@ def test_nccl_is_aborted_while_the_passes_wait_and_the_gradients_are_reduced_aga
             assert equal(result, mean_of(*three[:2]))
 
 
+@both_backends
+def test_a_replica_that_is_left_alone_may_change_gradients_whose_buckets_had_left(gpu, small_buckets, backend):
+    def go_on_alone(peers, _):
+        first.passes()
+        peers.give_up()
+        first.mean.abandon()
+        return [parameter.grad.mul_(2).cpu() for parameter in first.parameters]
+
+    with connected(gpu, 2, backend) as members:
+        first, _ = both = members.run(Member)
+        members.run(lambda _, device: both[device.index].step())
+        assert equal(*members.run(go_on_alone, only=[0]), [2 * value.cpu() for value in first.values])
+
+
 def test_a_new_nccl_group_waits_for_the_abort_of_the_last(gpu, monkeypatch):
     def slow_abort(group, abort):
         time.sleep(0.3)
@@ -316,7 +330,8 @@ def test_a_failure_does_not_double_the_buffer_on_the_gpu():
     assert counts.peak["device"] == pytest.approx(3 * size, rel=0.01)  # The weights, their gradients, and one copy.
 
 
-def test_failures_over_gloo_strand_no_pinned_buffer_between_torchtitans_collections(gpu):
+@pytest.mark.parametrize("fails", ["under way", "as it begins"])
+def test_failures_over_gloo_strand_no_pinned_buffer_between_torchtitans_collections(gpu, fails):
     def fail(peers, _):
         first.passes()
         with pytest.raises(PeerFailure):
@@ -331,9 +346,12 @@ def test_failures_over_gloo_strand_no_pinned_buffer_between_torchtitans_collecti
     try:
         with connected(gpu, 2, "gloo") as members:
             first, _ = members.run(Member)
+            if fails == "as it begins":
+                members.peers[0]._gloo._group.abort()
             failing = members.start(0, fail)
-            wait_until(lambda: buffers, "the reduction")
-            members.peers[1].give_up()
+            if fails == "under way":
+                wait_until(lambda: buffers, "the reduction")
+                members.peers[1].give_up()
             failing.result(PATIENCE)
             wait_until(buffers[0].expired, "the end of the buffer", 20)
     finally:

@@ -113,7 +113,7 @@ class NcclGroup:
             if not self._is_built:  # The watcher has gone.
                 self._group.abort()
                 return
-            # NCCL goes on connecting in the background, and the first collective waits for that.
+            # NCCL connects its channels at first use, which must not be inside a backward pass.
             first = torch.zeros(1, device=self._device)
             self.begin("allreduce", [first], options=AllreduceOptions(), seconds=math.inf)()
 

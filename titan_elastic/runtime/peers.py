@@ -188,8 +188,9 @@ class Peers:
 
     def deal_out(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sends row N to member N, and gives a row from each."""
-        rows = torch.empty_like(tensor)
-        self.finish(self._begin("alltoall_base", AllToAllOptions(), tensor.nbytes, rows, tensor, [], []))
+        # With no sizes, torch takes a path that mistakes a nonblocking NCCL call's "in progress" for an error.
+        rows, sizes = torch.empty_like(tensor), [1] * len(self.members)
+        self.finish(self._begin("alltoall_base", AllToAllOptions(), tensor.nbytes, rows, tensor, sizes, sizes))
         return rows
 
     def give_up(self) -> None:
