@@ -301,12 +301,24 @@ def test_a_node_with_fewer_gpus_that_keeps_half_of_the_job_out_is_excluded(clust
     assert cluster.lines("requests") == ["requeue 1", "update JobId=1 ExcNodeList=a"]
 
 
-@pytest.mark.parametrize(("training", "usable"), [("ac", "abcd"), ("a", "ab")], ids=["one of three", "no spare node"])
-def test_a_refusal_by_a_replica_with_fewer_gpus_uses_up_no_restart_and_no_requeue(cluster, training, usable):
+@pytest.mark.parametrize(
+    ("training", "usable", "field"),
+    [("ac", "abcd", "none"), ("a", "ab", "none"), ("a", "abc", "%x"), ("a", "abc", "%n")],
+    ids=["one of three", "no spare node", "the spare is excluded", "a nodelist"],
+)
+def test_a_refusal_by_a_replica_with_fewer_gpus_uses_up_no_restart_and_no_requeue(cluster, training, usable, field):
+    cluster.command("squeue", f'case "$*" in *{field}) echo c;; esac\n{COMMANDS["squeue"]}')
     cluster.command("sinfo", "\n".join(f"echo {node} idle" for node in usable))
     others = {node: until(starts(6)) + tell(FINISHED, node) for node in training}
     refused = f"if {starts(6)}; then {tell(FINISHED, 'b')} exit; fi\n{tell(MORE_RANKS, 'b', 8)} exit 1"
     assert cluster.run(others | {"b": refused}) == 0
+
+
+def test_a_replicas_second_host_that_is_short_of_a_gpu_is_excluded_though_only_the_first_was_refused(cluster):
+    refused = Exit(outcome="failed", reason="refused", refused_for="settings_or_ranks", peer_ranks=16)
+    script = "trap '' USR1\n" + tell(refused, "a", 16) + tell(Exit(outcome="failed", reason="killed"), "b", 14)
+    assert cluster.run({"a,b": script + "exit 1"}, hosts_per_replica=2) == 1
+    assert cluster.lines("requests") == ["requeue 1", "update JobId=1 ExcNodeList=b"]
 
 
 def test_an_arrays_task_that_a_replica_with_fewer_gpus_refuses_is_requeued_more_than_five_times(cluster):
