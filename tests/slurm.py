@@ -140,6 +140,10 @@ class Slurm(contextlib.ExitStack):
     def field(self, job, name):
         return re.search(rf"\b{name}=(\S*)", self("scontrol", "show", "job", job))[1]
 
+    def nodes_of(self, run):
+        """A job need not get the first nodes, just after others have left them."""
+        return self("scontrol", "show", "hostnames", self("squeue", "-h", f"--jobs={run.id}", "-o%N")).split()
+
     def wait(self, run, state):
         wait_until(lambda: self.field(run.id, "JobState") == state, lambda: run.output[-4000:], 240, every=0.3)
 

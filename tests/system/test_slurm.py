@@ -101,12 +101,12 @@ def test_an_array_goes_on_while_the_node_with_the_lighthouse(slurm, tmp_path, ho
 
 
 @SOAK
-@pytest.mark.parametrize(("nodes", "dead"), [(2, "n2"), (4, "n4"), (4, "n3")])
-def test_a_dead_node_costs_a_single_job_one_replica_until_it_is_requeued(slurm, tmp_path, nodes, dead):
+@pytest.mark.parametrize(("nodes", "place"), [(2, 1), (4, 3), (4, 2)])
+def test_a_dead_node_costs_a_single_job_one_replica_until_it_is_requeued(slurm, tmp_path, nodes, place):
     settings = ENDLESS | {"hosts-per-replica": nodes // 2}
     run = slurm.submit("single.sbatch", tmp_path / "run", f"--nodes={nodes}", settings=settings)
     run.wait_for("step.committed", members=[0, 1], step=3)
-    slurm.kill(dead)
+    slurm.kill(dead := slurm.nodes_of(run)[place])
     wait_for_text(run, f"is not started again: the job has lost {dead}")
     run.wait_for("step.committed", members=[0], step=run.commits()[-1]["step"] + 2)
     assert slurm.field(run.id, "Restarts") == "0" and len(run.events("replica.started", replica=0, rank=0)) == 1
@@ -116,12 +116,12 @@ def test_a_dead_node_costs_a_single_job_one_replica_until_it_is_requeued(slurm, 
 
 
 @SOAK
-@pytest.mark.parametrize(("dead", "fewest"), [("n1", 1), ("n2", 2)], ids=["the script's", "one too many"])
-def test_a_single_job_that_cannot_do_without_a_dead_node_saves_and_is_requeued(slurm, tmp_path, dead, fewest):
+@pytest.mark.parametrize(("place", "fewest"), [(0, 1), (1, 2)], ids=["the script's", "one too many"])
+def test_a_single_job_that_cannot_do_without_a_dead_node_saves_and_is_requeued(slurm, tmp_path, place, fewest):
     settings = ENDLESS | {"fault_tolerance.min_replica_size": fewest}
     run = slurm.submit("single.sbatch", tmp_path / "run", settings=settings)
     run.wait_for("step.committed", step=3)
-    slurm.kill(dead)
+    slurm.kill(slurm.nodes_of(run)[place])
     loaded = run.wait_for("checkpoint.loaded")["step"]
     run.wait_for("step.committed", step=loaded + 1, members=[0, 1])
     assert loaded >= 3 and slurm.field(run.id, "Restarts") == "1"
