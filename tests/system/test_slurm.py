@@ -183,12 +183,14 @@ def test_a_path_that_no_node_has_is_tried_five_times(slurm, tmp_path):
 def test_failures_are_requeued_and_a_host_that_keeps_failing_is_excluded(slurm, tmp_path):
     settings = {"training.steps": FOREVER, "resilience.inprocess_restart": False, "checkpoint.interval": 2}
     run = slurm.submit("single.sbatch", tmp_path / "run", "--nodes=1", settings=settings)
-    for launch in (1, 2):
-        pid = run.wait_for("replica.started", count=launch)["pid"]
-        run.wait_for("checkpoint.saved", pid=pid)
-        psutil.Process(pid).kill()
-        slurm.wait(run, "PENDING")
-        assert slurm.field(run.id, "ExcNodeList") == ("(null)" if launch == 1 else "n1")
+    hosts = []
+    while len(hosts) == len(set(hosts)):  # Slurm may give a requeued job any node.
+        started = run.wait_for("replica.started", count=len(hosts) + 1)
+        assert slurm.field(run.id, "ExcNodeList") == "(null)"
+        hosts.append(started["host"])
+        run.wait_for("checkpoint.saved", pid=started["pid"])
+        psutil.Process(started["pid"]).kill()
+    wait_until(lambda: slurm.field(run.id, "ExcNodeList") == hosts[-1], lambda: run.output[-4000:], every=0.3)
     assert run.events("checkpoint.loaded")
 
 
