@@ -44,10 +44,10 @@ def _layout(tensor):
 
 def _allocate(like):
     size = like.untyped_storage().nbytes()
-    if size < 1 << 30:
+    if size < 1 << 20:
         made = torch.empty_strided(*_layout(like), dtype=like.dtype, device="cpu")
         return made if like.numel() > LARGE else made.zero_()
-    # The kernel would refuse malloc more than the machine has.
+    # Once malloc's neighbouring blocks add up to more than the machine has, the kernel refuses every fork.
     space = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     storage = torch.frombuffer(space, dtype=torch.uint8).untyped_storage()
     return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, *_layout(like))
