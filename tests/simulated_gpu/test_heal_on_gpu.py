@@ -180,7 +180,8 @@ def test_a_planted_fault_in_a_heal_is_caught(gpu, pair, monkeypatch, owner, name
 
 
 def test_an_optimizer_that_does_not_wait_for_a_cut_heal_is_caught(gpu, pair, monkeypatch):
-    monkeypatch.setattr(pair[0].transport, "_wait_for_copies", lambda: None)
+    pair[0].transport._use(torch.device("cuda", 0))
+    monkeypatch.setattr(pair[0].transport._stream, "join", lambda: None)
     heal_that_is_cut(*pair, monkeypatch)
     assert any(each.startswith("race: add_ writes") for each in gpu.take_faults())
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from titan_elastic.runtime.devices import Event, SideStream, host_buffer
+from titan_elastic.runtime.devices import SideStream, host_buffer
 from titan_elastic.runtime.peers import DEADLINE_BYTES, Peers, Work
 from titan_elastic.runtime.state import local_part
 
@@ -99,13 +99,13 @@ class GradientMean:
         if self._copied and self._peers.device.type == "cpu":
             self._buffer, self._parts = None, []
         self._calls = []
-        self._wait_for_stream()  # The gradients may change next, and a copy of them may not have run yet.
+        self._stream.join()  # The gradients may change next, and a copy of them may not have run yet.
         self._restart()
 
     @torch.no_grad()
     def hand_back(self, factor: float, *, in_place: bool = False) -> None:
         """Makes the mean the parameters' gradients. With `in_place`, these keep their memory."""
-        self._wait_for_stream()
+        self._stream.join()
         for parameter, part in zip(self._parameters, self._parts, strict=True):
             if parameter.grad is None:
                 continue
@@ -117,11 +117,6 @@ class GradientMean:
                 gradient.set_(mean)  # type: ignore[call-overload]
             else:
                 gradient.copy_(mean)
-
-    def _wait_for_stream(self) -> None:
-        with self._stream.current():
-            done = Event(self._stream.device)
-        done.wait()
 
     def _restart(self) -> None:
         self._copied = self._filled = self._sent = 0

@@ -58,6 +58,12 @@ class SideStream:
         if self._stream is not None:
             self._stream.wait_stream(torch.get_device_module(self.device).current_stream(self.device))
 
+    def join(self) -> None:
+        """Has the thread's current stream wait for what this one has been given so far. The thread goes on at once."""
+        with self.current():
+            done = Event(self.device)
+        done.wait()
+
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Makes this the thread's current stream, and its device the thread's own."""

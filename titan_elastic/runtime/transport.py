@@ -126,7 +126,7 @@ class StreamTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
             for connection in self._sending:
                 hang_up(connection)
             self._sending.clear()
-        self._wait_for_copies()
+        self._stream.join()
 
     def shutdown(self, wait: bool = True) -> None:
         self.disallow_checkpoint()
@@ -151,12 +151,6 @@ class StreamTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
         if device.type != "cpu" and device != self._stream.device:
             self._stream = SideStream(device)
 
-    def _wait_for_copies(self) -> None:
-        """Has the thread's current stream wait for the copies that were begun. The thread goes on at once."""
-        with self._stream.current():
-            copied = Event(self._stream.device)
-        copied.wait()
-
     def _allocate(self, entries: list[tuple[str, list[int], bool]]) -> list[torch.Tensor]:
         on_host = [(_dtype(dtype), shape) for dtype, shape, is_cpu in entries if is_cpu]
         on_gpu = [(_dtype(dtype), shape) for dtype, shape, is_cpu in entries if not is_cpu]
@@ -179,7 +173,7 @@ class StreamTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
                         with buffers.bound_for(piece) as buffer:
                             fill(as_bytes(buffer))
         finally:
-            self._wait_for_copies()  # After a failure too: the memory goes back to the training stream.
+            self._stream.join()  # After a failure too: the memory goes back to the training stream.
 
     def _receive_into(self, connection: socket.socket, view: memoryview, hasher: Any, deadline: float) -> None:
         heard = time.monotonic()
