@@ -11,6 +11,7 @@ from tests.harness import FOREVER, NO_CHECKPOINTS, ROOT, wait_until
 
 RESTART = {"resilience.inprocess_restart": True}
 MONITOR = {"resilience.enable_ft_package": True, "monitor.step_timeout_seconds": 2}
+HAND_STARTED = {"fault_tolerance.heartbeat_timeout_ms": 5000}
 ANY = {"rank": lambda _: True}
 
 
@@ -154,34 +155,53 @@ def test_survivors_reduce_the_same_gradients_again_unless_memory_is_short(new_jo
     job.assert_valid()
 
 
-def test_the_job_outlives_its_lighthouse_with_no_step_lost_and_no_one_dropped(new_job):
-    job = new_job(size=3, settings={"training.steps": FOREVER})
-    job.start_all()
-    for outage in (1, 2):
-        job.wait_for_members([0, 1, 2])
-        job.lighthouse.kill()
-        job.wait_for("quorum.waiting", count=outage, replica=0, reason=lambda reason: "lighthouse" in reason)
-        wait_until(job.lighthouse.revive, "the lighthouse")
+def test_members_train_and_survive_a_crash_with_no_lighthouse_and_admit_a_newcomer_once_it_is_back(new_job):
+    job = new_job(size=3, settings={"training.steps": FOREVER} | HAND_STARTED)
+    leader = job.start_all()[0]
     job.wait_for_members([0, 1, 2])
-    assert {tuple(event["members"]) for event in job.events("step.committed")} == {(0, 1, 2)}
+    job.lighthouse.kill()
+    job.wait_for("run.warning", replica=1, message=lambda message: job.address in message)
+    job.wait_for_members([0, 1, 2])
+    assert not job.events("step.rejected") and not job.events("replica.dropped")
+    leader.kill()
+    job.wait_for_members([1, 2])
+    job.start(0)
+    job.wait_for("quorum.waiting", replica=0, reason=lambda reason: "lighthouse" in reason)
+    wait_until(job.lighthouse.revive, "the lighthouse")
+    job.wait_for_members([0, 1, 2])
     job.stop()
-    assert not job.events("replica.dropped") and not job.events("run.rolled_back")
+    assert not job.events("run.rolled_back")
+    job.assert_valid()
+
+
+@pytest.mark.parametrize(("victim", "ranks"), [(0, 1), (1, 2)])
+def test_the_survivor_of_two_does_not_wait_for_the_heartbeat_of_one_that_crashed(new_job, victim, ranks):
+    # Had it waited, the test would not finish.
+    settings = {"fault_tolerance.heartbeat_timeout_ms": 800_000, "training.steps": 8}
+    job = new_job(size=2, ranks=ranks, settings=settings)
+    replicas = [job.start(each, hooks=[("stick", 5, "kill", ranks - 1)] * (each == victim)) for each in (0, 1)]
+    replicas[victim].wait()
+    replicas[1 - victim].finish()
+    assert [commit.members for commit in job.surviving()] == [[0, 1]] * 4 + [[1 - victim]] * 4
     job.assert_valid()
 
 
 @pytest.mark.slow
-def test_past_the_deadline_for_the_lighthouse_replicas_save_and_exit_with_the_reason(new_job):
-    job = new_job(size=2, settings={"training.steps": FOREVER, "fault_tolerance.quorum_timeout_seconds": 3})
-    replicas = job.start_all()
+def test_a_replica_that_has_no_majority_and_no_lighthouse_saves_and_exits_at_the_deadline_with_the_reason(new_job):
+    settings = {"fault_tolerance.quorum_timeout_seconds": 6, "fault_tolerance.timeout": "2s"}
+    job = new_job(size=2, settings={"training.steps": FOREVER} | settings)
+    survivor, frozen = job.start_all()
     job.wait_for("step.committed", step=3)
     job.lighthouse.kill()
-    assert [replica.wait() for replica in replicas] == [1, 1]
-    assert all("fault_tolerance.quorum_timeout_seconds" in r.output and job.address in r.output for r in replicas)
-    assert job.checkpoints() == [job.surviving()[-1].step]
+    frozen.signal(signal.SIGSTOP)
+    assert survivor.wait() == 1
+    assert "fault_tolerance.quorum_timeout_seconds" in survivor.output and job.address in survivor.output
+    assert job.checkpoints() == [job.events("step.committed", replica=0)[-1]["step"]]
+    assert {tuple(event["members"]) for event in job.events("step.committed")} == {(0, 1)}
 
 
 def test_with_the_defaults_for_several_hosts_a_stall_of_two_seconds_drops_no_one(new_job):
-    job = new_job(size=2, settings={"training.steps": FOREVER, "fault_tolerance.heartbeat_timeout_ms": 5000})
+    job = new_job(size=2, settings={"training.steps": FOREVER} | HAND_STARTED)
     stalled = job.start_all()[1]
     job.wait_for("step.committed", step=3)
     stalled.signal(signal.SIGSTOP)

@@ -228,6 +228,18 @@ def isolate(world, fault):
     yield from _for_a_while(fault, world.network.severed, links)
 
 
+@_kind(4)
+def partition(world, fault):
+    """The hosts up to `replica` are cut from the rest. They lose the lighthouse if `other` is odd, else the rest do."""
+    hosts, ranks = range(world.job.replicas), range(world.job.ranks)
+    one, rest = hosts[: max(fault.replica, 0) + 1], hosts[max(fault.replica, 0) + 1 :]
+    links = [(*pair, rank) for a in one for b in rest for pair in ((a, b), (b, a)) for rank in ranks]
+    lighthouse = _for_a_while(fault, world.network.off_lighthouse, one if fault.other % 2 else rest)
+    next(lighthouse)
+    yield from _for_a_while(fault, world.network.severed, links)
+    next(lighthouse, None)
+
+
 @_kind(3)
 def firewall(world, fault):
     """One host cannot dial another. The other way works, and so do connections that stand."""

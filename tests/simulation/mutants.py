@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from tests.simulation.storage import MemoryStore
 from titan_elastic.protocol import (
+    admissions,
     audit,
     copies,
     healing,
     inventory,
     members,
     methods,
+    node,
     outside,
     plans,
     restoring,
@@ -20,6 +22,7 @@ from titan_elastic.protocol import (
 )
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.stepping import Stepper
+from titan_elastic.protocol.views import View
 from titan_elastic.storage.directory import CheckpointDirectory
 
 
@@ -108,6 +111,27 @@ def every_exit_save_is_hurried(patch):
 
 def no_peers_are_noted(patch):
     patch(inventory, "remember", lambda *_: None)
+
+
+def a_minority_goes_on(patch):
+    patch(View, "is_majority", lambda view, some, dead: not view.voters.isdisjoint(some))
+
+
+def the_dead_count_as_voters(patch):
+    original = View.is_majority
+    patch(View, "is_majority", lambda view, some, dead: original(view, some, ()))
+
+
+def the_lighthouse_makes_a_minority_right(patch):
+    patch(outside, "_watch_the_absent", _nothing)
+
+
+def every_round_is_the_lighthouses(patch):
+    patch(node, "view_after", lambda *_: None)
+
+
+def a_view_heeds_no_rival(patch):
+    patch(admissions, "_has_a_better_rival", lambda *_: False)
 
 
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}

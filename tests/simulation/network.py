@@ -1,5 +1,6 @@
 """A model of the links between hosts, and of the groups in which members run their collectives."""
 
+import math
 from collections import Counter
 
 from tests.simulation.scheduler import Signal
@@ -16,8 +17,10 @@ class Network:
         """Fires when a link, a process or the storage fails or recovers."""
         self.severed = Counter()
         """By (host, host, rank), both ways round."""
+        self._cut_at = {}
         self.firewalled = Counter()
         """By (host, host): the first cannot dial the second."""
+        self.has_lost_power = False
         self.off_lighthouse = Counter()
         self.bad_reductions = Counter()
         self.slow = Counter()
@@ -26,15 +29,26 @@ class Network:
     def carries(self, one, other, rank=0):
         return not self.severed or self.severed[one.replica, other.replica, rank] <= 0
 
+    def reaches_host(self, caller, callee, rank=0):
+        """Says whether the callee's kernel answers a dial."""
+        if not self.carries(caller, callee, rank) or self.firewalled[caller.replica, callee.replica] > 0:
+            return False
+        # Rank 0 gives the addresses of its siblings.
+        return not callee.powered_off and (not rank or self.carries(caller, callee))
+
     def dial(self, caller, callee, rank=0):
         """Gives "answered", "refused" or "silent"."""
-        if not self.carries(caller, callee, rank) or self.firewalled[caller.replica, callee.replica] > 0:
+        if not self.reaches_host(caller, callee, rank) or (callee.alive and callee.frozen):
             return "silent"
-        if rank and not self.carries(caller, callee):  # Rank 0 gives the addresses of its siblings.
-            return "silent"
-        if callee.alive:
-            return "silent" if callee.frozen else "answered"
-        return "silent" if callee.powered_off else "refused"
+        return "answered" if callee.alive else "refused"
+
+    def silent_since(self, one, other, rank):
+        """Gives the time since which the kernels of two hosts have not heard one another."""
+        since = other.died_at if other.powered_off else math.inf
+        return since if self.carries(one, other, rank) else min(since, self._cut_at[one.replica, other.replica, rank])
+
+    def note_cuts(self, now):
+        self._cut_at = {link: self._cut_at.get(link, now) for link, count in self.severed.items() if count > 0}
 
     def reaches_lighthouse(self, process):
         return self.off_lighthouse[process.replica] <= 0
@@ -71,11 +85,24 @@ class Connection:
     def sees_a_loss(self, rank=0):
         """Whether the liveness connection to some member has closed."""
         carries, me = self._network.carries, self._process
-        return any(
+        return self._world.scheduler.now >= self._times_out_at(rank) or any(
             carries(me, other, rank) and (other in self.group.gave_up or not (other.alive or other.powered_off))
             for other in self.group.members
             if not other.alive or other in self.group.gave_up
         )
+
+    def _times_out_at(self, rank):
+        network, me = self._network, self._process
+        if not (self.connected and (network.severed or network.has_lost_power)):
+            return math.inf
+        since = min(network.silent_since(me, other, rank) for other in self.group.members)
+        return since + self._world.liveness_timeout
+
+    def died(self):
+        """Gives the members whose liveness connections closed with no word."""
+        carries, me = self._network.carries, self._process
+        gone = (p for p in self.group.members if not (p.alive or p.powered_off or p in self.group.gave_up))
+        return frozenset(p.incarnation for p in gone if self.connected and carries(me, p))
 
     def swap(self, kind, note):
         """Gives every member's note, or a Failure."""
@@ -103,7 +130,8 @@ class Connection:
                 return Failure("peer", "a member died or gave up")
             if world.scheduler.now >= deadline:
                 return Failure("peer", f"waited {world.job.timeout:g} s for the members")
-            yield deadline - world.scheduler.now, group.changed, self._network.changed
+            until = min(deadline, *map(self._times_out_at, range(world.job.ranks)))
+            yield until - world.scheduler.now, group.changed, self._network.changed
         slow = self._network.slow
         delay = LATENCY * world.random() + (max(slow[member.replica] for member in group.members) if slow else 0)
         yield min(delay, world.job.timeout)

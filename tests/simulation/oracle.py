@@ -1,6 +1,7 @@
 """Judges a simulated run: by the true state as it goes, and by the real `verify` at its end."""
 
 import contextlib
+import itertools
 import math
 from collections import Counter, defaultdict
 
@@ -21,7 +22,10 @@ _STOP_SECONDS = 30.0
 _SPOILERS = ("nan_weights", "flip_bit")
 _ROSTER_TROUBLE = ("folder_error", "folder_full", "folder_hang", "lose_roster_entry", "slow_storage")
 _CHECKPOINT_TROUBLE = ("checkpoint_error", "disk_full", "checkpoint_hang")
-_CUTS = ("cut", "isolate", "firewall", "slow_link")
+_LIGHTHOUSE_TROUBLE = ("kill_lighthouse", "freeze_lighthouse", "cut_lighthouse")
+_STALL_SECONDS = 2.0
+_FREEZES = ("freeze", "freeze_and_replace", "freeze_and_relaunch")
+_CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
 _MOST_TRIES, _TRIES_SECONDS = 8, 30.0
 """Of a heal or a periodic save that fails again and again."""
 _EXCUSES = {
@@ -54,6 +58,8 @@ class Oracle:
         self._lineages, self._digested = set(), set()
         self._commits = []
         """The time and the number of members of each."""
+        self._lately = []
+        """The launch, the lineage and the parent of the last commits."""
         self._finishers = []
         self.tree = None
         """What `verify` made of the history."""
@@ -211,7 +217,8 @@ class Oracle:
             self._digested.add(lineage)
         if lineage not in self._lineages:
             self._lineages.add(lineage)
-            self._check_pace_without_storage()
+            self._check_pace(order)
+            self._check_for_a_split(process, order)
             self._commits.append((self._world.scheduler.now, len(order.fields["members"])))
             self._check_an_old_launch_stops(process)
         if process.replica == order.fields["members"][0]:
@@ -219,14 +226,39 @@ class Oracle:
         if not state.flipped and None not in state.weights and self._states.setdefault(lineage, state) != state:
             raise Violation("one model", f"the members of step {order.progress.step} hold different state")
 
-    def _check_pace_without_storage(self):
-        """Holds that the job keeps its pace when the run folder fails, or checkpoints that it does not await."""
+    def _check_pace(self, order):
+        """Holds that a whole group keeps its pace and its members through faults that need not concern it."""
         world = self._world
-        harmless = {*_ROSTER_TROUBLE, "purge_identity", *(_CHECKPOINT_TROUBLE if world.job.background_saves else ())}
-        if self._commits and not self._disturbed_at and all(fault.kind in harmless for fault in world.faults.struck):
-            since, members = self._commits[-1]
-            if members == world.job.replicas and (gap := world.scheduler.now - since) > self._commit_seconds():
-                raise Violation("pace", f"a commit took {gap:.1f} s, though only storage has failed")
+        harmless = {*_ROSTER_TROUBLE, *_LIGHTHOUSE_TROUBLE, "purge_identity"}
+        harmless.update(_CHECKPOINT_TROUBLE if world.job.background_saves else ())
+        others = [fault for fault in world.faults.struck if fault.kind not in harmless]
+        stall = sum(fault.seconds if fault.kind in ("cut", "isolate", "partition") else math.inf for fault in others)
+        if not self._commits or self._disturbed_at or stall > _STALL_SECONDS or (stall and world.job.timeout < 5):
+            return
+        since, members = self._commits[-1]
+        if members == world.job.replicas > len(order.fields["members"]):
+            raise Violation("pace", f"step {order.progress.step} lacks a member, though none has failed")
+        if members == world.job.replicas and (gap := world.scheduler.now - since) > self._commit_seconds() + stall:
+            raise Violation("pace", f"a commit took {gap:.1f} s, though no member has failed")
+
+    def _check_for_a_split(self, process, order):
+        """Holds that two parts of a launch do not go on side by side, while both can see the other in the roster."""
+        world, members = self._world, set(order.fields["members"])
+        self._lately = [*self._lately[-5:], (process.launch, order.progress.lineage, order.fields["parent"])]
+        blind = world.job.storage != "shared" or world.faults.has(*_ROSTER_TROUBLE, *_FREEZES)
+        chains = []
+        for launch, lineage, parent in self._lately:
+            chain = next((chain for chain in chains if chain[-1] == parent), None)
+            if launch is process.launch:
+                chain.append(lineage) if chain else chains.append([lineage])
+        order_of = [lineage for _, lineage, _ in self._lately]
+        interleaved = len(chains) == 2 and order_of.index(chains[1][0]) < order_of.index(chains[0][-1])
+        if interleaved and min(map(len, chains)) == 3 and not blind:
+            raise Violation("split", f"{sorted(members)} and others have each taken three steps, side by side")
+
+    def longest_gap(self):
+        """Gives the most seconds between two commits."""
+        return max((later - earlier for (earlier, _), (later, _) in itertools.pairwise(self._commits)), default=0.0)
 
     def replacing(self, process, progress, state):
         old = process.trainer.progress
@@ -526,6 +558,7 @@ _HARMLESS = {
     "signal",
     "cut",
     "isolate",
+    "partition",
     "bad_reductions",
     "firewall",
     "cut_lighthouse",

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tests.simulation.checkpoints import Checkpointer
 from tests.simulation.network import LATENCY, Connection, Group
+from tests.simulation.rounds import Rounds
 from tests.simulation.scheduler import Owner, Signal
 from tests.simulation.storage import SLOW_SECONDS, Spool
 from tests.simulation.trainer import FIRST, Trainer
@@ -52,16 +53,19 @@ class Process(Owner):
         self.origins = [Origin(rank, f"host-{replica}", "cpu", []) for rank in range(world.job.ranks)]
         self.trainer = Trainer(world, self)
         self.checkpointer = Checkpointer(world, self)
+        self.rounds = Rounds(world, self)
+        self._died = frozenset()
         self.node = None
         self.connection = None
         self.powered_off = self.holds_state = self.loses_quorum = False
+        self.died_at = math.inf
         self.stop, self.stopped_rank, self.signalled_at = None, 0, math.inf
         self.poked = Signal(world.scheduler)
         self.spoke = Signal(world.scheduler)
         """Fires when its presence may have changed."""
         self.farewells = []
         self.generation = ""
-        self._on_lighthouse = False
+        self._on_lighthouse = self._left_lighthouse = False
         self._trouble = ""
         self._clock = 1000 * world.random()
         self._step = 0
@@ -110,6 +114,7 @@ class Process(Owner):
 
     def leave_group(self):
         if self.connection:
+            self._died = self.connection.died()
             self.connection.give_up()
         self.connection = None
 
@@ -140,7 +145,7 @@ class Process(Owner):
         if folder.finished_at is not None:
             return already_finished(folder.finished_at), True
         for entry in list(folder.roster.values()):
-            if entry.replica == self.replica and (yield from self._dial(entry.incarnation, 0, 2.0)) == "answered":
+            if entry.replica == self.replica and (yield from self.dial(entry.incarnation, 0, 2.0)) == "answered":
                 message = "another live process has the same fault_tolerance.replica_id"
                 return refusal(self.replica, Objection("duplicate", message)), False
         self.adopt(FIRST)
@@ -222,11 +227,14 @@ class Process(Owner):
         checkpointer.outcomes.clear()
         self.farewells.clear()
         intact = connection is not None and connection.connected
+        linked = [intact and not connection.sees_a_loss(rank) for rank in range(len(self.origins))]
+        died, self._died = connection.died() if intact and not all(linked) else self._died, _NOBODY
         return [
             Report(
                 answer[rank] if type(answer) is list else answer,
                 self.stop if rank == self.stopped_rank else None,
-                intact and not connection.sees_a_loss(rank),
+                linked[rank],
+                died,
                 self._reached(rank) if self._watched else _NOBODY,
                 checkpointer.saving,
                 outcomes,
@@ -263,8 +271,12 @@ class Process(Owner):
                 self._watched = [peer.incarnation for peer in peers]
             case effects.StopServing():
                 self.trainer.stop_serving()
+            case effects.Announce(quorum):
+                self.rounds.announce(quorum)
+            case effects.Withdraw():
+                self.rounds.withdraw()
             case effects.LeaveLighthouse():
-                self._on_lighthouse = False
+                self._on_lighthouse, self._left_lighthouse = False, True
                 self.launch.lighthouse.hear(self)
             case effects.Strike(entry):
                 self._struck.add(entry)
@@ -300,8 +312,10 @@ class Process(Owner):
         match request:
             case requests.AskLighthouse():
                 return self._ask_lighthouse(request.state)
-            case requests.SwapInGroup():
-                return self._swap_states(request.state)
+            case requests.Attend():
+                return self.rounds.attend(request)
+            case requests.Gather():
+                return self.rounds.gather(request)
             case requests.Probe():
                 return self._side_by_side([self._probe(peer, request) for peer in request.peers])
             case requests.SayFarewell():
@@ -312,21 +326,24 @@ class Process(Owner):
 
     def _ask_lighthouse(self, state):
         world, lighthouse = self._world, self.launch.lighthouse
-        while True:
+        while not self._left_lighthouse:
             while not (lighthouse.up and world.network.reaches_lighthouse(self)):
                 self._trouble = "" if lighthouse.up else "Connection refused"
                 yield math.inf, world.network.changed
                 yield 0.05 * world.random()
+            if self._left_lighthouse:
+                break
             asked = _Asked(self._scheduler)
             asked.state, asked.quorum = state, None
             lighthouse.ask(self, asked)
             if not self._on_lighthouse:
                 self._on_lighthouse = True
                 lighthouse.hear(self)
-            world.faults.enter(self, "quorum")
+            if not state.in_background:
+                world.faults.enter(self, "quorum")
             while not asked.quorum and lighthouse.holds(self, asked):
                 yield math.inf, asked, world.network.changed
-            if asked.quorum and self.loses_quorum:
+            if asked.quorum and self.loses_quorum and not state.in_background:
                 self.loses_quorum = False
                 yield 0.05
             elif asked.quorum:
@@ -334,11 +351,7 @@ class Process(Owner):
                     yield math.inf, world.network.changed
                 self._trouble = ""
                 return asked.quorum
-
-    def _swap_states(self, state):
-        states, lost = (yield from self.connection.swap("states", state)), self.loses_quorum
-        self.loses_quorum = False
-        return Failure("peer", "the result was lost") if lost else states
+        yield math.inf
 
     def _side_by_side(self, calls):
         if len(calls) == 1:
@@ -349,9 +362,12 @@ class Process(Owner):
                 yield math.inf, task
         return [task.result for task in tasks]
 
-    def _dial(self, incarnation, rank, timeout):
-        network, peer, deadline = self._world.network, self._world.processes[incarnation], self._scheduler.now + timeout
-        while (answer := network.dial(self, peer, rank)) == "silent" and self._scheduler.now < deadline:
+    def dial(self, incarnation, rank, timeout, reach=math.inf):
+        network, peer, began = self._world.network, self._world.processes[incarnation], self._scheduler.now
+        while (answer := network.dial(self, peer, rank)) == "silent":
+            deadline = began + (timeout if network.reaches_host(self, peer, rank) else min(timeout, reach))
+            if self._scheduler.now >= deadline:
+                break
             yield deadline - self._scheduler.now, network.changed
         delay = network.delay(self, peer)
         yield min(delay, timeout)
@@ -360,24 +376,26 @@ class Process(Owner):
     def _probe(self, target, request):
         scheduler, peer = self._scheduler, self._world.processes[target.incarnation]
         held_until, deadline = scheduler.now + request.hold, scheduler.now + request.hold + request.timeout
-        while (answer := (yield from self._dial(target.incarnation, 0, deadline - scheduler.now))) == "answered":
+        name = target.incarnation
+        while (answer := (yield from self.dial(name, 0, deadline - scheduler.now, request.reach))) == "answered":
             if not peer.node:
                 return Failure("peer", "it is starting")
             presence = peer.node.presence()
             if (presence.round, presence.stage) >= target.until or scheduler.now >= held_until:
                 return replace(presence, now=scheduler.now + peer._clock)
             yield held_until - scheduler.now, peer.spoke, self._world.network.changed
-        return Failure("peer", answer)
+        reached = self._world.network.reaches_host(self, peer)
+        return Failure("dead" if answer == "refused" else "peer" if reached else "unreachable", answer)
 
     def _say_farewell(self, request):
-        answers = yield from self._side_by_side([self._dial(peer.incarnation, 0, 1.0) for peer in request.peers])
+        answers = yield from self._side_by_side([self.dial(peer.incarnation, 0, 1.0) for peer in request.peers])
         for peer, answer in zip(request.peers, answers, strict=True):
             if answer == "answered":
                 self._world.processes[peer.incarnation].farewells.append((self.incarnation, request.reason))
 
     def _check_links(self, order):
         links = [(peer.incarnation, rank) for rank in range(len(self.origins)) for peer in order.peers]
-        answers = (yield from self._side_by_side([self._dial(*link, order.timeout) for link in links])) if links else []
+        answers = (yield from self._side_by_side([self.dial(*link, order.timeout) for link in links])) if links else []
         problems = [{} for _ in self.origins]
         for (incarnation, rank), answer in zip(links, answers, strict=True):
             if answer != "answered":

@@ -31,6 +31,7 @@ def facts(world):
         found |= {f"{each['replica']} exits within {limit} s" for limit in range(10, 200, 10) if each["time"] <= limit}
     found |= {f"{e['replica']} is refused" for e in tree.named("replica.refused")}
     found |= {f"{e['replica']} saves step {e['step']}" for e in tree.named("checkpoint.saved")}
+    found |= {f"no commit takes {limit / 10:g} s" for limit in range(1, 600) if world.oracle.longest_gap() < limit / 10}
     return found | {f"ends within {limit} s" for limit in range(10, 2000, 10) if world.scheduler.now <= limit}
 
 

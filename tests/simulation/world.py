@@ -12,6 +12,7 @@ from tests.simulation.process import Process
 from tests.simulation.scheduler import Scheduler
 from tests.simulation.schedules import settings_of
 from tests.simulation.storage import Outages, Storage
+from titan_elastic.config.resolve import liveness_timeout
 from titan_elastic.history import events
 from titan_elastic.job.identity import RESTORE_SECONDS
 from titan_elastic.protocol.exits import Exit
@@ -44,6 +45,7 @@ class World:
         self.network = Network(self.scheduler)
         self.storage = Storage("ours", self.job.storage, self.job.replicas)
         self.settings = settings_of(self.job)
+        self.liveness_timeout = liveness_timeout(self.settings.fault_tolerance)
         self.processes = {}
         """By incarnation, the dead ones too."""
         self.living = []
@@ -105,7 +107,8 @@ class World:
 
     def kill(self, process, *, silently=False):
         if process.alive:
-            process.powered_off = silently
+            process.powered_off, process.died_at = silently, self.scheduler.now
+            self.network.has_lost_power |= silently
             if silently and process.spool.waiting:
                 process.spool.waiting.clear()
                 self.lost_lines = True
@@ -144,6 +147,7 @@ class World:
     def changed(self):
         """Tells all who wait that a fault has begun or ended."""
         self.changes += 1
+        self.network.note_cuts(self.scheduler.now)
         for process in self.living:
             self.scheduler.later(0.1 * self.random(), lambda p=process: p.launch.lighthouse.hear(p))
             self.scheduler.later(RESTORE_SECONDS * self.random(), lambda p=process: p.alive and p.keep_identity())

@@ -221,8 +221,3 @@ def test_a_rollback_waits_for_a_save_in_flight_on_any_replica():
         assert plan(state(0, **first), state(1, **second)).action == "rollback"
         draining = plan(state(0, **first), state(1, **second, saving=True))
         assert (draining.action, ids(draining.busy)) == ("drain", [1])
-
-
-def test_a_live_member_that_is_late_for_the_quorum_is_waited_for():
-    assert plan(state(0, group="g", awaits=2)).cause == "late_member"
-    assert plan(state(0, group="g", awaits=2), state(1, group="g")).action == "train"

@@ -116,6 +116,11 @@ def heartbeat_timeout(ft: FaultTolerance) -> float:
     return (ft.heartbeat_timeout_ms or STOCK_HEARTBEAT_TIMEOUT_MS) / 1000
 
 
+def liveness_timeout(ft: FaultTolerance) -> float:
+    """Gives the seconds for which the members wait for a host that does not answer."""
+    return min(max(heartbeat_timeout(ft), STOCK_HEARTBEAT_TIMEOUT_MS / 1000), ft.process_group_timeout_ms / 1000)
+
+
 def stride(settings: Settings) -> int:
     """Gives the number of optimizer steps in one commit."""
     ft = settings.fault_tolerance

@@ -9,6 +9,7 @@ import errno
 import hmac
 import json
 import logging
+import math
 import secrets
 import socket
 import struct
@@ -41,16 +42,34 @@ def receive(connection: socket.socket, size: int) -> bytes:
     return bytes(data)
 
 
-def send_json(connection: socket.socket, message: Any) -> None:
-    data = json.dumps(message).encode()
-    connection.sendall(struct.pack("!I", len(data)) + data)
+def framed(message: bytes) -> bytes:
+    return struct.pack("!I", len(message)) + message
 
 
-def receive_json(connection: socket.socket) -> Any:
+def receive_framed(connection: socket.socket) -> bytes:
     (size,) = struct.unpack("!I", receive(connection, 4))
     if size > _LARGEST_MESSAGE:
         raise ConnectionError(f"the peer announced a message of {size} bytes")
-    return json.loads(receive(connection, size))
+    return receive(connection, size)
+
+
+def send_json(connection: socket.socket, message: Any) -> None:
+    connection.sendall(framed(json.dumps(message).encode()))
+
+
+def receive_json(connection: socket.socket) -> Any:
+    return json.loads(receive_framed(connection))
+
+
+def watch_host(connection: socket.socket, seconds: float) -> None:
+    """Has the kernel break the connection once the far host has been silent for that long.
+
+    The far kernel answers, so a process that is busy or frozen does not count as silent.
+    """
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
@@ -92,18 +111,38 @@ def _mac(secret: bytes, *parts: bytes) -> bytes:
     return hmac.digest(secret, b"".join(parts), "sha256")
 
 
-def dial(address: str, secret: bytes, request: dict[str, Any], timeout: float, source: str = "") -> socket.socket:
-    """Connects to a peer server, authenticates both sides, and makes the request. Raises OSError.
+class Unreachable(OSError):
+    """The peer's host does not answer."""
 
-    `source` is this end's address, where the kernel is not to choose it.
+
+def dial(
+    address: str, secret: bytes, request: dict[str, Any], timeout: float, source: str = "", reach: float = math.inf
+) -> socket.socket:
+    """Connects to a peer server, authenticates both sides, and makes the request.
+
+    Raises ConnectionRefusedError if the process is gone, Unreachable, or another OSError. `source` is this end's
+    address, where the kernel is not to choose it. `reach` is for how long the host may be silent, now and later.
     """
-    connection = socket.create_connection(split_address(address), timeout, (source, 0) if source else None)
+    try:
+        connection = socket.create_connection(
+            split_address(address), min(timeout, reach), (source, 0) if source else None
+        )
+    except ConnectionError:
+        raise
+    except OSError as error:
+        raise Unreachable(*error.args) from None
     request = request | {"to": address.partition("/")[2]}
     try:
+        connection.settimeout(timeout)
+        if reach < math.inf:
+            watch_host(connection, reach)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         theirs, ours, body = receive(connection, _NONCE), secrets.token_bytes(_NONCE), json.dumps(request).encode()
         connection.sendall(ours + struct.pack("!I", len(body)) + body + _mac(secret, b"client", theirs, ours, body))
-        if not hmac.compare_digest(receive(connection, _MAC), _mac(secret, b"server", theirs, ours)):
+        proof = receive(connection, _MAC)
+        if hmac.compare_digest(proof, _mac(secret, b"successor", theirs, ours)):
+            raise ConnectionRefusedError("another process has its port now")
+        if not hmac.compare_digest(proof, _mac(secret, b"server", theirs, ours)):
             raise ConnectionError(f"{address} does not hold the job's secret")
     except BaseException:
         connection.close()
@@ -129,8 +168,8 @@ class PeerServer:
     def is_closed(self) -> bool:
         return self._closed.is_set()
 
-    def ask(self, address: str, request: dict[str, Any], timeout: float) -> Any:
-        with dial(address, self.secret, request, timeout) as connection:
+    def ask(self, address: str, request: dict[str, Any], timeout: float, reach: float = math.inf) -> Any:
+        with dial(address, self.secret, request, timeout, reach=reach) as connection:
             return receive_json(connection)
 
     def close(self) -> None:
@@ -179,6 +218,7 @@ class PeerServer:
             with self._lock:
                 self._strangers.pop(connection, None)
         if (request := dict(json.loads(body))).get("to", "") != self._name:
+            connection.sendall(_mac(self.secret, b"successor", ours, theirs))
             raise ConnectionError("it is for another process")
         connection.sendall(_mac(self.secret, b"server", ours, theirs))
         return request

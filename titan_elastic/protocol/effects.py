@@ -13,7 +13,7 @@ from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Measure, Origin, Trip, Verdict
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.progress import Progress
-from titan_elastic.protocol.requests import Failure, Peer, Request
+from titan_elastic.protocol.requests import Failure, Peer, Quorum, Request
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.stored import Location, Rewind, RosterEntry
 
@@ -36,6 +36,8 @@ class Report(Struct, gc=False):
     """A signal, or the site's hook, asks the replica to stop."""
     linked: bool = False
     """It is connected to its group, and no member has died or given the group up."""
+    died: frozenset[str] = frozenset()
+    """The members of its last group whose liveness connections closed, though they had not given the group up."""
     reached: frozenset[str] = frozenset()
     """The watched incarnations that have answered."""
     saving: bool = False
@@ -291,6 +293,16 @@ class StopServing(Notice, frozen=True):
     """Withdraws the state that was on offer, and drops any that was fetched."""
 
     for_all_ranks: ClassVar[bool] = True
+
+
+class Announce(Notice, frozen=True):
+    """Answers the `Attend` of each replica whose state is in the quorum."""
+
+    quorum: Quorum
+
+
+class Withdraw(Notice, frozen=True):
+    """Takes back the state that `Attend` left with a leader."""
 
 
 class LeaveLighthouse(Notice, frozen=True):

@@ -50,6 +50,8 @@ def take_inventory(ledger: Ledger, seconds: float = _READ_SECONDS) -> Procedure[
 def _list_what_was_read(ledger: Ledger, *, unreadable: bool) -> None:
     known = ledger.hearsay
     entries = known.own_entries = known.read.get(ReadRoster, [])
+    for entry in entries:
+        ledger.waits.unchanged_since(entry, ledger.now)
     furthest = sorted((each for each in entries if each.generation), key=lambda each: (-each.era, -each.step))
     reached = max(
         (each.step for each in entries), default=0 if ReadRoster in known.read else ledger.settings.training.steps

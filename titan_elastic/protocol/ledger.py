@@ -6,7 +6,14 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from titan_elastic.config.resolve import connect_timeout, group_size, heartbeat_timeout, rolls_back, stride
+from titan_elastic.config.resolve import (
+    connect_timeout,
+    group_size,
+    heartbeat_timeout,
+    liveness_timeout,
+    rolls_back,
+    stride,
+)
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol import exits, members, saves
 from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report
@@ -18,9 +25,10 @@ from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.membership import Membership
 from titan_elastic.protocol.plans import Rules
 from titan_elastic.protocol.progress import Progress
-from titan_elastic.protocol.requests import Presence, ReadFinished, ReadRoster, Request, Stage
+from titan_elastic.protocol.requests import AskLighthouse, Presence, ReadFinished, ReadRoster, Request, Stage
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.stored import Inventory, Location, Rewind, RosterEntry
+from titan_elastic.protocol.views import View
 
 
 class Setup(NamedTuple):
@@ -106,9 +114,11 @@ class Waits:
     impatient_at: float | None = None
     """When the wait for the whole group ends."""
     suspects_members_until: float = -math.inf
-    late_member_until: float = math.inf
-    avoid_lighthouse_until: float = -math.inf
-    swap_with: tuple[str, ...] = ()
+    failed_wait_began: float | None = None
+    """Of a wait for peers that has failed since the last round. Their silence counts from then."""
+    absent: dict[str, str] = field(default_factory=dict)
+    """By incarnation, why a replica is no longer waited for, in the attempt at a direct round that is under way."""
+    asks_lighthouse: bool = False
     lighthouse_trouble: str = ""
     finished_request: ReadFinished | None = None
     """One that storage has yet to answer."""
@@ -118,6 +128,30 @@ class Waits:
     """The step of a holder at another lighthouse, when this replica had waited `start_timeout_seconds` for it."""
     silent_generation: tuple[object, float] | None = None
     """The roster entries of a newer generation that do not answer, and since when they have not changed."""
+    roster_seen: dict[str, tuple[RosterEntry, float]] = field(default_factory=dict)
+
+    def unchanged_since(self, entry: RosterEntry, now: float) -> float:
+        """Notes a roster entry, and gives the time at which this replica first saw it as it is."""
+        if self.roster_seen.get(entry.incarnation, (None,))[0] != entry:
+            self.roster_seen[entry.incarnation] = entry, now
+        return self.roster_seen[entry.incarnation][1]
+
+
+@dataclass
+class Admissions:
+    """This replica's dealings with the lighthouse."""
+
+    request: AskLighthouse | None = None
+    """The one that is open."""
+    asked_at: float = -math.inf
+    name: str = ""
+    number: int = 0
+    """This field and the last are of its latest quorum."""
+    outdone: bool = False
+    """That quorum objected to this replica, or showed a better rival."""
+    must_return: bool = False
+    """So did the one before it, and the next round is to be the lighthouse's."""
+    warned: bool = False
 
 
 class Ledger:
@@ -137,6 +171,7 @@ class Ledger:
         self.peer_timeout = ft.process_group_timeout_ms / 1000
         self.connect_timeout = connect_timeout(ft)
         self.heartbeat_timeout = heartbeat_timeout(ft)
+        self.liveness_timeout = liveness_timeout(ft)
         self.now = now
         self.notices: list[Notice] = []
 
@@ -159,11 +194,16 @@ class Ledger:
         """Those that an audit gave up on, since it last had one in time."""
 
         self.round, self.stage, self.quorum = 0, Stage.DONE, ""
-        self.quorum_number = 0
+        self.view: View | None = None
+        """Of the last round. Where it lacks this replica, that is the leader's guest."""
+        self.last_view: View | None = None
+        """The one that this replica left for the lighthouse, until it trains again."""
+        self.died_in_group: set[str] = set()
+        """The incarnations of the view that cannot have gone on without this replica before they went."""
+        self.admissions = Admissions()
         self.admitted_at: float | None = None
         self.objected = False
         self.group: str | None = None
-        self.group_members: tuple[str, ...] = ()
         self.linked = False
         self.rejections, self.last_rejection = 0, ""
         self.in_interval = False
@@ -192,6 +232,10 @@ class Ledger:
         return self.has_state and self.digest != UNSOUND and not self.disputed
 
     @property
+    def is_in_view(self) -> bool:
+        return self.view is not None and self.setup.incarnation in self.view.incarnations
+
+    @property
     def usual_step_seconds(self) -> float:
         return statistics.median(self.step_seconds) if self.step_seconds else 0.0
 
@@ -203,6 +247,7 @@ class Ledger:
         first, self.now, self.linked = reports[0], now, True
         for report in reports:
             self.linked &= report.linked
+            self.died_in_group |= report.died
             self.replica_exit = self.replica_exit or report.stop
             self.hurried |= report.stop is not None
         self.saves.in_flight, self.waits.lighthouse_trouble = first.saving, first.lighthouse_trouble
@@ -254,7 +299,7 @@ class Ledger:
         self.notices.append(Adopt(self.progress, self.generation))
 
     def leave_group(self) -> None:
-        self.group, self.group_members, self.linked = None, (), False
+        self.group, self.linked = None, False
         self.notices.append(LeaveGroup())
 
     def seconds_left(self, step_seconds: float | None = None) -> float:
@@ -281,6 +326,9 @@ class Ledger:
             self.generation,
             self.in_interval,
             self.stepped_at,
+            self.view.incarnations if self.view else (),
+            tuple(self.waits.absent),
+            self.waits.asks_lighthouse,
         )
 
     def member_state(self) -> MemberState:
@@ -321,8 +369,9 @@ class Ledger:
             blind_audits=self.blind_audits,
             audit_waits=self.audit_waits,
             group=self.group,
-            awaits=len(self.group_members) if self.linked and now < waits.late_member_until else 0,
-            avoids_lighthouse=now < waits.avoid_lighthouse_until,
+            quorum=self.quorum,
+            in_view=self.is_in_view,
+            leads=self.view is not None and self.view.states[0].incarnation == setup.incarnation,
             rejections=self.rejections,
             returning=self.membership.returning,
             cut_from=self.links.cut_from,

@@ -9,7 +9,7 @@ from titan_elastic.protocol.exits import Exit, Objection
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
-VERSION = 4
+VERSION = 5
 """Of the protocol. Raise it with any change after which two releases could plan differently from the same states, or
 compute unlike digests."""
 UNSOUND = "unsound"
@@ -89,10 +89,12 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
 
     group: str | None = None
     """The connection to its peers that it holds."""
-    awaits: int = 0
-    """The size of that group, while all of it seems alive and is worth a short wait."""
-    avoids_lighthouse: bool = False
-    """A replica has just left, so it would rather not ask the lighthouse yet."""
+    quorum: str = ""
+    """That of its last round."""
+    in_view: bool = False
+    leads: bool = False
+    in_background: bool = False
+    """It takes direct rounds, and does not wait for this quorum of the lighthouse. So nobody can plan from it."""
     rejections: int = 0
     """Of the present step."""
     returning: tuple[tuple[int, str], ...] = ()

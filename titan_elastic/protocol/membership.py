@@ -31,7 +31,7 @@ class Membership:
                     events.REPLICA_LEFT, state.replica, state.incarnation, state.replica_exit.reason, witness
                 )
         here = {state.incarnation for state in present}
-        for incarnation in [each for each in self._members if each not in here and plan.cause != "late_member"]:
+        for incarnation in [each for each in self._members if each not in here]:
             planned = self.farewells.pop(incarnation, None)
             reason = planned or self.last_failure or "it is missing from the quorum"
             event = events.REPLICA_LEFT if planned else events.REPLICA_DROPPED

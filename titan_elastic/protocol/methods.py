@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from titan_elastic.history import events
-from titan_elastic.protocol import guards, saving
+from titan_elastic.protocol import admissions, guards, saving
 from titan_elastic.protocol.dealing import deal_shares
 from titan_elastic.protocol.effects import Compute, Computed, InnerStep, Offer, Procedure, Stepped
 from titan_elastic.protocol.exits import Exit
@@ -23,8 +23,6 @@ _TELL_SECONDS = 10.0
 class Method(ABC):
     has_own_state: bool
     """Each replica has state that the others lack."""
-    rounds_between_steps: bool
-    """A round follows every optimizer step."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -80,7 +78,6 @@ class Synchronous(Method):
     """The members share the gradients of every step."""
 
     has_own_state = False
-    rounds_between_steps = True
     _shares: list[int]
     _shares_just_done = 0
     """0 where its gradients are kept from an earlier attempt."""
@@ -136,7 +133,6 @@ class SemiSynchronous(Method):
     """DiLoCo and LocalSGD: each member takes an interval of inner steps alone, and then all share an outer gradient."""
 
     has_own_state = True
-    rounds_between_steps = False
 
     def next_step(self) -> int:
         return next_interval(self._ledger.progress.step, self._ledger.settings).last
@@ -153,6 +149,7 @@ class SemiSynchronous(Method):
             if told_at is None or ledger.now > told_at + _TELL_SECONDS:
                 told_at = ledger.now
                 ledger.record(events.SYNC_INTERVAL_PROGRESSED, inner_step=answer.step, members=ids)
+            yield from admissions.keep_asking(ledger)
             ledger.check_time_limit(longest)
             if ledger.replica_exit:
                 break
@@ -171,7 +168,7 @@ class SemiSynchronous(Method):
     def meet(self, plan: Plan) -> Procedure[str | None]:
         """Holds the sync barrier: over many inner steps, members drift apart by more than any deadline.
 
-        It fails only once all who live have arrived, since the lighthouse would not wait long for them.
+        It fails only once all who live have arrived, since the next round would not wait long for them.
         """
         ledger, leave_at = self._ledger, None
 

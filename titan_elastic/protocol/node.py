@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from titan_elastic.history import events
-from titan_elastic.protocol import audit, copies, healing, inventory, quorum, saving, waiting
+from titan_elastic.protocol import admissions, audit, copies, healing, inventory, quorum, saving, waiting
 from titan_elastic.protocol.effects import (
     Effect,
     End,
@@ -20,7 +20,6 @@ from titan_elastic.protocol.effects import (
     Notice,
     Procedure,
     Report,
-    RestoreSecret,
     Serve,
     StopServing,
     Strike,
@@ -32,9 +31,9 @@ from titan_elastic.protocol.methods import method_of
 from titan_elastic.protocol.plans import Plan, Role, plan_round
 from titan_elastic.protocol.requests import Presence, Stage
 from titan_elastic.protocol.stepping import Stepper
+from titan_elastic.protocol.views import view_after
 from titan_elastic.protocol.waiting import NoQuorum
 
-_LATE_MEMBER_SECONDS = 2.0
 _LONG_AUDIT_SECONDS = 30.0
 _OTHERS_STORAGE_SECONDS = 10.0
 """How long a replica that has to stop waits for another's storage, where it can do without."""
@@ -108,15 +107,13 @@ class Node:
         me = ledger.me = next(state for state in states if state.incarnation == ledger.setup.incarnation)
         present, objections = admit(states)
         if not self._is_admitted(objections.get(me.incarnation)):
-            ledger.waits.swap_with = ()
+            ledger.view = None
             return None
-        if any(objection.kind in ("secret", "secret_or_job") for objection in objections.values()):
-            ledger.notices.append(RestoreSecret())
+        admissions.defend_secret(ledger, objections)
         plan = self.plan = plan_round(present, ledger.quorum, ledger.rules)
-        someone_goes = bool(plan.leavers or objections)
-        quorum.choose_next_exchange(
-            ledger, plan, someone_goes=someone_goes, between_steps=self._method.rounds_between_steps
-        )
+        if ledger.ft.enable:
+            ledger.view = view_after(plan, present, ledger.rules.stride, ledger.now)
+            ledger.died_in_group.clear()
         self._learn(plan, present)
         if (role := plan.role_of(me)) == "train":
             return plan
@@ -162,10 +159,6 @@ class Node:
         ledger.hearsay.saw_founding |= plan.action == "audit" and not plan.holders
         if plan.cause not in ("start", "unread"):
             waits.impatient_at = -math.inf  # The wait for the whole group happens once.
-        if plan.cause == "late_member":
-            waits.late_member_until = min(waits.late_member_until, ledger.now + _LATE_MEMBER_SECONDS)
-        elif plan.action == "train":
-            waits.late_member_until = math.inf
         if plan.deviants:
             evicted = ledger.eviction.diverged(plan, me)
             ledger.replica_exit = ledger.replica_exit or evicted
@@ -176,6 +169,9 @@ class Node:
             self._learn_from_holders(plan)
         elif plan.holders:
             ledger.audited = None  # Should its state be the best that is left, it is not the one that was audited.
+        if plan.action == "train":
+            ledger.last_view = None
+            ledger.audited = ledger.audited if me in plan.busy else None
         healing.note_place(ledger, plan)
         ledger.links.saw(present, ledger.now)
         ledger.membership.observe(me, present, plan)
@@ -249,7 +245,9 @@ class Node:
             ledger.check_time_limit()
             return ledger.now >= (min(deadline, stop_at) if ledger.replica_exit else deadline)
 
-        yield from waiting.wait_for_peers(ledger, others, gives_up)
+        began = ledger.now
+        if (yield from waiting.wait_for_peers(ledger, others, gives_up)):
+            ledger.waits.failed_wait_began = began
 
     def _reason_to_wait(self, plan: Plan) -> str:
         """Names the missing members where the group's size is not known, so that the plan could not."""
@@ -274,7 +272,7 @@ class Node:
             yield from waiting.check_deadline(ledger, reason)
         elif plan.action in ("audit", "rollback") and ledger.me not in plan.busy and _was_idle(plan.busy[0], seconds):
             yield from waiting.check_deadline(ledger, f"replica {plan.busy[0].replica} waits for newer state elsewhere")
-        else:
+        elif not (plan.action == "audit" and ledger.me.has_state and seconds < _LONG_AUDIT_SECONDS):
             waiting.made_progress(ledger)
 
 

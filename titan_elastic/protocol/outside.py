@@ -1,6 +1,6 @@
 """Looks beyond a quorum for better state, in the roster and among the replicas that its members have heard of."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from titan_elastic.protocol.effects import Procedure, Strike
@@ -12,6 +12,7 @@ from titan_elastic.protocol.requests import (
     Failure,
     Peer,
     Presence,
+    Probe,
     ReadFinished,
     ReadPeers,
     ReadRoster,
@@ -19,7 +20,7 @@ from titan_elastic.protocol.requests import (
     SurveyCheckpoints,
 )
 from titan_elastic.protocol.stored import RosterEntry
-from titan_elastic.protocol.waiting import NoQuorum, ask, look_at, wait
+from titan_elastic.protocol.waiting import PROBE_SECONDS, NoQuorum, ask, look_at, wait
 
 ROSTER_SECONDS = 10.0
 _GLANCE_SECONDS, _TICK_SECONDS = 0.5, 1.0
@@ -59,7 +60,10 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     asked += [
         entry for entry, later in zip(heard, since, strict=True) if not missed_nothing or _may_matter(ledger, later)
     ]
-    if reason := (yield from _reason_to_wait_for(ledger, asked, ids, entries)):
+    # A process whose id is in this quorum has been replaced. One of another launch is fenced, and not waited for.
+    ours = [entry for entry in entries if entry.replica not in ids and entry.lighthouse == ledger.setup.lighthouse]
+    reason = yield from _reason_to_wait_for(ledger, asked, ids, entries)
+    if reason := reason or (yield from _watch_the_absent(ledger, ours, here)):
         ledger.blind_audits = ledger.late_reads = 0
         return reason
     lost = [entry for entry in entries if entry in outside or here[entry.incarnation].digest == UNSOUND]
@@ -209,6 +213,32 @@ def _watch_newer_generation(ledger: Ledger, silent: list[RosterEntry]) -> str | 
         watched = ledger.waits.silent_generation = (sorted(newer), ledger.now)
     patience = max(ledger.ft.start_timeout_seconds, 3 * ledger.usual_step_seconds)
     return _waiting_for(newer[0], newer[0].step) if ledger.now < watched[1] + patience else None
+
+
+def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collection[str]) -> Procedure[str | None]:
+    """Waits while the roster moves, if those who are absent may be a majority that goes on with no lighthouse."""
+    view = ledger.last_view
+    absent = [entry for entry in roster if entry.incarnation not in here and entry.generation]
+    if view:
+        absent = [entry for entry in absent if entry.incarnation in view.voters]
+        if not view.is_majority(view.voters.difference(here), dead=()):
+            return None
+    elif ledger.has_state:
+        return None
+    if not absent:
+        return None
+    patience = ledger.ft.start_timeout_seconds
+    if ledger.step_seconds:
+        patience = ledger.liveness_timeout + 2 * ledger.usual_step_seconds
+    moving = [entry for entry in absent if ledger.now < ledger.waits.unchanged_since(entry, ledger.now) + patience]
+    if not moving:
+        return None
+    seen = yield from ask(ledger, Probe([Peer(entry.incarnation, entry.address) for entry in absent], PROBE_SECONDS))
+    found = zip(absent, seen, strict=True)
+    dead = [entry.incarnation for entry, each in found if isinstance(each, Failure) and each.kind == "dead"]
+    if view and not view.is_majority(view.voters.difference(here), dead):
+        return None
+    return next((_waiting_for(entry, entry.step) for entry in moving if entry.incarnation not in dead), None)
 
 
 def _waiting_for(entry: RosterEntry, step: int) -> str:

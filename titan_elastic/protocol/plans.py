@@ -16,7 +16,7 @@ from titan_elastic.protocol.selection import connected, is_cut, pair_with_donors
 
 Action = Literal["wait", "audit", "digest", "rollback", "heal", "save", "drain", "train", "end"]
 Role = Literal["train", "audit", "digest", "rollback", "catch_up", "serve", "save", "drain", "stand_by", "leave"]
-Cause = Literal["", "start", "unread", "late_member", "too_few", "all_left", "guard", "unsound", "disputed"]
+Cause = Literal["", "start", "unread", "too_few", "all_left", "guard", "unsound", "disputed"]
 """Why a plan is to wait, or to roll back."""
 States = tuple[MemberState, ...]
 
@@ -72,7 +72,7 @@ class Plan(Struct, frozen=True):
 
 
 def plan_round(states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan:
-    """`states` are the admitted ones, by replica. `quorum` changes whenever the lighthouse's participants do."""
+    """`states` are the admitted ones, by replica. `quorum` changes whenever the participants do."""
     unsound = tuple(state for state in states if state.digest == UNSOUND)
     if not any(state.has_state for state in states):
         return _start(states, rules)
@@ -158,8 +158,6 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
     behind = [state for state in states if state not in holders] if len(holders) < len(states) else []
     base = Plan("wait", holders=holders, saved=saved, leavers=tuple(state for state in behind if state.replica_exit))
 
-    if any(s.awaits and s.awaits > sum(other.group == s.group for other in states) for s in staying):
-        return replace(base, cause="late_member", message="a member that is alive is missing from the quorum")
     # At step 0, those with no state count as holders, since their initial weights are the same.
     with_state = tuple(state for state in holders if state.has_state)
     if staying and (founder := copies.ahead_on_disk(states, with_state, rules.stride)):

@@ -1,86 +1,180 @@
-"""The quorum exchange: a replica shows its state, and gets the states of all who are there."""
+"""The quorum exchange: a replica shows its state, and gets the states of all who are there.
+
+It does so in a direct round where it can, and else at the lighthouse.
+"""
 
 import math
 
-from msgspec.structs import replace
-
-from titan_elastic.protocol.effects import Procedure
+from titan_elastic.protocol import admissions, inventory
+from titan_elastic.protocol.direct import JOIN_TIMEOUT_SECONDS, DirectRound
+from titan_elastic.protocol.effects import Procedure, Withdraw
 from titan_elastic.protocol.ledger import Ledger
-from titan_elastic.protocol.members import MemberState
-from titan_elastic.protocol.plans import Plan
-from titan_elastic.protocol.requests import AskLighthouse, Failure, Quorum, Stage, SwapInGroup
-from titan_elastic.protocol.waiting import NoQuorum, ask, check_deadline, still_waiting, wait
+from titan_elastic.protocol.members import MemberState, admit
+from titan_elastic.protocol.requests import Quorum, Stage
+from titan_elastic.protocol.views import View
+from titan_elastic.protocol.waiting import NoQuorum, check_deadline, still_waiting
 
 _SHORTEST_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.2, 2.0
 _FAREWELL_SECONDS = 3.0
 _SILENT_SECONDS = 5.0
-_JOIN_TIMEOUT_SECONDS = 59.0
-"""About as long as the lighthouse holds a quorum back for a replica that sends heartbeats and does not ask."""
+_RETRY_SECONDS = 1.0
+"""Between two attempts at a direct round, while the lighthouse gives no quorum either."""
+
+
+class _Answered(Exception):
+    """The lighthouse has answered during an attempt at a direct round."""
+
+    def __init__(self, found: Quorum) -> None:
+        self.found = found
 
 
 def exchange_states(ledger: Ledger) -> Procedure[list[MemberState]]:
     """Begins a round, and gives the states in its quorum. Raises NoQuorum."""
     ledger.check_time_limit()
     ledger.update_location()
-    ledger.round, ledger.stage = ledger.round + 1, Stage.ASKING
     if ledger.waits.impatient_at is None:
         ledger.waits.impatient_at = ledger.now + ledger.ft.start_timeout_seconds
-    state, swap_with = ledger.member_state(), ledger.waits.swap_with
+    if ledger.view:
+        yield from admissions.keep_asking(ledger)
+    ledger.round, ledger.stage = ledger.round + 1, Stage.ASKING
     if not ledger.ft.enable:
         ledger.quorum = "alone"
-        return [state]
-    if swap_with == (state.incarnation,):
-        return [state]
-    if state.incarnation in swap_with and swap_with == ledger.group_members:
-        if ledger.linked and not isinstance(states := (yield from ask(ledger, SwapInGroup(state))), Failure):
-            return list(states)
-        ledger.leave_group()
-        state = replace(state, group=None, awaits=0)
-    asked_at = ledger.now
-    found = yield from _ask_lighthouse(ledger, state)
-    if found.name != ledger.quorum and found.number != ledger.quorum_number + 1:
-        ledger.audited = None  # Others may have trained in a quorum that it missed.
-    if not ledger.job and ledger.quorum_number >= 0 and ledger.now > asked_at + _JOIN_TIMEOUT_SECONDS:
-        ledger.waits.suspects_members_until = ledger.now + ledger.ft.quorum_timeout_seconds
-    ledger.quorum, ledger.quorum_number = found.name, found.number
+        return [ledger.member_state()]
+    try:
+        found = yield from _Exchange(ledger).run()
+    except NoQuorum:
+        ledger.notices.append(Withdraw())
+        raise
+    ledger.quorum, ledger.waits.asks_lighthouse = found.name, False
     return list(found.states)
 
 
-def choose_next_exchange(ledger: Ledger, plan: Plan, *, someone_goes: bool, between_steps: bool) -> None:
-    """Has the members swap states among themselves for a while, after a replica has left on purpose.
+class _Exchange:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._began = ledger.now
+        self._leave_at = math.inf
+        self._state = ledger.member_state()
+        self._reason = f"waiting for a quorum from the lighthouse at {ledger.setup.lighthouse}"
+        self._unreached = ""
+        """Why it could not attend the members' round as their guest."""
 
-    The lighthouse has no call to leave, and would wait out the leaver's heartbeat. `between_steps` says that a round
-    comes after each optimizer step: a sync interval outlasts the heartbeat, and would keep a newcomer waiting.
-    """
-    waits = ledger.waits
-    if someone_goes:
-        waits.avoid_lighthouse_until = ledger.now + 1.25 * ledger.heartbeat_timeout + _SHORTEST_TICK_SECONDS
-    together = plan.busy if plan.action == "train" else plan.holders
-    brief = plan.action in ("digest", "save", "drain") or (plan.action == "train" and between_steps)
-    direct = brief and (someone_goes or all(state.avoids_lighthouse for state in together))
-    waits.swap_with = tuple(state.incarnation for state in together) if direct else ()
+    def run(self) -> Procedure[Quorum]:
+        ledger = self._ledger
+        while True:
+            if ledger.view and not ledger.admissions.must_return and (found := (yield from self._meet())):
+                return found
+            if found := (yield from self._ask_lighthouse()):
+                return found
 
+    def _meet(self) -> Procedure[Quorum | None]:
+        ledger = self._ledger
+        ledger.waits.asks_lighthouse, self._state = False, ledger.member_state()
+        attempt = DirectRound(ledger, self._state, self._while_meeting)
+        if not (found := (yield from attempt.hold())) and ledger.view and not ledger.is_in_view:
+            leader = ledger.view.states[0]
+            problem = attempt.absent.get(leader.incarnation)
+            self._unreached = (
+                f"it sits out, since it cannot reach replica {leader.replica} at {leader.address}: {problem}"
+            )
+        return found
 
-def _ask_lighthouse(ledger: Ledger, state: MemberState) -> Procedure[Quorum]:
-    request, began, leave_at = AskLighthouse(state, ledger.progress.batches_committed), ledger.now, math.inf
-    end_at = began + ledger.peer_timeout + ledger.heartbeat_timeout if state.job_exit else math.inf
-    reason = f"waiting for a quorum from the lighthouse at {ledger.setup.lighthouse}"
-    while True:
-        if ledger.replica_exit:
-            leave_at = min(leave_at, ledger.now + _FAREWELL_SECONDS)
-        tick = min(_SHORTEST_TICK_SECONDS + (ledger.now - began) / 4, _LONGEST_TICK_SECONDS, leave_at - ledger.now)
-        if reply := (yield from wait(ledger, request, tick)):
-            quorum: Quorum = reply.result
-            return quorum
-        ledger.check_time_limit()
-        if ledger.replica_exit and ledger.now >= leave_at:
-            raise NoQuorum(ledger.replica_exit)
-        if state.job_exit and ledger.now >= end_at:
-            raise NoQuorum(state.job_exit)
+    def _while_meeting(self) -> Procedure[None]:
+        yield from admissions.keep_asking(self._ledger)
+        yield from self._keep_deadlines("waiting for the members' next round", tell=False)
+
+    def _ask_lighthouse(self) -> Procedure[Quorum | None]:
+        """Gives a quorum to plan from, or None once the lighthouse has shown members that go on by themselves."""
+        ledger, known = self._ledger, self._ledger.admissions
+        if known.must_return:
+            ledger.view, known.must_return, known.outdone = None, False, False
+        ledger.waits.asks_lighthouse = True
+        while True:
+            if not known.request:
+                self._state = ledger.member_state()
+                admissions.put_request(ledger, self._state)
+            assert known.request
+            is_this_round, counted = known.request.state is self._state, known.number >= 0
+            found = yield from self._await_answer()
+            if (
+                not known.request
+                and not ledger.job
+                and counted
+                and ledger.now > known.asked_at + JOIN_TIMEOUT_SECONDS - 1
+            ):
+                ledger.waits.suspects_members_until = ledger.now + ledger.ft.quorum_timeout_seconds
+            if known.request:  # It is from a direct round.
+                return found
+            present, objections = admit(found.states)
+            elsewhere = [state for state in present if state.in_background]
+            if is_this_round and (not elsewhere or self._state.incarnation in objections):
+                ledger.last_view = ledger.view or ledger.last_view
+                return found
+            if self._state.incarnation not in objections and self._become_guest(present):
+                return None
+            yield from self._keep_deadlines(self._reason, tell=False)
+
+    def _await_answer(self) -> Procedure[Quorum]:
+        """Waits for the lighthouse. Meanwhile the view may find a majority again."""
+        ledger, began = self._ledger, self._ledger.now
+        retry_at = began + _RETRY_SECONDS
+        while True:
+            tick = min(_SHORTEST_TICK_SECONDS + (ledger.now - began) / 4, _LONGEST_TICK_SECONDS)
+            retries = ledger.is_in_view
+            until = min(ledger.now + tick, self._leave_at, retry_at if retries else math.inf)
+            if found := (yield from admissions.poll(ledger, max(until - ledger.now, 0.0))):
+                return found
+            yield from self._while_asking()
+            if retries and ledger.now >= retry_at:
+                try:
+                    if found := (yield from DirectRound(ledger, self._state, self._while_retrying).hold()):
+                        return found
+                except _Answered as answered:
+                    ledger.notices.append(Withdraw())
+                    return answered.found
+                retry_at = ledger.now + _RETRY_SECONDS
+
+    def _while_retrying(self) -> Procedure[None]:
+        if found := (yield from admissions.poll(self._ledger, 0.0)):
+            raise _Answered(found)
+        yield from self._while_asking()
+
+    def _while_asking(self) -> Procedure[None]:
+        ledger = self._ledger
         if trouble := ledger.waits.lighthouse_trouble:
-            ledger.quorum_number = -1  # It may be restarting, and then counts its quorums anew.
-            yield from still_waiting(ledger, f"{reason} ({trouble})")
-        elif ledger.now > began + _SILENT_SECONDS:
-            yield from still_waiting(ledger, reason)
+            if not ledger.has_state and ledger.now < (ledger.waits.impatient_at or 0.0):
+                # Members train through an outage, and have to get the time to show that afterwards.
+                ledger.waits.impatient_at = ledger.now + ledger.ft.start_timeout_seconds
+            yield from self._keep_deadlines(f"{self._reason} ({trouble})", tell=True)
         else:
-            yield from check_deadline(ledger, reason)
+            late = ledger.now > self._began + _SILENT_SECONDS
+            yield from self._keep_deadlines(self._unreached or self._reason, tell=late or bool(self._unreached))
+
+    def _become_guest(self, present: list[MemberState]) -> bool:
+        """Takes the view of members that have gone on without this replica, if the quorum shows any."""
+        ledger = self._ledger
+        hosts = [state for state in present if state.in_background and state.in_view]
+        hosts = [state for state in hosts if state.incarnation != self._state.incarnation]
+        if ledger.is_in_view:
+            hosts = [state for state in hosts if state.quorum != ledger.quorum]
+        if not hosts:
+            return False
+        leaders = [state for state in hosts if state.leads] or hosts
+        best = max(leaders, key=lambda state: (state.era, state.step, -state.replica))
+        voters = frozenset(state.incarnation for state in hosts)
+        ledger.view, ledger.audited, ledger.objected = View((best,), voters, ledger.now), None, False
+        ledger.join_job(best.job)
+        inventory.remember(ledger, present)
+        return True
+
+    def _keep_deadlines(self, reason: str, *, tell: bool) -> Procedure[None]:
+        """Raises NoQuorum."""
+        ledger, job_exit = self._ledger, self._state.job_exit
+        ledger.check_time_limit()
+        if ledger.replica_exit:
+            self._leave_at = min(self._leave_at, ledger.now + _FAREWELL_SECONDS)
+            if ledger.now >= self._leave_at:
+                raise NoQuorum(ledger.replica_exit)
+        if job_exit and ledger.now >= self._began + ledger.peer_timeout + ledger.heartbeat_timeout:
+            raise NoQuorum(job_exit)
+        yield from (still_waiting if tell else check_deadline)(ledger, reason)

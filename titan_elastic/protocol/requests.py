@@ -3,6 +3,7 @@
 Any request may give a `Failure` in place of its result.
 """
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
@@ -15,7 +16,8 @@ from titan_elastic.protocol.stored import RosterEntry as RosterEntry
 
 
 class Failure(NamedTuple):
-    kind: Literal["peer", "storage", "damaged", "bad_input", "fenced"]
+    kind: Literal["peer", "dead", "unreachable", "storage", "damaged", "bad_input", "fenced"]
+    """`dead`: the peer's host answers, and says that the process is gone. `unreachable`: the host does not answer."""
     message: str
     """With `fenced`, the newer generation."""
 
@@ -45,8 +47,14 @@ class Presence(Struct, frozen=True, gc=False):
     """It is taking inner steps, and comes to the lighthouse only after them."""
     stepped_at: float | None
     """When it last began an interval or took an inner step, by its own clock."""
+    view: tuple[str, ...] = ()
+    """The incarnations with which it takes its next round, the leader first."""
+    passed_over: tuple[str, ...] = ()
+    """Those of them that it has stopped waiting for."""
+    asks_lighthouse: bool = False
+    """Its direct round has failed."""
     now: float = 0.0
-    """When it answered, by the same clock."""
+    """When it answered, by its own clock."""
 
     @property
     def idle(self) -> float:
@@ -102,10 +110,19 @@ class AskLighthouse(Request):
 
 
 @dataclass(eq=False)
-class SwapInGroup(Request):
-    """Gives the members' states, swapped over their own connection."""
+class Attend(Request):
+    """Leaves a state with a leader, in place of any left before, and gives the `Quorum` that it announces."""
 
+    leader: Peer
     state: MemberState
+
+
+@dataclass(eq=False)
+class Gather(Request):
+    """Gives the states that wait at this replica, as soon as those incarnations' are there, or after `seconds`."""
+
+    awaited: list[str]
+    seconds: float
 
 
 @dataclass(eq=False)
@@ -115,6 +132,8 @@ class Probe(Request):
     peers: list[Peer]
     timeout: float
     hold: float = 0.0
+    reach: float = math.inf
+    """The shorter time in which the peer's host has to answer, whatever its process does."""
 
 
 @dataclass(eq=False)

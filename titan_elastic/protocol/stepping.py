@@ -44,7 +44,7 @@ class Stepper:
         """Makes one attempt at the next step, after rounds that took `waited` seconds."""
         ledger, method, began = self._ledger, self._method, self._ledger.now
         self._phases["wait"] += waited
-        ledger.group, ledger.group_members = plan.group, tuple(state.incarnation for state in plan.busy)
+        ledger.group = plan.group
         ledger.notices.append(JoinGroup(ledger.group, plan.busy))
         if not (self._work and self._work.version == ledger.version and method.still_fits(plan)):
             self._work, ledger.ready = None, False
@@ -74,6 +74,7 @@ class Stepper:
         result = problem or (yield from self._exchange(abstain=not own))
         self._phases["reduce"] = ledger.now - met
         if isinstance(result, str):
+            ledger.waits.failed_wait_began = arrived if problem else met
             yield from self._reject(plan, result)
             return None
         return result

@@ -61,12 +61,12 @@ def wait_for_peers(
 ) -> Procedure[list[tuple[MemberState, str]]]:
     """Waits until each peer is done with its round, or never will be. Gives those of the latter kind, with the cause.
 
-    The wait cannot be left to the lighthouse, which would end it with its join timeout.
+    The wait cannot be left to the next round, which would end it with its join timeout.
     """
     began, pending, failures = ledger.now, list(peers), []
     while pending:
         targets = [Peer(state.incarnation, state.address, (state.round, Stage.DONE)) for state in pending]
-        request = Probe(targets, ledger.peer_timeout, _HOLD_SECONDS)
+        request = Probe(targets, ledger.peer_timeout, _HOLD_SECONDS, ledger.liveness_timeout)
         while not (reply := (yield from wait(ledger, request, _HOLD_SECONDS + _GLANCE_SECONDS))) and not gives_up():
             pass
         if not reply:

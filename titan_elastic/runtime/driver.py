@@ -8,7 +8,7 @@ import hmac
 import time
 from typing import Any
 
-from titan_elastic.config.resolve import continues, differences
+from titan_elastic.config.resolve import continues, differences, liveness_timeout
 from titan_elastic.history import events
 from titan_elastic.job import known_peers
 from titan_elastic.job.process import Process
@@ -29,6 +29,7 @@ from titan_elastic.runtime.quorum import QuorumClient
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.reduction import Reduction
 from titan_elastic.runtime.requests import Requests
+from titan_elastic.runtime.rounds import Rounds
 from titan_elastic.runtime.state import Checkpointer, State
 from titan_elastic.runtime.transport import StreamTransport
 
@@ -88,7 +89,8 @@ class Driver:
         self._client = QuorumClient(process, transport, peers.computes_on) if talks else None
         directory = checkpointer.directory if checkpointer else None
         self._identity = Identity(process, directory if talks else None) if ranks.leads else None
-        self._requests = Requests(process, peers, self._client, directory, self._identity)
+        self._rounds = Rounds(process.server, peers.connect_timeout, liveness_timeout(process.settings.fault_tolerance))
+        self._requests = Requests(process, self._rounds, self._client, directory, self._identity)
         self.incarnation, self.follows = peers.incarnation, ranks.broadcast(process.folder.last_member())
         origins = ranks.gather(origin)
         self._node = Node(self._setup(origins), time.monotonic()) if ranks.leads else None
@@ -181,6 +183,7 @@ class Driver:
             self._answer,
             self._process.stops.requested or (self._client.refusal if self._client else None),
             self._peers.intact,
+            self._peers.liveness.take_deaths(),
             self._links.reached,
             saving,
             outcomes,
@@ -253,6 +256,10 @@ class Driver:
                 self._links.watch(peers)
             case effects.StopServing():
                 self._healer.stop()
+            case effects.Announce(quorum):
+                self._rounds.announce(quorum)
+            case effects.Withdraw():
+                self._rounds.withdraw()
             case effects.LeaveLighthouse():
                 self.close()
             case effects.Strike(entry) if process.roster:

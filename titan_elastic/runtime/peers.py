@@ -1,14 +1,9 @@
 """This rank's connection to the same rank of the other members."""
 
-import contextlib
 import functools
 import json
-import select
-import socket
 import struct
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from datetime import timedelta
@@ -17,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions, AllToAllOptions
 
-from titan_elastic.config.resolve import connect_timeout
+from titan_elastic.config.resolve import connect_timeout, liveness_timeout
 from titan_elastic.job.background import brief, in_kept_thread
-from titan_elastic.job.peer_server import dial, hang_up, send_json
+from titan_elastic.job.peer_server import send_json
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.runtime.devices import SideStream
 from titan_elastic.runtime.gloo import GlooGroup
+from titan_elastic.runtime.liveness import Liveness
 from titan_elastic.runtime.nccl import NcclGroup
 from titan_elastic.runtime.ranks import Ranks
 
@@ -52,8 +48,8 @@ def _given_up() -> None:
 class Peers:
     """Beside the process group, each member holds an idle *liveness connection* to every other member.
 
-    It breaks when its far end dies or gives the group up. That ends every member's wait at once, where gloo would leave
-    some to time out and NCCL would leave all.
+    It breaks when its far end dies, vanishes or gives the group up. That ends every member's wait at once, where gloo
+    would leave some to time out and NCCL would leave all.
 
     Notes always travel over gloo. Tensors, which must lie on `device`, travel over gloo or NCCL. A collective on
     tensors follows the work on the calling thread's current stream.
@@ -78,16 +74,12 @@ class Peers:
         self._last_nccl: NcclGroup | None = None
         self._connecting_stream = SideStream(self.device)
         self._unconfirmed = False
-        self._liveness: dict[socket.socket, int] = {}
+        self.liveness = Liveness(server, liveness_timeout(settings))
         self._broken: str | None = None
         """Why an operation was not begun. The members are out of step from then on."""
         self._note_bytes = 0
-        self._lock = threading.Lock()
-        self._held: dict[socket.socket, str] = {}
-        self._given_up: deque[str] = deque(maxlen=64)
         addresses = ranks.gather(server.address)
         server.handlers["counterpart"] = lambda connection, request: send_json(connection, addresses[request["rank"]])
-        server.handlers["liveness"] = self._hold
 
     def counterpart(self, address: str, timeout: float) -> str:
         """Gives the address of this rank's counterpart in the replica at `address`, which is that of its rank 0."""
@@ -120,7 +112,7 @@ class Peers:
             return
         if last := self._last_nccl:  # Until it is aborted, it holds streams and memory that the new one needs.
             self._await_connecting(last.closed.result, "the end of the last NCCL group")
-        nccl = self._nccl = self._last_nccl = NcclGroup(self.device, longest, self._why_gone)
+        nccl = self._nccl = self._last_nccl = NcclGroup(self.device, longest, self.liveness.why_gone)
         connect = functools.partial(nccl.connect, self._connecting_stream, store, key + 2**61, *place)
         self._await_connecting(connect, "connecting the members over NCCL")
 
@@ -135,7 +127,7 @@ class Peers:
 
     @property
     def intact(self) -> bool:
-        return self.connected and not self._why_gone()
+        return self.connected and not self.liveness.why_gone()
 
     def swap(self, note: Any, grace: float = 0.0) -> list[Any]:
         """Gives every member's JSON note, in the members' order.
@@ -194,15 +186,7 @@ class Peers:
         return rows
 
     def give_up(self) -> None:
-        with self._lock:
-            if self.group:
-                self._given_up.append(self.group)
-            for connection, group in self._held.items():
-                if group == self.group:
-                    hang_up(connection)
-            for connection in self._liveness:
-                connection.close()
-            self._liveness = {}
+        self.liveness.give_up(self.group)
         if self._nccl:
             self._nccl.abort()
         if self._gloo:
@@ -214,14 +198,10 @@ class Peers:
         try:
             with self._monitor.waiting(2 * self.connect_timeout):
                 address = self.counterpart(member.address, self.connect_timeout)
-                connection = dial(
-                    address, self._server.secret, {"op": "liveness", "group": group}, self.connect_timeout
-                )
+                self.liveness.watch(member, address, group, self.connect_timeout)
         except (OSError, ValueError) as error:
             problem = self.explain(member.address, error)
             raise PeerFailure(f"cannot reach replica {member.replica} at {member.address}: {problem}") from None
-        with self._lock:
-            self._liveness[connection] = member.replica
 
     def explain(self, address: str, error: Exception) -> str:
         """Says why a peer could not be dialled."""
@@ -235,7 +215,9 @@ class Peers:
         if not gloo:
             return Work(_given_up, 0)
         try:
-            if not is_note and (gone := self._why_gone()):  # A member that has all the notes may rightly be gone.
+            if not is_note and (
+                gone := self.liveness.why_gone()
+            ):  # A member that has all the notes may rightly be gone.
                 self._broken = self._broken or f"{gone}, during the reduction"
             if not self._broken and nccl and not is_note:
                 self._unconfirmed = True
@@ -278,7 +260,7 @@ class Peers:
         future, seen = in_kept_thread(call_all, "peers"), 0
         with self._monitor.waiting(max(seconds for _, seconds in calls)):
             while not wait([future], _POLL_SECONDS).done:
-                if (gone := self._why_gone()) and not wait([future], grace).done:
+                if (gone := self.liveness.why_gone()) and not wait([future], grace).done:
                     raise PeerFailure(f"{gone}, during the wait for {what}")
                 since, seconds = begun[-1]
                 if time.monotonic() > since + seconds:
@@ -289,27 +271,3 @@ class Peers:
         if error := future.exception():
             limit = f", which {setting} governs," if "Timed out" in str(error) else ""  # Gloo's own, for silence.
             raise PeerFailure(f"the wait for {what}{limit} failed: {brief(error)}")
-
-    def _why_gone(self) -> str | None:
-        """Names the members whose liveness connections have broken."""
-        watch = select.poll()
-        with self._lock:
-            for connection in self._liveness:
-                watch.register(connection, select.POLLIN)
-            broken = {descriptor for descriptor, _ in watch.poll(0)}
-            gone = [str(replica) for connection, replica in self._liveness.items() if connection.fileno() in broken]
-        return f"replica {', '.join(gone)} died or gave up" if gone else None
-
-    def _hold(self, connection: socket.socket, request: dict[str, Any]) -> None:
-        with self._lock:
-            if request["group"] in self._given_up:
-                return
-            self._held[connection] = request["group"]
-        try:
-            connection.settimeout(None)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            with contextlib.suppress(OSError):
-                connection.recv(1)
-        finally:
-            with self._lock:
-                del self._held[connection]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from titan_elastic.job.background import brief, in_background
-from titan_elastic.job.peer_server import PeerServer, send_json
+from titan_elastic.job.peer_server import PeerServer, Unreachable, send_json
 from titan_elastic.protocol.requests import Failure, Peer, Presence, Probe, SayFarewell
 from titan_elastic.runtime.peers import Peers
 
@@ -54,10 +54,13 @@ def probe(server: PeerServer, request: Probe) -> list[Presence | Failure]:
     def ask(peer: Peer) -> Presence | Failure:
         question = {"op": "presence", "until": peer.until, "hold": request.hold}
         try:
-            presence = msgspec.convert(server.ask(peer.address, question, request.hold + request.timeout), Presence)
+            answer = server.ask(peer.address, question, request.hold + request.timeout, request.reach)
+            presence = msgspec.convert(answer, Presence)
+        except ConnectionRefusedError as error:
+            return Failure("dead", brief(error))
         except (OSError, ValueError) as error:
-            return Failure("peer", brief(error))
-        return presence if presence.incarnation == peer.incarnation else Failure("peer", "it died")
+            return Failure("unreachable" if isinstance(error, Unreachable) else "peer", brief(error))
+        return presence if presence.incarnation == peer.incarnation else Failure("dead", "it died")
 
     return _for_each(ask, request.peers)
 

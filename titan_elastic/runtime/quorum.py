@@ -24,6 +24,7 @@ from titan_elastic.runtime.upstream import StateManager
 
 _RETRY_SECONDS = 0.05
 _MOVE_SECONDS = 0.25
+_CHECK_SECONDS = 3.0
 
 
 class QuorumClient:
@@ -97,12 +98,15 @@ class QuorumClient:
 
         A Manager knows one lighthouse. If that has moved, the request is left behind, and the Manager replaced.
         """
-        if not self.lighthouse.startswith(FILE):
-            return manager.swap(state)
         answer = in_kept_thread(lambda: manager.swap(state), "quorum")
+        check_at = time.monotonic() + _CHECK_SECONDS
         if self._located and self._located.done():  # It is from an earlier request.
             self._located = None
         while not wait([answer], _MOVE_SECONDS).done and not self._closed:
+            if time.monotonic() >= check_at:  # The Manager tries again by itself, and says nothing of that.
+                self.trouble, check_at = self._why_unreachable(), time.monotonic() + _CHECK_SECONDS
+            if not self.lighthouse.startswith(FILE):
+                continue
             # The file is in the run folder, which may hang. So a thread reads it, and only one at a time.
             located = self._located = self._located or in_kept_thread(lambda: locate(self.lighthouse), "locate")
             if located.done():
@@ -112,6 +116,13 @@ class QuorumClient:
                     manager.shutdown(wait=False)
                     raise RuntimeError(f"it has moved to {address}")
         return answer.result(0)
+
+    def _why_unreachable(self) -> str:
+        try:
+            socket.create_connection(split_address(self._address), _CHECK_SECONDS).close()
+        except OSError as error:
+            return brief(error)
+        return ""
 
     def _connect(self) -> StateManager:
         """Makes the Manager.

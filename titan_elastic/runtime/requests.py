@@ -8,29 +8,27 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.job import known_peers
 from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.process import Process
-from titan_elastic.protocol import members, requests
+from titan_elastic.protocol import requests
 from titan_elastic.protocol.effects import Reply
 from titan_elastic.protocol.requests import Failure, Request
 from titan_elastic.runtime.identity import Identity
-from titan_elastic.runtime.peers import PeerFailure, Peers
 from titan_elastic.runtime.presence import probe, say_farewell
 from titan_elastic.runtime.quorum import QuorumClient
+from titan_elastic.runtime.rounds import Rounds
 from titan_elastic.storage.directory import CheckpointDirectory
-
-_GRACE_SECONDS = 1.0
 
 
 class Requests:
     def __init__(
         self,
         process: Process,
-        peers: Peers,
+        rounds: Rounds,
         client: QuorumClient | None,
         directory: CheckpointDirectory | None,
         identity: Identity | None,
     ) -> None:
         self._process = process
-        self._peers = peers
+        self._rounds = rounds
         self._client = client
         self._directory = directory
         self._identity = identity
@@ -38,6 +36,8 @@ class Requests:
 
     def wait_for(self, request: Request, seconds: float) -> Reply | None:
         if request not in self._running:
+            if isinstance(request, requests.Attend):
+                self._rounds.begin(request)
             self._running[request] = in_kept_thread(lambda: self._serve(request), type(request).__name__)
         return Reply(self._running.pop(request).result()) if wait([self._running[request]], seconds).done else None
 
@@ -46,11 +46,10 @@ class Requests:
             case requests.AskLighthouse():
                 assert self._client
                 return self._client.ask(request)
-            case requests.SwapInGroup():
-                try:
-                    return members.decode(self._peers.swap(members.encode(request.state), _GRACE_SECONDS))
-                except PeerFailure as failure:
-                    return Failure("peer", str(failure))
+            case requests.Attend():
+                return self._rounds.attend(request)
+            case requests.Gather():
+                return self._rounds.gather(request)
             case requests.Probe():
                 return probe(self._process.server, request)
             case requests.SayFarewell():

@@ -1,0 +1,152 @@
+"""Direct rounds: a view's leader gathers the member states, and announces them to all who came.
+
+A replica that does not come is asked what it is doing, so nobody waits for one that is dead or has gone elsewhere.
+"""
+
+from collections.abc import Callable, Sequence
+
+from titan_elastic.protocol.effects import Announce, Procedure, Withdraw
+from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.progress import fingerprint
+from titan_elastic.protocol.requests import Attend, Failure, Gather, Peer, Presence, Probe, Quorum
+from titan_elastic.protocol.views import View
+from titan_elastic.protocol.waiting import sleep, wait
+
+JOIN_TIMEOUT_SECONDS = 60.0
+"""How long a round waits for a replica that answers and does not come. The lighthouse waits as long."""
+_GLANCE_SECONDS = 1.0
+"""The least time that a peer gets to answer, however long it has been waited for already."""
+_SHORTEST_TICK_SECONDS, _USUAL_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.005, 0.2, 1.0
+
+
+class DirectRound:
+    """One attempt at a round. `meanwhile` runs now and then during its waits, and may end it with an exception."""
+
+    def __init__(self, ledger: Ledger, state: MemberState, meanwhile: Callable[[], Procedure[None]]) -> None:
+        assert ledger.view
+        self._ledger = ledger
+        self._view = ledger.view
+        self._state = state
+        self._meanwhile = meanwhile
+        self._began = ledger.now
+        self._suspects = ledger.waits.failed_wait_began is not None or bool(ledger.died_in_group)
+        self._heard_at = dict.fromkeys(self._view.incarnations, ledger.waits.failed_wait_began or ledger.now)
+        ledger.waits.failed_wait_began = None
+        self._probe: Probe | None = None
+        self._probed_at = ledger.now
+        self._dead: set[str] = set()
+        self.absent = ledger.waits.absent = {}
+        # After a first attempt has failed, each is short, so that the replicas' attempts soon begin from one leader.
+        self._patience = 2 * ledger.liveness_timeout if ledger.waits.asks_lighthouse else JOIN_TIMEOUT_SECONDS
+
+    def hold(self) -> Procedure[Quorum | None]:
+        """Gives None if no leader is left that has a majority."""
+        try:
+            for candidate in self._view.states:
+                if candidate.incarnation == self._state.incarnation:
+                    return (yield from self._lead())
+                if (found := (yield from self._attend(candidate))) or not self._ledger.is_in_view:
+                    return found
+            return None
+        finally:
+            self._ledger.waits.absent = {}
+
+    def _attend(self, leader: MemberState) -> Procedure[Quorum | None]:
+        ledger, request = self._ledger, Attend(Peer(leader.incarnation, leader.address), self._state)
+        while leader.incarnation not in self.absent:
+            reply = yield from wait(ledger, request, self._tick())
+            if reply and isinstance(found := reply.result, Quorum):
+                return found
+            yield from self._look_for([leader])
+            if reply and leader.incarnation not in self.absent:
+                request = Attend(request.leader, self._state)
+                yield from sleep(ledger, self._tick())
+        ledger.notices.append(Withdraw())
+        return None
+
+    def _lead(self) -> Procedure[Quorum | None]:
+        ledger, me = self._ledger, self._state
+        came: list[MemberState] = []
+        missing = [state for state in self._view.states if state.incarnation != me.incarnation]
+        while True:
+            awaited = [state.incarnation for state in missing if state.incarnation not in self.absent]
+            request = Gather(awaited, self._tick())
+            while not (reply := (yield from wait(ledger, request, _LONGEST_TICK_SECONDS))):
+                pass
+            came = [me, *reply.result]
+            here = {state.incarnation for state in came}
+            missing = [state for state in self._view.states if state.incarnation not in here]
+            if not (pending := [state for state in missing if state.incarnation not in self.absent]):
+                break
+            yield from self._look_for(pending)
+        if not self._view.is_majority(here, self._dead):
+            if self._view.is_majority(self.absent, self._dead):
+                ledger.audited = None  # They may have gone on without it.
+            return None
+        unchanged = not missing and all(state.quorum == me.quorum for state in came)
+        found = Quorum(me.quorum if unchanged else fingerprint(me.incarnation, me.round), came)
+        ledger.notices.append(Announce(found))
+        return found
+
+    def _tick(self) -> float:
+        """Gives the time until the next look at the absent, which is short while that may soon show a death."""
+        first = _SHORTEST_TICK_SECONDS if self._suspects or self._probe else _USUAL_TICK_SECONDS
+        since = self._probed_at if self._probe else self._began
+        return min(first + (self._ledger.now - since) / 4, _LONGEST_TICK_SECONDS)
+
+    def _look_for(self, states: Sequence[MemberState]) -> Procedure[None]:
+        """Probes those that have not come, with hardly a wait for the answers, and notes who never will."""
+        ledger, names = self._ledger, {state.incarnation for state in states}
+        yield from self._meanwhile()
+        if not (self._probe and names.intersection(peer.incarnation for peer in self._probe.peers)):
+            self._probed_at = ledger.now
+            silence = ledger.now - max(self._heard_at[name] for name in names)
+            self._probe = Probe(
+                [Peer(state.incarnation, state.address) for state in states],
+                timeout=max(ledger.peer_timeout - silence, _GLANCE_SECONDS),
+                reach=max(ledger.liveness_timeout - silence, _GLANCE_SECONDS),
+            )
+        if not (reply := (yield from wait(ledger, self._probe, _SHORTEST_TICK_SECONDS))):
+            return
+        peers, self._probe = self._probe.peers, None
+        for (name, *_), seen in zip(peers, reply.result, strict=True):
+            judge = self._judge_failure if isinstance(seen, Failure) else self._judge_presence
+            if name in names and (reason := judge(name, seen)):
+                self.absent[name] = reason
+
+    def _judge_failure(self, name: str, failure: Failure) -> str | None:
+        ledger = self._ledger
+        if failure.kind != "dead":
+            if ledger.now < self._heard_at[name] + ledger.liveness_timeout:
+                return None
+            if failure.kind == "unreachable":  # If it comes to the lighthouse, the link is to blame.
+                ledger.links.found_cut(self._view.states, {name: failure.message}, ledger.now)
+            return failure.message
+        # One that had the time to give this replica up may have trained on before it died. That is no proof.
+        if name in ledger.died_in_group or ledger.now < self._view.formed_at + ledger.liveness_timeout:
+            ledger.died_in_group.add(name)
+            self._dead.add(name)
+        return "it died"
+
+    def _judge_presence(self, name: str, seen: Presence) -> str | None:
+        ledger, me = self._ledger, self._state.incarnation
+        self._heard_at[name] = ledger.now
+        if seen.asks_lighthouse and not ledger.waits.asks_lighthouse:
+            return "it has turned to the lighthouse"
+        if me in seen.passed_over:
+            return "it cannot reach this replica"
+        if me in seen.view:
+            late = ledger.now > self._began + self._patience
+            return "it answers, and does not come to the round" if late else None
+        if seen.view[:1] != (name,) or not self._would_follow(name):
+            return "it has gone on with others"
+        if ledger.is_in_view:
+            leader = next(state for state in self._view.states if state.incarnation == name)
+            ledger.view, ledger.audited = View((leader,), frozenset(seen.view), ledger.now), None
+        return None
+
+    def _would_follow(self, name: str) -> bool:
+        """Whether that replica comes before this one in the order of leaders, so that this one may be its guest."""
+        order = (*self._view.incarnations, self._state.incarnation)
+        return order.index(name) < order.index(self._state.incarnation)

@@ -1,0 +1,112 @@
+"""Carries member states to the leader of a direct round, and its quorum back. It runs on rank 0."""
+
+import contextlib
+import functools
+import socket
+import threading
+from typing import Any
+
+import msgspec
+
+from titan_elastic.job.background import brief, in_background
+from titan_elastic.job.peer_server import PeerServer, dial, framed, hang_up, receive_framed, watch_host
+from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.requests import Attend, Failure, Gather, Quorum
+
+_DECODE_STATE = msgspec.json.Decoder(MemberState).decode
+_DECODE_QUORUM = msgspec.json.Decoder(Quorum).decode
+
+
+class Rounds:
+    """A replica keeps its connection to a leader from round to round, and takes its state back by closing it."""
+
+    def __init__(self, server: PeerServer, timeout: float, liveness_timeout: float) -> None:
+        self._server = server
+        self._timeout = timeout
+        self._liveness_timeout = liveness_timeout
+        self._changed = threading.Condition()
+        self._waiting: dict[str, tuple[MemberState, socket.socket]] = {}
+        self._gathered: dict[str, tuple[MemberState, socket.socket]] = {}
+        self._awaited: set[str] = set()
+        self._attending: Attend | None = None
+        self._leader = ""
+        self._to_leader: socket.socket | None = None
+        server.handlers["attend"] = self._host
+
+    def begin(self, request: Attend) -> None:
+        """Makes a request the one that `withdraw` takes back. Call it before `attend`, in the thread that withdraws."""
+        if request.leader.incarnation != self._leader:
+            self.withdraw()
+        self._attending, self._leader = request, request.leader.incarnation
+
+    def attend(self, request: Attend) -> Quorum | Failure:
+        connection = None
+        try:
+            connection = self._connect(request)
+            connection.sendall(framed(msgspec.json.encode(request.state)))
+            return _DECODE_QUORUM(receive_framed(connection))
+        except (OSError, msgspec.DecodeError) as error:
+            with self._changed:
+                if connection is self._to_leader:
+                    self._to_leader = None
+            if connection:
+                connection.close()
+            return Failure("peer", brief(error))
+
+    def withdraw(self) -> None:
+        with self._changed:
+            connection, self._to_leader, self._attending, self._leader = self._to_leader, None, None, ""
+        if connection:
+            hang_up(connection)
+            connection.close()
+
+    def gather(self, request: Gather) -> list[MemberState]:
+        with self._changed:
+            self._awaited = set(request.awaited)
+            self._changed.wait_for(lambda: self._awaited <= self._waiting.keys(), request.seconds)
+            self._gathered = self._waiting.copy()
+        return [state for state, _ in self._gathered.values()]
+
+    def announce(self, quorum: Quorum) -> None:
+        """Answers those that `gather` gave. It waits for none of them."""
+        message = framed(msgspec.json.encode(quorum))
+        with self._changed:
+            for name, waiting in self._gathered.items():
+                if self._waiting.get(name) is waiting:
+                    del self._waiting[name]
+        for _, connection in self._gathered.values():
+            with contextlib.suppress(OSError):
+                if rest := message[connection.send(message, socket.MSG_DONTWAIT) :]:
+                    in_background(functools.partial(connection.sendall, rest), "announce")
+        self._gathered = {}
+
+    def _connect(self, request: Attend) -> socket.socket:
+        address, secret = request.leader.address, self._server.secret
+        with self._changed:
+            if self._attending is request and self._to_leader:
+                return self._to_leader
+        connection = dial(address, secret, {"op": "attend"}, self._timeout, reach=self._liveness_timeout)
+        connection.settimeout(None)
+        with self._changed:
+            if self._attending is request:
+                self._to_leader = connection
+                return connection
+        connection.close()
+        raise ConnectionAbortedError("the state was taken back")
+
+    def _host(self, connection: socket.socket, request: dict[str, Any]) -> None:
+        connection.settimeout(None)
+        watch_host(connection, self._liveness_timeout)
+        name = ""
+        try:
+            while True:
+                state = _DECODE_STATE(receive_framed(connection))
+                with self._changed:
+                    name = state.incarnation
+                    self._waiting[name] = state, connection
+                    if self._awaited <= self._waiting.keys():
+                        self._changed.notify_all()
+        finally:
+            with self._changed:
+                if name in self._waiting and self._waiting[name][1] is connection:
+                    del self._waiting[name]
