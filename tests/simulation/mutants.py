@@ -18,10 +18,10 @@ from titan_elastic.protocol import (
     plans,
     restoring,
     saving,
+    voting,
     waiting,
 )
 from titan_elastic.protocol.requests import Failure
-from titan_elastic.protocol.stepping import Stepper
 from titan_elastic.protocol.views import View
 from titan_elastic.storage.directory import CheckpointDirectory
 
@@ -56,7 +56,7 @@ def no_generations(patch):
 
 
 def no_fence_for_a_late_waker(patch):
-    patch(Stepper, "_problem", lambda _, answers: next((a.message for a in answers if isinstance(a, Failure)), None))
+    patch(voting, "find_problem", lambda _, answers: next((a.message for a in answers if isinstance(a, Failure)), None))
 
 
 def the_barrier_waits_for_one_that_missed_the_quorum(patch):

@@ -106,11 +106,13 @@ class Connection:
 
     def swap(self, kind, note):
         """Gives every member's note, or a Failure."""
-        if not self.connected:
-            if isinstance(failure := (yield from self._collective("connect", None)), Failure):
-                return failure
-            self.connected = True
-        return (yield from self._collective(kind, note))
+        return (yield from self.connect()) or (yield from self._collective(kind, note))
+
+    def connect(self):
+        if not self.connected and isinstance(failure := (yield from self._collective("connect", None)), Failure):
+            return failure
+        self.connected = True
+        return None
 
     def _collective(self, kind, note):
         world, group, me, number = self._world, self.group, self._process, self._count

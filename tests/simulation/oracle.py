@@ -10,6 +10,7 @@ from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.history.traces import Trace
 from titan_elastic.history.verify import check
+from titan_elastic.protocol.members import UNSOUND
 from titan_elastic.protocol.progress import generation_number
 from titan_elastic.storage.directory import CheckpointDirectory
 from titan_elastic.storage.manifest import NAME
@@ -170,6 +171,7 @@ class Oracle:
             raise Violation("fence", f"{process.name} trains on, long after the roster showed a newer launch")
 
     def saving(self, process):
+        process.trainer.require_own_tensors()
         if process.storage is self._world.storage:
             self._commits_since_a_save.clear()
 
@@ -192,11 +194,15 @@ class Oracle:
             raise Violation("donor", f"{process.name} tries {donor.name} a third time, and never replica {untried[0]}")
         tried.append(donor.incarnation)
 
+    def overwriting(self, process, *, has_stash):
+        if _is_healthy(process) and not has_stash and process.node._ledger.digest != UNSOUND:
+            raise Violation("healthy", f"{process.name} writes over its state, and has kept no copy")
+
     def applying(self, process, order, contributions, *, reduced):
         state, members = process.trainer.state, order.fields["members"]
         if not reduced or [each.offer.measure.replica for each in contributions] != members:
             raise Violation("one model", f"{process.name} applies gradients that are not the mean of {members}")
-        if len(members) > 1 and process.connection.sees_a_loss():
+        if not order.alone and process.connection.sees_a_loss():
             raise Violation("late commit", f"{process.name} commits a step that it can see its members gave up")
         if len(members) < self._world.job.min_members:
             raise Violation("members", f"{process.name} commits with {members}, below min_replica_size")

@@ -5,6 +5,7 @@ import math
 from msgspec.structs import replace
 
 from tests.simulation.checkpoints import Checkpointer
+from tests.simulation.healer import Healer
 from tests.simulation.network import LATENCY, Connection, Group
 from tests.simulation.rounds import Rounds
 from tests.simulation.scheduler import Owner, Signal
@@ -52,6 +53,7 @@ class Process(Owner):
         self.settings = launch.settings_of(replica)
         self.origins = [Origin(rank, f"host-{replica}", "cpu", []) for rank in range(world.job.ranks)]
         self.trainer = Trainer(world, self)
+        self.healer = Healer(world, self)
         self.checkpointer = Checkpointer(world, self)
         self.rounds = Rounds(world, self)
         self._died = frozenset()
@@ -179,6 +181,7 @@ class Process(Owner):
             progress=FIRST,
             continues=True,
             allocation_age=self._scheduler.now - self.launch.allocated_at[self.replica],
+            can_follow=not self.settings.fault_tolerance.semi_sync_method,
         )
         self.node = Node(setup, self._scheduler.now + self._clock)
         self._world.scheduler.later(RESTORE_SECONDS, lambda: self.alive and self.keep_identity())
@@ -194,9 +197,15 @@ class Process(Owner):
             effects.Apply: trainer.apply,
             effects.Skip: trainer.skip,
             effects.Digest: trainer.digest,
-            effects.Serve: trainer.serve,
-            effects.Fetch: trainer.fetch,
-            effects.Install: trainer.install,
+            effects.Connect: trainer.connect,
+            effects.Serve: self.healer.serve,
+            effects.Stash: self.healer.stash,
+            effects.Unstash: self.healer.unstash,
+            effects.FetchPieces: self.healer.fetch_pieces,
+            effects.FetchUpdate: self.healer.fetch_update,
+            effects.Replay: self.healer.replay,
+            effects.FetchRecord: self.healer.fetch_record,
+            effects.Install: self.healer.install,
             effects.StartAfresh: trainer.start_afresh,
             effects.Load: checkpointer.load,
             effects.Save: checkpointer.save,
@@ -241,6 +250,7 @@ class Process(Owner):
                 farewells,
                 self._trouble,
                 self.location,
+                self.healer.requests,
             )
             for rank in range(len(self.origins))
         ]
@@ -270,7 +280,9 @@ class Process(Owner):
             case effects.WatchLinks(peers):
                 self._watched = [peer.incarnation for peer in peers]
             case effects.StopServing():
-                self.trainer.stop_serving()
+                self.healer.stop_serving()
+            case effects.StopForwarding():
+                self.healer.updates = {}
             case effects.Announce(quorum):
                 self.rounds.announce(quorum)
             case effects.Withdraw():
@@ -317,7 +329,7 @@ class Process(Owner):
             case requests.Gather():
                 return self.rounds.gather(request)
             case requests.Probe():
-                return self._side_by_side([self._probe(peer, request) for peer in request.peers])
+                return self.side_by_side([self._probe(peer, request) for peer in request.peers])
             case requests.SayFarewell():
                 return self._say_farewell(request)
             case requests.ReadRoster() | requests.ReadFinished() | requests.ReadPeers():
@@ -353,7 +365,7 @@ class Process(Owner):
                 return asked.quorum
         yield math.inf
 
-    def _side_by_side(self, calls):
+    def side_by_side(self, calls):
         if len(calls) == 1:
             return [(yield from calls[0])]
         tasks = [self._scheduler.spawn(call, self) for call in calls]
@@ -388,14 +400,14 @@ class Process(Owner):
         return Failure("dead" if answer == "refused" else "peer" if reached else "unreachable", answer)
 
     def _say_farewell(self, request):
-        answers = yield from self._side_by_side([self.dial(peer.incarnation, 0, 1.0) for peer in request.peers])
+        answers = yield from self.side_by_side([self.dial(peer.incarnation, 0, 1.0) for peer in request.peers])
         for peer, answer in zip(request.peers, answers, strict=True):
             if answer == "answered":
                 self._world.processes[peer.incarnation].farewells.append((self.incarnation, request.reason))
 
     def _check_links(self, order):
         links = [(peer.incarnation, rank) for rank in range(len(self.origins)) for peer in order.peers]
-        answers = (yield from self._side_by_side([self.dial(*link, order.timeout) for link in links])) if links else []
+        answers = (yield from self.side_by_side([self.dial(*link, order.timeout) for link in links])) if links else []
         problems = [{} for _ in self.origins]
         for (incarnation, rank), answer in zip(links, answers, strict=True):
             if answer != "answered":

@@ -29,6 +29,8 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     background_saves: bool = False
     storage: Literal["shared", "bucket", "disks", "sites"] = "shared"
     """`bucket`: a run folder each, and one checkpoint directory. `disks`: both each. `sites`: both for each pair."""
+    heal_seconds: float = 1.0
+    """For the whole state to pass from one donor."""
     save_timeout: float = 1800.0
     validates: bool = False
     digest_interval: int = 100
@@ -95,7 +97,9 @@ _METHODS = {
 
 def settings_of(job):
     return _settings(
-        msgspec.structs.replace(job, seed=0, ranks=1, step_seconds=0.0, batches=0, storage="shared", validates=False)
+        msgspec.structs.replace(
+            job, seed=0, heal_seconds=0.0, ranks=1, step_seconds=0.0, batches=0, storage="shared", validates=False
+        )
     )
 
 
@@ -151,6 +155,7 @@ def draw(seed, kinds):
         keep_gradients=rng.random() < 0.8,
         nan_action="rollback" if interval and rng.random() < 0.3 else "skip",
         time_limit=60 + 25 * step_seconds if interval and rng.random() < 0.05 else 0.0,
+        heal_seconds=pick([0.1, 1.0, 1.0, 2 * min(step_seconds, 4.0), 8.0]),
         batches=30 if rng.random() < 0.05 else 0,
     )
     faults, step, replica = [], 0, 0

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tests.simulation.oracle import Violation
 from titan_elastic.history import events
 from titan_elastic.history.events import CommitLine, DealFields
 from titan_elastic.protocol.effects import Computed, Exchanged, Loaded, Offer, Stepped
@@ -13,7 +14,6 @@ from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import Failure
 
 FIRST = Progress(lineage="first")
-HEAL_SECONDS = 1.0
 VALIDATION_INTERVAL, VALIDATION_WAIT_SECONDS = 10, 10.0
 _TOKENS = 256
 _NO_DATA = Exit(outcome="finished", reason="data_exhausted", message="The data has ended")
@@ -37,6 +37,16 @@ class Contribution(NamedTuple):
     cursors: dict
 
 
+def update_of(contributions):
+    """Gives the reduced gradient, or None if that is not finite."""
+    finite = all(each.offer.measure.finite for each in contributions)
+    return hash(tuple((each.basis.weights, *each.reads) for each in contributions)) if finite else None
+
+
+def updated(weights, update):
+    return tuple(None if old is None or update is None else hash((old, update)) for old in weights)
+
+
 class Trainer:
     def __init__(self, world, process):
         self._world = world
@@ -45,7 +55,9 @@ class Trainer:
         self._deal = DealFields(world.job.replicas * ranks, world.job.replicas * ranks, 0, 0)
         self.progress = FIRST
         self.state = State(tuple(range(ranks)), (0,) * world.job.replicas)
-        self.on_offer = self._fetched = None
+        self.overwritten = False
+        """A heal has written to the tensors, so `state` says only what they were."""
+        self.last_update = None
         self._own = None
         self._swapped = []
         self._reduced = False
@@ -64,7 +76,7 @@ class Trainer:
 
     def replace(self, progress, state):
         self._world.oracle.replacing(self._process, progress, state)
-        self.progress, self.state = progress, state
+        self.progress, self.state, self.overwritten = progress, state, False
 
     def spoil(self, rank):
         self._change_weights(rank, lambda _: None)
@@ -78,7 +90,12 @@ class Trainer:
         weights = self.state.weights
         self.state = self.state._replace(weights=(*weights[:rank], change(weights[rank]), *weights[rank + 1 :]))
 
+    def require_own_tensors(self):
+        if self.overwritten:
+            raise Violation("overwritten", f"{self._process.name} uses tensors that a heal has written to")
+
     def start_afresh(self, order):
+        self.require_own_tensors()
         self.progress = self.progress.replace(era=order.era)
         yield 0.01
         return Loaded(self.progress)
@@ -88,7 +105,8 @@ class Trainer:
         return self._digests()
 
     def _digests(self):
-        return [None if weights is None else str(weights) for weights in self.state.weights]
+        of_ranks = self._process.healer.weights() if self.overwritten else self.state.weights
+        return [None if weights is None else str(weights) for weights in of_ranks]
 
     def compute(self, order):
         reads = [(share, self.state.cursors[share]) for share in order.shares]
@@ -126,6 +144,7 @@ class Trainer:
         return Computed(offer, self._transient())
 
     def _take(self, reads, seconds_left):
+        self.require_own_tensors()
         world, process = self._world, self._process
         deadline = world.scheduler.now + min(process.settings.dataloader.retry_timeout_seconds, seconds_left)
         while self.lacks_data:
@@ -155,12 +174,23 @@ class Trainer:
         notes = yield from self._collective("exchange", (order.state, None if order.abstain else self._own))
         if isinstance(notes, Failure):
             return [notes] * self._ranks
-        self._swapped = [contribution for _, contribution in notes]
+        self._swapped = [contribution for _, contribution in notes if contribution]
         semi_sync = process.settings.fault_tolerance.semi_sync_method
         self._reduced = self._overlapped if semi_sync else self._world.job.keep_gradients
         self._overlapped = False
         answer = Exchanged([(state, each and each.offer) for state, each in notes], self._reduced)
         return (yield from self._unless_lost([answer] * self._ranks, now=self._reduced))
+
+    def connect(self, _):
+        failure = yield from self._process.connection.connect()
+        if failure:
+            self._process.leave_group()
+        return [failure] * self._ranks
+
+    def reduced_update(self):
+        if not self._reduced:
+            raise Violation("one model", f"{self._process.name} replays gradients that were not reduced")
+        return update_of(self._swapped)
 
     def reduce(self, _):
         result = yield from self._collective("reduce", None)
@@ -183,13 +213,14 @@ class Trainer:
 
     def apply(self, order):
         process, before, fields = self._process, self.progress.step, order.fields
-        alone = len(fields["members"]) == 1
+        alone = order.alone
+        if process.healer.on_offer:
+            raise Violation("offer", f"{process.name} changes tensors that are on offer")
         contributions = [self._own] if alone else self._swapped
         self._world.oracle.applying(process, order, contributions, reduced=alone or self._reduced)
         yield 0.005
-        update = hash(tuple((each.basis.weights, *each.reads) for each in contributions))
-        finite = all(each.offer.measure.finite for each in contributions)
-        weights = tuple(None if old is None or not finite else hash((old, update)) for old in self.state.weights)
+        self.last_update = self.progress.lineage, update_of(contributions)
+        weights = updated(self.state.weights, self.last_update[1])
         self.state = State(weights, self._advanced(contributions), self.state.flipped)
         while self.after_optimizer:
             self.after_optimizer.pop()()
@@ -258,42 +289,3 @@ class Trainer:
             self._process.emit(
                 events.DATA_SKIPPED, rank, deal={"restarts": 0, "order": 0}, reads=self._reads(reads, rank)
             )
-
-    def serve(self, _):
-        self._world.oracle.serving(self._process)
-        self.on_offer = self.progress, self.state
-        self._world.network.changed.fire()
-        self._world.faults.enter(self._process, "serve")
-        yield 0.001
-
-    def stop_serving(self):
-        self.on_offer = self._fetched = None
-
-    def fetch(self, order):
-        world, process, donor = self._world, self._process, self._world.processes[order.donor.incarnation]
-        world.faults.enter(process, "heal")
-        world.oracle.fetching(process, donor)
-        seconds, offer = HEAL_SECONDS * world.random() + 5 * world.network.delay(process, donor), None
-        for _ in range(2):  # The donor may fail before the transfer, or during it.
-            deadline = world.scheduler.now + world.job.timeout
-            while (answers := self._dial(donor)) != ["answered"] * self._ranks or not (offer or donor.trainer.on_offer):
-                if "refused" in answers or world.scheduler.now >= deadline or process.stop:
-                    offer = offer or donor.trainer.on_offer
-                    return [1 if each == "answered" and offer else Failure("peer", each) for each in answers]
-                yield deadline - world.scheduler.now, world.network.changed, process.poked
-            offer = offer or donor.trainer.on_offer
-            yield seconds / 2
-        if world.bad_donors[donor.replica] > 0 or offer is not donor.trainer.on_offer:
-            return [Failure("peer", "the transfer broke off")] * self._ranks
-        if offer[0].lineage != order.donor.lineage:
-            return [Failure("peer", "the donor's state changed")] * self._ranks
-        self._fetched = offer
-        return [1] * self._ranks
-
-    def _dial(self, donor):
-        return [self._world.network.dial(self._process, donor, rank) for rank in range(self._ranks)]
-
-    def install(self, _):
-        yield 0.05
-        self.replace(*self._fetched)
-        return self.progress

@@ -155,6 +155,7 @@ class World:
 
     def planned(self, process, plan):
         self.reached[f"plan {plan.action}{plan.cause and f' ({plan.cause})'}"] += 1
+        self.reached[f"role {plan.role_of(process.node._ledger.me)}"] += 1
         self.oracle.planned(process, plan)
         if self.timeline is not None and plan.action != "train":
             busy = [state.replica for state in plan.busy]
@@ -173,9 +174,11 @@ class World:
         name = line["event"]
         if name in (events.RUN_EXITED, events.RUN_ROLLED_BACK, events.GUARD_TRIPPED):
             name += f" ({line.get('cause') or line.get('action') or line['reason']})"
+        if name == events.REPLICA_HEALED:
+            self.reached[f"{name} ({'with a' if line['paused'] else 'with no'} pause)"] += 1
         self.reached[name] += 1
         if self.timeline is not None and name != events.SYNC_INTERVAL_PROGRESSED:
-            shown = ("step", "from_step", "subject", "donor", "lineage", "message", *_DETAILS)
+            shown = ("step", "from_step", "subject", "donor", "lineage", "message", "followed", "paused", *_DETAILS)
             self.say(process, " ".join([line["event"], *(f"{key}={line[key]}" for key in shown if key in line)]))
 
     def say(self, process, what):

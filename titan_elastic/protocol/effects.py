@@ -48,6 +48,8 @@ class Report(Struct, gc=False):
     lighthouse_trouble: str = ""
     """Why the last attempt to reach the lighthouse failed."""
     location: Location = Location()
+    requests: int = 0
+    """How often it has been asked for its state or its gradients."""
 
 
 class Effect(Struct, frozen=True):
@@ -157,6 +159,8 @@ class Apply(Effect, frozen=True):
     digest: bool
     recorded_by_all: bool
     """Otherwise rank 0 alone records it."""
+    alone: bool
+    """No other replica took part in the reduction."""
 
 
 class Skip(Effect, frozen=True):
@@ -177,18 +181,81 @@ class CheckLinks(Effect, frozen=True):
     timeout: float
 
 
+class Connect(Effect, frozen=True):
+    """Connects the group before the passes. Answers with None, or a `Failure`."""
+
+
 class Serve(Effect, frozen=True):
-    """Offers the state to a healer, until `StopServing`."""
+    """Offers the state where it lies, until `StopServing`."""
+
+    digest: str | None
+    """Of the replica, if the state has been examined."""
+    forward: bool = False
+    """The gradients of the step just taken are kept too, with the last few before them, until `StopForwarding`."""
 
 
-class Fetch(Effect, frozen=True):
-    """Copies the donor's state to the side. Answers with its size in bytes, or a `Failure`."""
+class Stash(Effect, frozen=True):
+    """Copies the state to the side, before a heal overwrites it. Answers with None, or a `Failure`."""
 
-    donor: MemberState
+
+class Unstash(Effect, frozen=True):
+    """Puts the state back that `Stash` copied."""
+
+
+class FetchPieces(Effect, frozen=True):
+    """Overwrites the pieces of the state that are not `held`, until the donors move on. Answers with `Pieces`.
+
+    A piece is a parameter's shard, with all that the optimizer keeps for it.
+    """
+
+    donors: tuple[MemberState, ...]
+    step: int
+    lineage: str
+    held: frozenset[str]
+    patience: float
+    """For how long a donor may take to offer that step."""
+
+
+class Pieces(NamedTuple):
+    got: frozenset[str]
+    lacking: frozenset[str]
+    bytes: int
+    problem: str = ""
+
+
+class FetchUpdate(Effect, frozen=True):
+    """Gets the gradients of the `held` pieces, for the step after `lineage`, from the first donor that has them.
+
+    Answers with the `Progress` after that step, with None if no donor has taken it yet, or with a `Failure`.
+    """
+
+    donors: tuple[MemberState, ...]
+    step: int
+    lineage: str
+    held: frozenset[str]
+    patience: float
+
+
+class Replay(Effect, frozen=True):
+    """Runs the optimizer for a step that this replica did not compute."""
+
+    step: int
+    reduced: bool
+    """The gradients are those of the last `Exchange`, and not of `FetchUpdate`."""
+
+
+class FetchRecord(Effect, frozen=True):
+    """Gets what the pieces leave out of an examined state. Answers with each donor's digest, or a `Failure`."""
+
+    donors: tuple[MemberState, ...]
+    step: int
+    state: str
+    """Its lineage and detour."""
+    patience: float
 
 
 class Install(Effect, frozen=True):
-    """Replaces the state by what was fetched. Answers with its `Progress`."""
+    """Completes the state with what `FetchRecord` got, and drops any stash. Answers with its `Progress`."""
 
 
 class Load(Effect, frozen=True):
@@ -290,8 +357,12 @@ class WatchLinks(Notice, frozen=True):
 
 
 class StopServing(Notice, frozen=True):
-    """Withdraws the state that was on offer, and drops any that was fetched."""
+    """Withdraws the state that was on offer. Transfers that are under way break off."""
 
+    for_all_ranks: ClassVar[bool] = True
+
+
+class StopForwarding(Notice, frozen=True):
     for_all_ranks: ClassVar[bool] = True
 
 

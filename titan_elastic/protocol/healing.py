@@ -1,17 +1,18 @@
 """Brings a replica that is behind up to the job's state, and keeps it out while it could not train with the others."""
 
+import contextlib
 from collections.abc import Sequence
 
 from titan_elastic.history import events
-from titan_elastic.protocol import copies, inventory
-from titan_elastic.protocol.effects import CheckLinks, Fetch, Install, Procedure, StopServing
+from titan_elastic.protocol import copying
+from titan_elastic.protocol.copying import Setback
+from titan_elastic.protocol.effects import CheckLinks, Procedure
 from titan_elastic.protocol.exits import Exit, Stop, backoff
-from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.ledger import Copy, Ledger
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.plans import Plan
-from titan_elastic.protocol.requests import Failure, Peer
-from titan_elastic.protocol.restoring import restore_own
-from titan_elastic.protocol.selection import is_cut
+from titan_elastic.protocol.requests import Peer
+from titan_elastic.protocol.selection import donors_to_follow, is_cut
 from titan_elastic.protocol.waiting import PROBE_SECONDS
 
 _MOST_FAILURES = 10
@@ -19,26 +20,34 @@ _COMMITS_TO_CLEAR = 10
 
 
 def heal(ledger: Ledger, plan: Plan) -> Procedure[None]:
-    """Replaces this replica's state with the donor's. Either every rank loads it, or none does."""
-    donor, began, replaced = plan.donors[ledger.me.incarnation], ledger.now, ledger.progress.lineage
-    fetched = yield Fetch(donor)
-    for rank, answer in enumerate(fetched):
-        if isinstance(answer, Failure):
-            yield from _failed(ledger, plan, donor, f"rank {rank}: {answer.message}")
-            return
-    (progress, *_) = yield Install()
-    # The transfer has a checksum, so what arrived is what the donor examined.
-    ledger.replace_state(progress, donor.digest)
-    ledger.healed, ledger.generation = True, max(state.generation for state in plan.holders)
-    ledger.heals.failures, ledger.heals.failed_donors, ledger.heals.commits = 0, (), 0
-    ledger.learn_of(copies.saved_for(ledger.me, plan.saved), replace=True)
-    ledger.saves.elsewhere, ledger.rewind = max(saved.step for saved in plan.saved.values()), donor.rewind
-    fields = {"step": donor.step, "donor": donor.replica, "lineage": donor.lineage, "replaced": replaced}
-    for rank, size in enumerate(fetched):
-        ledger.record(events.REPLICA_HEALED, rank, **fields, bytes=size, seconds=round(ledger.now - began, 4))
-    ledger.adopt()
-    inventory.clear_own_entries(ledger, plan.holders)
-    yield from restore_own(ledger)
+    """Replaces this replica's state with the donor's, while the members pause. Every rank takes it, or none does."""
+    donor = plan.donors[ledger.me.incarnation]
+    try:
+        if not (yield from _finish_copy(ledger, plan, donor)):
+            yield from _fill((yield from copying.begin(ledger, donor)), donor, ledger.peer_timeout)
+    except Setback as setback:
+        yield from _failed(ledger, plan, donor, str(setback))
+    else:  # The transfer has a checksum, so what arrived is what the donor examined.
+        yield from copying.install(ledger, plan, donor, donor.digest)
+
+
+def _finish_copy(ledger: Ledger, plan: Plan, donor: MemberState) -> Procedure[bool]:
+    """Makes use of the pieces that this replica got before the pause. False if they are of none."""
+    if not ((copy := ledger.heals.copy) and copy.held):
+        return False
+    with contextlib.suppress(Setback):
+        while copy.step < donor.step and (yield from copying.replay_next(copy, donors_to_follow(0, plan.holders), 0.0)):
+            pass
+    if copy.lineage != donor.lineage:
+        return False
+    yield from _fill(copy, donor, ledger.peer_timeout)
+    return (yield from copying.own_digest()) == donor.digest
+
+
+def _fill(copy: Copy, donor: MemberState, patience: float) -> Procedure[None]:
+    if not copy.whole and (problem := (yield from copying.fetch_pieces(copy, (donor,), patience))):
+        raise Setback(problem)
+    yield from copying.fetch_record(copy, (donor,), donor.detour, patience)
 
 
 def check_links(ledger: Ledger, states: Sequence[MemberState]) -> Procedure[None]:
@@ -54,15 +63,20 @@ def note_place(ledger: Ledger, plan: Plan) -> None:
     """Has a replica stay away for a while, if a step that failed with it then succeeded without it."""
     heals, me = ledger.heals, ledger.me
     if heals.left_out_at == ledger.version and plan.holders and me not in plan.holders:
-        heals.suspicion += 1
-        timeout = ledger.peer_timeout
-        heals.backoff_until = ledger.now + backoff(heals.suspicion, first=2 * timeout, longest=32 * timeout)
+        stay_away(ledger)
         heals.left_out_at = None
     elif plan.action == "train" and me in plan.holders:
         tested = me not in plan.busy and me.rejections and not any(is_cut(me, other) for other in plan.busy)
         heals.left_out_at = ledger.version if tested else None
     if heals.commits >= _COMMITS_TO_CLEAR:
         heals.suspicion = 0
+
+
+def stay_away(ledger: Ledger) -> None:
+    """Lets the members train for a while, and for longer each time that this replica has held them up."""
+    heals, timeout = ledger.heals, ledger.peer_timeout
+    heals.suspicion += 1
+    heals.backoff_until = ledger.now + backoff(heals.suspicion, first=2 * timeout, longest=32 * timeout)
 
 
 def reason_to_sit_out(ledger: Ledger, plan: Plan) -> str | None:
@@ -75,7 +89,6 @@ def reason_to_sit_out(ledger: Ledger, plan: Plan) -> str | None:
 
 def _failed(ledger: Ledger, plan: Plan, donor: MemberState, problem: str) -> Procedure[None]:
     heals = ledger.heals
-    ledger.notices.append(StopServing())
     ledger.record(events.HEAL_FAILED, donor=donor.replica, reason=problem)
     heals.failures += 1
     heals.failed_donors = (*(each for each in heals.failed_donors if each != donor.incarnation), donor.incarnation)

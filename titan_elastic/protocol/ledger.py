@@ -52,6 +52,8 @@ class Setup(NamedTuple):
     """This launch may take up the checkpoints that it finds."""
     allocation_age: float
     """Seconds of the time limit that have passed."""
+    can_follow: bool = False
+    """Its trainer can forward a step's gradients, and replay those of others."""
 
 
 @dataclass
@@ -94,7 +96,32 @@ class Hearsay:
 
 
 @dataclass
+class Copy:
+    """How much of the job's state lies in this replica's tensors, during a heal."""
+
+    step: int
+    lineage: str
+    bytes: list[int]
+    """Received by each rank."""
+    progress: Progress | None = None
+    """Known after a step that a donor forwarded."""
+    held: frozenset[str] = frozenset()
+    whole: bool = False
+    replayed: int = 0
+
+
+@dataclass
 class Heals:
+    copy: Copy | None = None
+    began: float | None = None
+    overwritten: bool = False
+    """The tensors are not those of `Ledger.progress`."""
+    stashed: bool = False
+    """But those lie to the side."""
+    setbacks: int = 0
+    """In following the members, since its last heal."""
+    fruitless: int = 0
+    """The steps in a row that it followed, and got no nearer."""
     failures: int = 0
     failed_donors: tuple[str, ...] = ()
     backoff_until: float = -math.inf
@@ -103,7 +130,21 @@ class Heals:
     """The version of its state at which a step went ahead without it, to see whether it was to blame."""
     commits: int = 0
     """Since its last heal."""
-    serving: bool = False
+
+    @property
+    def needs_pause(self) -> bool:
+        """Says whether the link, or this replica, has turned out too slow or too unreliable to follow the members."""
+        return self.setbacks >= 2 or self.fruitless >= 3
+
+
+@dataclass
+class Serving:
+    offered: tuple[int, str | None] | None = None
+    """The version and the digest of the state that is on offer."""
+    followers: set[str] = field(default_factory=set)
+    heard_at: int = 0
+    """The step at which it last heard from one of them."""
+    requests: int = 0
 
 
 @dataclass
@@ -220,6 +261,9 @@ class Ledger:
         self._time_limit = now - setup.allocation_age + 60 * minutes if minutes else math.inf
 
         self.saves, self.heals, self.waits, self.hearsay = Saves(), Heals(), Waits(now), Hearsay()
+        self.serving = Serving()
+        self.running = False
+        """It has committed since its state was last replaced."""
         self.links = Links(self.notices)
         self.membership = Membership(self.notices)
         self.eviction = EvictionPolicy(settings, setup.ranks, self.notices)
@@ -254,6 +298,8 @@ class Ledger:
         self._reported_location = first.location
         if first.reached:
             self.links.mended(frozenset.intersection(*(report.reached for report in reports)))
+        if first.requests != self.serving.requests:
+            self.serving.requests, self.serving.heard_at = first.requests, self.progress.step
         self.membership.farewells.update(first.farewells)
         for outcome in first.save_outcomes:
             if outcome.fenced_by:
@@ -291,7 +337,8 @@ class Ledger:
     def replace_state(self, progress: Progress, digest: str | None = None) -> None:
         """Notes a heal or a load. What was known of the former state no longer holds."""
         self.move_to(progress)
-        self.digest, self.disputed, self.job_exit = digest, False, None
+        self.digest, self.disputed, self.job_exit, self.running = digest, False, None, False
+        self.heals.copy, self.heals.began, self.heals.overwritten, self.heals.stashed = None, None, False, False
 
     def adopt(self) -> None:
         """Tells the ranks and the roster that this replica holds the job's state."""
@@ -376,6 +423,9 @@ class Ledger:
             returning=self.membership.returning,
             cut_from=self.links.cut_from,
             suspicion=self.heals.suspicion,
+            can_follow=setup.can_follow and not self.heals.needs_pause,
+            whole_at=copy.step if (copy := self.heals.copy) and copy.whole else -1,
+            step_seconds=round(self.usual_step_seconds, 3) + 0.001 if self.running and setup.can_follow else 0.0,
             heal_backoff=now < self.heals.backoff_until,
             failed_donors=self.heals.failed_donors,
             saved=self.saves.saved,

@@ -103,6 +103,12 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     """The incarnations that it cannot reach."""
     suspicion: int = 0
     """Times lately that a step failed with it, and then succeeded without it."""
+    can_follow: bool = False
+    """It can heal while the members train."""
+    whole_at: int = -1
+    """The step at which it has all the pieces of their state, if it follows them and has."""
+    step_seconds: float = 0.0
+    """Its usual step, once it has committed with its present state and can be followed."""
     heal_backoff: bool = False
     """It lets the others train before it tries to heal again."""
     failed_donors: tuple[str, ...] = ()

@@ -11,7 +11,19 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from titan_elastic.history import events
-from titan_elastic.protocol import admissions, audit, copies, healing, inventory, quorum, saving, waiting
+from titan_elastic.protocol import (
+    admissions,
+    audit,
+    copies,
+    copying,
+    following,
+    healing,
+    inventory,
+    quorum,
+    saving,
+    serving,
+    waiting,
+)
 from titan_elastic.protocol.effects import (
     Effect,
     End,
@@ -20,8 +32,6 @@ from titan_elastic.protocol.effects import (
     Notice,
     Procedure,
     Report,
-    Serve,
-    StopServing,
     Strike,
 )
 from titan_elastic.protocol.exits import Objection, Stop, refusal
@@ -72,6 +82,7 @@ class Node:
         ledger.notices.append(LeaveLighthouse())
         orderly = why.outcome in ("interrupted", "finished") or why.reason == "data_unavailable"
         if orderly and saving.saves_at(ledger, why) and ledger.progress.step and self._may_save_own():
+            yield from copying.abandon(ledger)
             yield from saving.save_own(ledger, final=True, last=saving.is_last(ledger, why))
         yield End(why, job_over)
 
@@ -92,7 +103,9 @@ class Node:
                 yield from self._stepper.take_step(plan, ledger.now - began)
         except NoQuorum as error:
             why = error.why
-        ledger.notices += [LeaveLighthouse(), StopServing()]
+        ledger.notices.append(LeaveLighthouse())
+        serving.stop(ledger)
+        yield from copying.abandon(ledger)
         yield from saving.save_alone(ledger, why)
         raise Stop(why)
 
@@ -101,9 +114,6 @@ class Node:
         ledger = self._ledger
         states = yield from quorum.exchange_states(ledger)
         ledger.stage = Stage.WORKING
-        if ledger.heals.serving:
-            ledger.heals.serving = False
-            ledger.notices.append(StopServing())
         me = ledger.me = next(state for state in states if state.incarnation == ledger.setup.incarnation)
         present, objections = admit(states)
         if not self._is_admitted(objections.get(me.incarnation)):
@@ -115,19 +125,25 @@ class Node:
             ledger.view = view_after(plan, present, ledger.rules.stride, ledger.now)
             ledger.died_in_group.clear()
         self._learn(plan, present)
-        if (role := plan.role_of(me)) == "train":
+        role = plan.role_of(me)
+        if me in plan.holders or role in ("audit", "rollback", "digest"):
+            yield from copying.abandon(ledger)
+        if role in ("audit", "rollback") or not ledger.serving.followers:
+            serving.withdraw(ledger)
+        if role == "train":
             return plan
         if role == "leave":
             self._leave(plan)
         began = ledger.now
         blocked_by = yield from self._play(role, plan, present)
         ledger.stage = Stage.DONE
+        if role in ("follow", "ride"):
+            waiting.made_progress(ledger)
+            return None
         yield from self._wait_for_the_busy(plan)
         if role == "serve":
             healer = next(state for state in plan.busy if plan.donors[state.incarnation] == me)
-            follows = ledger.membership.last_incarnation(healer)
-            fields = {"subject": healer.replica, "subject_incarnation": healer.incarnation, "follows": follows}
-            ledger.record(events.HEAL_SERVED, 0, **fields, seconds=round(ledger.now - began, 4))
+            serving.record_served(ledger, healer, ledger.now - began)
         if plan.cause == "too_few" and me in plan.holders:
             yield from audit.make_way_for_another_launch(ledger, present)
         if ledger.inventory:
@@ -172,6 +188,7 @@ class Node:
         if plan.action == "train":
             ledger.last_view = None
             ledger.audited = ledger.audited if me in plan.busy else None
+        serving.note_followers(ledger, plan)
         healing.note_place(ledger, plan)
         ledger.links.saw(present, ledger.now)
         ledger.membership.observe(me, present, plan)
@@ -220,8 +237,11 @@ class Node:
             case "catch_up":
                 yield from healing.heal(ledger, plan)
             case "serve":
-                ledger.heals.serving = True
-                yield Serve()
+                yield from serving.serve(ledger)
+            case "follow":
+                yield from following.follow(ledger, plan)
+            case "ride":
+                yield from following.ride(ledger, plan)
         return None
 
     def _may_save_own(self) -> bool:

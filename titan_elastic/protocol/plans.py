@@ -12,10 +12,12 @@ from titan_elastic.protocol.exits import Exit, save_failed
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.saves import Saved
-from titan_elastic.protocol.selection import connected, is_cut, pair_with_donors, without_suspects
+from titan_elastic.protocol.selection import connected, donors_to_follow, is_cut, pair_with_donors, without_suspects
 
 Action = Literal["wait", "audit", "digest", "rollback", "heal", "save", "drain", "train", "end"]
-Role = Literal["train", "audit", "digest", "rollback", "catch_up", "serve", "save", "drain", "stand_by", "leave"]
+Role = Literal[
+    "train", "audit", "digest", "rollback", "catch_up", "follow", "ride", "serve", "save", "drain", "stand_by", "leave"
+]
 Cause = Literal["", "start", "unread", "too_few", "all_left", "guard", "unsound", "disputed"]
 """Why a plan is to wait, or to roll back."""
 States = tuple[MemberState, ...]
@@ -42,6 +44,10 @@ class Plan(Struct, frozen=True):
     """Those that carry out the action. In a `train` plan they are the members; otherwise all wait for them."""
     donors: dict[str, MemberState] = {}
     """By the incarnation of the replica that heals."""
+    followers: dict[str, States] = {}
+    """By the incarnation of a replica that heals with no pause, its donors. Nobody waits for it."""
+    passengers: States = ()
+    """The followers that lack only the last step. They join this step's reduction, and add nothing to it."""
     leavers: States = ()
     saved: dict[str, Saved] = {}
     """The newest checkpoint of each directory that a holder uses."""
@@ -59,16 +65,23 @@ class Plan(Struct, frozen=True):
             return "leave"
         if state in self.busy and self.action != "wait":
             return "catch_up" if self.action == "heal" else self.action
+        if state.incarnation in self.followers:
+            return "ride" if state in self.passengers else "follow"
         return "serve" if state in self.donors.values() else "stand_by"
 
     @property
+    def in_group(self) -> States:
+        """Gives those that take part in the step's collectives, in their order."""
+        return tuple(sorted(self.busy + self.passengers, key=lambda s: s.replica)) if self.passengers else self.busy
+
+    @property
     def group(self) -> str:
-        """Names the members' connection: the one they all hold, or else a new one."""
-        members = fingerprint([state.incarnation for state in self.busy])
-        held = {state.group for state in self.busy}
+        """Names their connection: the one they all hold, or else a new one."""
+        members = fingerprint([state.incarnation for state in self.in_group])
+        held = {state.group for state in self.in_group}
         if len(held) == 1 and (group := held.pop()) and group.startswith(members):
             return group
-        return members + fingerprint([state.round for state in self.busy])
+        return members + fingerprint([state.round for state in self.in_group])
 
 
 def plan_round(states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan:
@@ -80,7 +93,7 @@ def plan_round(states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan
     if not (newest := _newest(states)):
         return _roll_back_deviants(states, unsound, "unsound")
     if len({state.digest for state in newest} - {None}) < 2 and not any(state.disputed for state in newest):
-        plan = _examined_first(_proceed(states, newest, quorum, rules))
+        plan = _with_followers(_examined_first(_proceed(states, newest, quorum, rules)), states, rules)
         return replace(plan, deviants=unsound) if unsound else plan
     if unexamined := tuple(state for state in newest if state.digest is None):
         return Plan("digest", busy=unexamined)
@@ -140,6 +153,30 @@ def _rollback(base: Plan, states: Sequence[MemberState], loader: MemberState, ca
     if writing := tuple(state for state in states if state.saving):
         return replace(base, action="drain", cause=cause, busy=writing)
     return replace(base, action="rollback", cause=cause, busy=(loader,))
+
+
+def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> Plan:
+    """Gives donors to those who can heal beside the plan's work."""
+    if len(plan.holders) == len(states) or plan.action in ("wait", "rollback", "end") or plan.final:
+        return plan
+    members = plan.busy if plan.action == "train" else connected(plan.holders)
+    others = [state for state in states if state not in (*plan.holders, *plan.busy, *plan.leavers)]
+    followers = [state for state in _healers(others, members) if _can_follow(state, members, rules)]
+    donors = {state.incarnation: donors_to_follow(place, members) for place, state in enumerate(followers)}
+    settled = plan.action == "train" and not any(state.rejections or state.skips for state in plan.holders)
+    passengers = tuple(state for state in followers if settled and 0 <= state.whole_at == members[0].step - 1)
+    return replace(plan, followers=donors, passengers=passengers)
+
+
+def _healers(behind: Sequence[MemberState], members: States) -> list[MemberState]:
+    """Gives those that want to heal. One that could not train with all the members would only fall behind again."""
+    willing = (state for state in behind if not state.replica_exit and not state.heal_backoff)
+    return [state for state in willing if not any(is_cut(state, member) for member in members)]
+
+
+def _can_follow(state: MemberState, members: States, rules: Rules) -> bool:
+    """Members that are too few, or have yet to take a step, lose nothing by a pause, and that heals faster."""
+    return state.can_follow and len(members) >= rules.min_members and any(each.step_seconds for each in members)
 
 
 def _examined_first(plan: Plan) -> Plan:
@@ -204,9 +241,8 @@ def _audit(base: Plan, staying: States) -> Plan:
 def _heal_or_train(base: Plan, behind: Sequence[MemberState], rules: Rules) -> Plan:
     members = connected(base.holders)
     enough = len(members) >= rules.min_members
-    healers = [state for state in behind if not state.replica_exit and not state.heal_backoff]
-    if enough:  # One that could not train with them all would only fall behind again.
-        healers = [] if base.leavers else [h for h in healers if not any(is_cut(h, member) for member in members)]
+    healers = [] if enough and base.leavers else _healers(behind, members if enough else ())
+    healers = [state for state in healers if not _can_follow(state, members, rules)]
     if donors := pair_with_donors(healers, members if enough else base.holders):
         return replace(base, action="heal", busy=tuple(h for h in healers if h.incarnation in donors), donors=donors)
     if not enough:

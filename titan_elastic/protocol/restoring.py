@@ -91,6 +91,9 @@ def found_job(
             "Repair one, or move them away to start from scratch"
         )
         raise Stop(Exit(outcome="fatal", reason="no_checkpoint_loads", message=message), job_over=True)
+    if not candidates and ledger.heals.overwritten:
+        message = "The donors died during a heal that had overwritten the initial weights, and there is no checkpoint"
+        raise Stop(Exit(outcome="failed", reason="heal_failed", message=message))
     if not candidates:
         loaded = yield from _load(ledger, StartAfresh(rewind.era))
         assert loaded.progress

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from titan_elastic.protocol.members import MemberState
 
 _REJECTIONS_TO_SEARCH = 3
+_MOST_DONORS = 4
 
 
 def is_cut(one: MemberState, other: MemberState) -> bool:
@@ -54,3 +55,9 @@ def pair_with_donors(healers: Sequence[MemberState], holders: Sequence[MemberSta
             donor = donors[healer.incarnation] = min(in_reach, key=lambda holder: failed.get(holder.incarnation, 0))
             free.remove(donor)
     return donors
+
+
+def donors_to_follow(place: int, members: Sequence[MemberState]) -> tuple[MemberState, ...]:
+    """Gives the donors of the follower at that place. Each follower begins with another, which forwards it the steps."""
+    first = place % len(members)
+    return (*members[first:], *members[:first])[:_MOST_DONORS]

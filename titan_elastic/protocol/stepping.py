@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from titan_elastic.history import events
-from titan_elastic.protocol import audit, guards, healing
-from titan_elastic.protocol.effects import Apply, Exchange, Exchanged, JoinGroup, Offer, Procedure, Reduce, Skip
+from titan_elastic.protocol import audit, guards, healing, serving, voting
+from titan_elastic.protocol.effects import Apply, JoinGroup, Offer, Procedure, Skip
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.intervals import crosses
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.methods import Method
 from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.progress import fingerprint, generation_number
-from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.saving import note_digest
+from titan_elastic.protocol.voting import Agreed
 
 _REJECTIONS_TO_CHECK_LINKS = 2
 
@@ -22,13 +22,6 @@ class _Work(NamedTuple):
     offer: Offer
     version: int
     """Of the state that it was computed from."""
-
-
-class _Agreed(NamedTuple):
-    """Is the same on every member. Unless the verdict is to apply, the gradients were not reduced."""
-
-    verdict: guards.Verdict
-    offers: list[Offer]
 
 
 class Stepper:
@@ -45,7 +38,11 @@ class Stepper:
         ledger, method, began = self._ledger, self._method, self._ledger.now
         self._phases["wait"] += waited
         ledger.group = plan.group
-        ledger.notices.append(JoinGroup(ledger.group, plan.busy))
+        ledger.notices.append(JoinGroup(ledger.group, plan.in_group))
+        yield from serving.serve_followers(ledger, committed=False)
+        if problem := (yield from voting.connect_early(ledger, plan)):
+            yield from self._reject(plan, problem, began)
+            return
         if not (self._work and self._work.version == ledger.version and method.still_fits(plan)):
             self._work, ledger.ready = None, False
             if offer := (yield from method.work(plan)):
@@ -62,48 +59,27 @@ class Stepper:
         else:
             yield from self._skip(plan, agreed.verdict)
 
-    def _agree(self, plan: Plan) -> Procedure[_Agreed | None]:
+    def _agree(self, plan: Plan) -> Procedure[Agreed | None]:
         """Gives None where a member abstains, or the step is rejected."""
         ledger, own = self._ledger, self._work and self._work.offer
-        if len(plan.busy) == 1:
+        if len(plan.in_group) == 1:
             self._phases["reduce"] = 0.0
-            return _Agreed(self._method.judge([own]), [own]) if own else None
+            return Agreed(self._method.judge([own]), [own]) if own else None
         arrived = ledger.now
         problem = yield from self._method.meet(plan)
         self._phases["wait"] += (met := ledger.now) - arrived
-        result = problem or (yield from self._exchange(abstain=not own))
+        judge = self._method.judge
+        result = problem or (yield from voting.exchange(ledger, plan, ledger.progress, judge, abstain=not own))
         self._phases["reduce"] = ledger.now - met
         if isinstance(result, str):
-            ledger.waits.failed_wait_began = arrived if problem else met
-            yield from self._reject(plan, result)
+            yield from self._reject(plan, result, arrived if problem else met)
             return None
         return result
 
-    def _exchange(self, *, abstain: bool) -> Procedure[_Agreed | str | None]:
-        """Holds the vote after each collective: a replica takes a step on all of its ranks, or on none."""
-        progress = self._ledger.progress
-        state = progress.lineage + progress.detour
-        answers: list[Exchanged] = yield Exchange(state, abstain)
-        if problem := self._problem(answers):
-            return problem
-        if any(theirs != state for theirs, _ in answers[0].offers):
-            return "a member is at another step"
-        offers = [offer for _, offer in answers[0].offers if offer]
-        if len(offers) < len(answers[0].offers):
-            return None
-        verdict = self._method.judge(offers)
-        unreduced = verdict.action == "apply" and not all(answer.reduced for answer in answers)
-        return (unreduced and self._problem((yield Reduce()))) or _Agreed(verdict, offers)
-
-    def _problem(self, answers: Sequence[object]) -> str | None:
-        if failure := next((answer for answer in answers if isinstance(answer, Failure)), None):
-            return failure.message
-        # A replica that wakes late may find all that it needs waiting in its sockets, long after the others went on.
-        return None if self._ledger.linked else "a member died, or gave the step up"
-
-    def _reject(self, plan: Plan, reason: str) -> Procedure[None]:
+    def _reject(self, plan: Plan, reason: str, wait_began: float) -> Procedure[None]:
         ledger, progress = self._ledger, self._ledger.progress
         ledger.leave_group()
+        ledger.view, ledger.waits.failed_wait_began = ledger.view and ledger.view.of_voters(), wait_began
         fields = {"step": self._method.next_step(), "parent": progress.lineage, "total_tokens": progress.tokens}
         ledger.record(events.STEP_REJECTED, None, reason=reason, **fields)
         ledger.rejections = 1 + max(state.rejections for state in plan.holders)
@@ -114,8 +90,8 @@ class Stepper:
     def _skip(self, plan: Plan, verdict: guards.Verdict) -> Procedure[None]:
         """Leaves the weights and the step count as they are. The data and the guards' memory move on."""
         ledger, before, work, ready = self._ledger, self._ledger.progress, self._work, self._ledger.ready
-        yield Skip(verdict, alone=len(plan.busy) == 1)
-        detour = fingerprint(before.detour, _round_id(plan))
+        yield Skip(verdict, alone=len(plan.in_group) == 1)
+        detour = fingerprint(before.detour, voting.round_id(plan))
         commands = {"wants_rollback": verdict.action == "rollback", "job_exit": self._abort(verdict)}
         ledger.move_to(before.replace(skips=before.skips + 1, detour=detour, guards=verdict.memory, **commands))
         ledger.adopt()
@@ -139,12 +115,12 @@ class Stepper:
             return Exit(outcome="interrupted", reason="exit_interval", message=message)
         return None
 
-    def _commit(self, plan: Plan, agreed: _Agreed, began: float) -> Procedure[None]:
+    def _commit(self, plan: Plan, agreed: Agreed, began: float) -> Procedure[None]:
         ledger, settings, before = self._ledger, self._ledger.settings, self._ledger.progress
         step, tokens = self._method.next_step(), sum(offer.tokens for offer in agreed.offers)
         progress = before.replace(
             step=step,
-            lineage=fingerprint(before.lineage, step, _round_id(plan)),
+            lineage=voting.next_lineage(before, step, plan),
             tokens=before.tokens + tokens,
             batches_committed=before.batches_committed + len(plan.busy),
             guards=agreed.verdict.memory,
@@ -170,14 +146,19 @@ class Stepper:
             crosses(before.step, step, ledger.ft.digest_interval)
             or step == settings.training.steps
             or any(state.healed for state in plan.busy)
+            or bool(plan.passengers)
         )
         ledger.move_to(progress)
         ledger.digest, ledger.healed, self._work, self._phases = None, False, None, {"wait": 0.0}
-        digests = yield Apply(
-            progress, fields, digest, digest or crosses(before.step, step, settings.history.rank_interval)
-        )
+        serving.withdraw(ledger)
+        by_all = digest or crosses(before.step, step, settings.history.rank_interval)
+        digests = yield Apply(progress, fields, digest, by_all, alone=len(plan.in_group) == 1)
         if digest:
             note_digest(ledger, digests)
+        yield from serving.serve_followers(ledger, committed=True)
+        for passenger in plan.passengers:
+            if plan.followers[passenger.incarnation][0] == ledger.me:
+                serving.record_served(ledger, passenger, 0.0)
         self._after_commit(agreed.offers, began)
         if ledger.me == next(state for state in plan.busy if state.location.folder == ledger.me.location.folder):
             yield from audit.look_for_successor(ledger)
@@ -186,6 +167,7 @@ class Stepper:
         ledger = self._ledger
         ledger.step_seconds.append(ledger.now - began)
         ledger.heals.commits += 1
+        ledger.running = True
         seconds = {offer.measure.replica: offer.seconds for offer in offers}
         evicted = ledger.eviction.paced(seconds.pop(ledger.replica), list(seconds.values()))
         ledger.replica_exit = ledger.replica_exit or evicted
@@ -214,7 +196,3 @@ def trip_fields(step: int, trip: guards.Trip, verdict: guards.Verdict) -> dict[s
         "threshold": trip.threshold,
         "message": verdict.reason,
     }
-
-
-def _round_id(plan: Plan) -> list[tuple[str, int]]:
-    return [(state.incarnation, state.round) for state in plan.busy]

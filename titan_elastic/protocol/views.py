@@ -21,6 +21,10 @@ class View:
     def incarnations(self) -> tuple[str, ...]:
         return tuple(state.incarnation for state in self.states)
 
+    def of_voters(self) -> "View":
+        states = tuple(state for state in self.states if state.incarnation in self.voters)
+        return View(states, self.voters, self.formed_at)
+
     def is_majority(self, some: Collection[str], dead: Collection[str]) -> bool:
         """Says whether these are more than half of the voters, the dead aside. No two disjoint sets can be."""
         living = self.voters.difference(dead)
@@ -30,18 +34,15 @@ class View:
 def view_after(plan: Plan, present: Sequence[MemberState], stride: int, now: float) -> View | None:
     """Gives the view that follows from a plan, or None where the next round is the lighthouse's."""
     if plan.action == "train":
-        states = voters = plan.busy
+        states, voters = plan.in_group, plan.busy
     else:
-        states = tuple(state for state in present if state not in plan.leavers)
+        states = tuple(s for s in present if s not in plan.leavers and s.incarnation not in plan.followers)
         holders = [state for state in plan.holders or states if state.has_state]
         best = max(((state.era, state.step) for state in holders), default=(0, 0))
         voters = tuple(state for state in states if state.has_state and (state.era, state.step + stride) >= best)
-    states = _in_leading_order(states)
+    names = frozenset(state.incarnation for state in voters)
+    # A leader stays one for as long as it can, so that guests find it where they left it.
+    states = tuple(sorted(states, key=lambda s: (s.incarnation not in names, not s.leads, s.replica)))
     if plan.action == "wait" or not voters or any(is_cut(states[0], state) for state in states):
         return None
-    return View(states, frozenset(state.incarnation for state in voters), now)
-
-
-def _in_leading_order(states: Sequence[MemberState]) -> tuple[MemberState, ...]:
-    """Keeps a leader for as long as it stays, so that guests find it where they left it."""
-    return tuple(sorted(states, key=lambda state: (not state.leads, not state.has_state, state.replica)))
+    return View(states, names, now)

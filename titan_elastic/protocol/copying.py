@@ -1,0 +1,117 @@
+"""Copies the job's state into this replica's own tensors, piece by piece, and keeps the pieces current.
+
+The copy is not the replica's state until it is whole and installed. What the replica had before waits in a stash.
+"""
+
+from titan_elastic.history import events
+from titan_elastic.protocol import copies, inventory, serving
+from titan_elastic.protocol.effects import (
+    Digest,
+    FetchPieces,
+    FetchRecord,
+    FetchUpdate,
+    Install,
+    Pieces,
+    Procedure,
+    Replay,
+    Stash,
+    Unstash,
+)
+from titan_elastic.protocol.ledger import Copy, Ledger
+from titan_elastic.protocol.members import UNSOUND, MemberState
+from titan_elastic.protocol.plans import Plan, States
+from titan_elastic.protocol.progress import fingerprint
+from titan_elastic.protocol.requests import Failure
+from titan_elastic.protocol.restoring import restore_own
+
+
+class Setback(Exception):
+    """The heal cannot go on as it is."""
+
+
+def begin(ledger: Ledger, holder: MemberState) -> Procedure[Copy]:
+    """Begins a copy of that holder's state, with nothing in it. Raises Setback."""
+    heals = ledger.heals
+    serving.stop(ledger)
+    heals.began = ledger.now if heals.began is None else heals.began
+    if not heals.overwritten and ledger.has_state and ledger.digest != UNSOUND:
+        _raise_first_failure((yield Stash()))
+        heals.stashed = True
+    elif not ledger.has_state:
+        ledger.move_to(ledger.progress.replace(lineage=""))  # It can no longer pass for a holder of step 0.
+    heals.overwritten, heals.copy = True, Copy(holder.step, holder.lineage, [0] * len(ledger.setup.ranks))
+    return heals.copy
+
+
+def abandon(ledger: Ledger) -> Procedure[None]:
+    """Gives the copy up, and brings back the replica's own state, if it had any."""
+    heals = ledger.heals
+    heals.copy = heals.began = None
+    if heals.stashed:
+        yield Unstash()
+        heals.stashed = heals.overwritten = False
+
+
+def fetch_pieces(copy: Copy, donors: States, patience: float) -> Procedure[str]:
+    """Adds what pieces it can. Gives the reason why the copy is not whole, if it is not.
+
+    A piece counts only if every rank has its shard: some optimizers mix the shards of a parameter.
+    """
+    answers: list[Pieces] = yield FetchPieces(donors, copy.step, copy.lineage, copy.held, patience)
+    lacking = frozenset().union(*(answer.lacking for answer in answers))
+    copy.held, copy.whole = copy.held.union(*(answer.got for answer in answers)) - lacking, not lacking
+    copy.bytes = [before + answer.bytes for before, answer in zip(copy.bytes, answers, strict=True)]
+    return next((f"rank {rank}: {answer.problem}" for rank, answer in enumerate(answers) if answer.lacking), "")
+
+
+def replay_next(copy: Copy, donors: States, patience: float) -> Procedure[bool]:
+    """Takes the members' next step on the pieces held. False if they have not taken it. Raises Setback."""
+    answers = yield FetchUpdate(donors, copy.step, copy.lineage, copy.held, patience)
+    _raise_first_failure(answers)
+    if not all(answers):
+        return False
+    if any(progress.lineage != answers[0].lineage for progress in answers):
+        raise Setback("the donors took different steps")
+    if copy.held:
+        yield Replay(answers[0].step, reduced=False)
+        copy.replayed += 1
+    copy.progress, copy.step, copy.lineage = answers[0], answers[0].step, answers[0].lineage
+    return True
+
+
+def own_digest() -> Procedure[str]:
+    of_ranks = yield Digest()
+    return fingerprint(of_ranks) if all(of_ranks) else UNSOUND
+
+
+def fetch_record(copy: Copy, donors: States, detour: str, patience: float) -> Procedure[set[str]]:
+    """Gives the donors' digests. Raises Setback."""
+    answers = yield FetchRecord(donors, copy.step, copy.lineage + detour, patience)
+    _raise_first_failure(answers)
+    return {digest for digests in answers for digest in digests}
+
+
+def install(ledger: Ledger, plan: Plan, donor: MemberState, digest: str | None) -> Procedure[None]:
+    """Makes the copy this replica's state."""
+    heals, replaced = ledger.heals, ledger.progress.lineage or ledger.setup.progress.lineage
+    copy, began = heals.copy, heals.began
+    assert copy and began is not None
+    (progress, *_) = yield Install()
+    ledger.replace_state(progress, digest)
+    ledger.healed, ledger.generation = True, max(state.generation for state in plan.holders)
+    heals.failures, heals.failed_donors, heals.commits, heals.setbacks, heals.fruitless = 0, (), 0, 0, 0
+    ledger.learn_of(copies.saved_for(ledger.me, plan.saved), replace=True)
+    ledger.saves.elsewhere, ledger.rewind = max(saved.step for saved in plan.saved.values()), donor.rewind
+    fields = {"step": progress.step, "donor": donor.replica, "lineage": progress.lineage, "replaced": replaced}
+    how = {"seconds": round(ledger.now - began, 4), "followed": copy.replayed, "paused": plan.action == "heal"}
+    for rank, size in enumerate(copy.bytes):
+        ledger.record(events.REPLICA_HEALED, rank, **fields, bytes=size, **how)
+    ledger.adopt()
+    inventory.clear_own_entries(ledger, plan.holders)
+    yield from restore_own(ledger)
+
+
+def _raise_first_failure(answers: list[object]) -> None:
+    for rank, answer in enumerate(answers):
+        if isinstance(answer, Failure):
+            raise Setback(f"rank {rank}: {answer.message}")

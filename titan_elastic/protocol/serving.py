@@ -1,0 +1,60 @@
+"""The donor's side of a heal: it offers its state, and keeps the last steps' gradients for those who follow it."""
+
+from titan_elastic.history import events
+from titan_elastic.protocol.effects import Procedure, Serve, StopForwarding, StopServing
+from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.members import UNSOUND, MemberState
+from titan_elastic.protocol.plans import Plan
+
+KEPT_UPDATES = 3
+"""A follower that falls further behind has to begin again."""
+
+
+def note_followers(ledger: Ledger, plan: Plan) -> None:
+    known = ledger.serving
+    if known.followers and plan.action == "train":
+        _forget(ledger, {state.incarnation for state in plan.busy})
+    if followers := {name for name, donors in plan.followers.items() if ledger.me in donors}:
+        known.followers |= followers
+        known.heard_at = ledger.progress.step
+
+
+def serve_followers(ledger: Ledger, *, committed: bool) -> Procedure[None]:
+    """Offers the state, if anyone follows. `committed` says that a step has just ended, and its gradients are there."""
+    known = ledger.serving
+    if known.followers and (ledger.progress.step > known.heard_at + KEPT_UPDATES or ledger.digest == UNSOUND):
+        _forget(ledger, known.followers)
+    if known.followers:
+        yield from serve(ledger, forward=committed)
+
+
+def serve(ledger: Ledger, *, forward: bool = False) -> Procedure[None]:
+    if ledger.serving.offered != (ledger.version, ledger.digest):
+        ledger.serving.offered = ledger.version, ledger.digest
+        yield Serve(ledger.digest, forward)
+
+
+def withdraw(ledger: Ledger) -> None:
+    """Must come before anything that changes the tensors."""
+    if ledger.serving.offered:
+        ledger.serving.offered = None
+        ledger.notices.append(StopServing())
+
+
+def stop(ledger: Ledger) -> None:
+    withdraw(ledger)
+    _forget(ledger, ledger.serving.followers)
+
+
+def record_served(ledger: Ledger, healer: MemberState, seconds: float) -> None:
+    follows = ledger.membership.last_incarnation(healer)
+    fields = {"subject": healer.replica, "subject_incarnation": healer.incarnation, "follows": follows}
+    ledger.record(events.HEAL_SERVED, 0, **fields, seconds=round(seconds, 4))
+
+
+def _forget(ledger: Ledger, followers: set[str]) -> None:
+    known = ledger.serving
+    if known.followers and known.followers <= followers:
+        withdraw(ledger)
+        ledger.notices.append(StopForwarding())
+    known.followers = known.followers - followers
