@@ -19,6 +19,8 @@ RESULTS = "_TITAN_ELASTIC_RESULTS"
 FAULTS = "_TITAN_ELASTIC_FAULTS"
 LAUNCH_FOLDER = "_TITAN_ELASTIC_LAUNCH_FOLDER"
 STANDING = "_TITAN_ELASTIC_STANDING"
+# From a supervisor to its trainer.
+COLD = "_TITAN_ELASTIC_COLD"
 
 
 def number(name: str, environ: Mapping[str, str] = os.environ) -> float | None:
@@ -33,6 +35,11 @@ def number(name: str, environ: Mapping[str, str] = os.environ) -> float | None:
 def is_restart() -> bool:
     """Says whether this process replaces one that failed inside the same allocation."""
     return bool(number(RESTARTS) or number("TORCHELASTIC_RESTART_COUNT"))
+
+
+def starts_cold() -> bool:
+    """Says whether this trainer is to do without a warm-up, because one before it may have failed in that."""
+    return bool(os.environ.get(COLD))
 
 
 def split_address(address: str) -> tuple[str, int]:
