@@ -1,5 +1,6 @@
 """What the members of a step swap, and what a training method must do to reduce their gradients."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -36,6 +37,10 @@ class Reduction(ABC):
         self.captured = False
         """Whether a CUDA graph replays the passes. It calls no hook, and writes to gradients that must not move."""
         self._swapped: list[Contribution] = []
+
+    def rehearsal(self) -> contextlib.AbstractContextManager[None]:
+        """Gives a context for the throwaway passes of one share, in which nothing is sent."""
+        return contextlib.nullcontext()
 
     def before_passes(self, tokens: int, passes: int) -> None:  # noqa: B027
         """Lets the reduction begin during the passes."""
