@@ -54,7 +54,7 @@ def _around_passes(wrapper):
         def passes(factor=1):
             return original(self, global_loss_token_counts=global_loss_token_counts / factor, **named)
 
-        return wrapper(self, self.num_completed_steps + 1, passes)
+        return passes() if getattr(self, "warming_up", False) else wrapper(self, self.num_completed_steps + 1, passes)
 
 
 def _trainers():
