@@ -39,6 +39,7 @@ class Supervisor:
         self._poll_seconds = 0.2 if os.environ["WORLD_SIZE"] == "1" else 0.05
         self._restarts = Restarts(settings.resilience.max_restarts, settings.resilience.max_identical_failures)
         self._outage = StorageWait(settings)
+        self._cold = False
 
     def run(self, trainer: Trainer | Afresh) -> Report:
         from titan_elastic.runtime import siblings
@@ -57,6 +58,7 @@ class Supervisor:
     def _run_once(self, trainer: Trainer | Afresh) -> tuple[TrainerProcess, list[TrainerExit]]:
         environ = self._siblings.begin_attempt()
         environ[environment.RESTARTS] = str(int(environment.number(environment.RESTARTS) or 0) + self._restarts.total)
+        environ[environment.COLD] = "1" if self._cold else ""
         name = f"replica-{self._settings.fault_tolerance.replica_id}-rank-{self._rank}-{time.time():.0f}.txt"
         self._signals.holds_state = True
         process = TrainerProcess(
@@ -184,6 +186,8 @@ class Supervisor:
         if delay is None:
             message = f"No progress in resilience.max_restarts = {self._restarts.limit} restarts: {why.message}"
             return Report(why=Exit(outcome="failed", reason="restart_limit", message=message))
+        # A failure before any step may be the warm-up's. If it is the model's, a real step shows it, with its number.
+        self._cold = not committed and (self._cold or (not step and why.reason != "killed"))
         if self._rank == 0:
             replica = self._settings.fault_tolerance.replica_id
             fields = {"subject": replica, "restarts": self._restarts.total, "reason": why.message, "in_process": True}

@@ -59,7 +59,12 @@ class CommittedState:
         self._outer = OuterOptimizer(settings, self._shared, self.momentum, self.errors, device)
         for zeros in (*self.momentum.values(), *self.errors.values()):
             zeros.zero_()
-        copy_and_wait([(kept, live[name]) for name, kept in (*self._shared.items(), *self._own.items())], device)
+        self.start_from(live)
+
+    def start_from(self, live: Tensors) -> None:
+        """Commits the working copy as it is, with its weights as the shared ones. Only for a state at step 0."""
+        self._copies.clear()
+        copy_and_wait([(kept, live[name]) for name, kept in (*self._shared.items(), *self._own.items())], self._device)
 
     def own(self) -> dict[str, torch.Tensor]:
         """Gives the committed form of the working copy. Its weights may be the shared ones themselves."""

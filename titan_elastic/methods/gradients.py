@@ -1,5 +1,6 @@
 """Computes the token-weighted mean of the members' gradients."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -51,6 +52,18 @@ class GradientMean:
         self.stale = False
         for number, parameter in enumerate(self._parameters):
             parameter.register_post_accumulate_grad_hook(lambda _, number=number: self._added_to(number))
+
+    @contextlib.contextmanager
+    def rehearsal(self, passes: int) -> Iterator[None]:
+        """Learns from the block's passes when each gradient is final, and sends nothing.
+
+        A copy in host memory is made now, since pinning it is slow. One on a GPU would take room that a heal can use.
+        """
+        self._calls = [0] * len(self._parameters)
+        yield
+        self._usual[passes], self._calls = self._calls, []
+        if self._buffer is None and self._peers.device.type == "cpu":
+            self._allocate().zero_()
 
     def begin(self, weight: float, passes: int, *, overlap: bool = True) -> None:
         """Prepares for a step's passes. What has been sent of earlier passes cannot be taken back."""
@@ -118,6 +131,11 @@ class GradientMean:
             else:
                 gradient.copy_(mean)
 
+    def _allocate(self) -> torch.Tensor:
+        self._buffer = _new_buffer(sum(self._sizes), self._peers, self._device)
+        self._parts = _shaped(self._buffer, [local_part(parameter) for parameter in self._parameters])
+        return self._buffer
+
     def _restart(self) -> None:
         self._copied = self._filled = self._sent = 0
         self._works, self._due, self.stale = [], None, False
@@ -139,16 +157,14 @@ class GradientMean:
     @torch.no_grad()
     def _send_up_to(self, end: int) -> None:
         with self._stream.current():
-            if self._buffer is None:
-                self._buffer = _new_buffer(sum(self._sizes), self._peers, self._device)
-                self._parts = _shaped(self._buffer, [local_part(parameter) for parameter in self._parameters])
+            buffer = self._allocate() if self._buffer is None else self._buffer
             for number in range(self._copied, end):
                 parameter, part = self._parameters[number], self._parts[number]
                 part.zero_() if parameter.grad is None else _weigh(local_part(parameter.grad), self._weight, part)
                 self._filled += part.numel()
                 last = number == len(self._parts) - 1
                 while self._sent < self._filled and (self._sent + self._bucket <= self._filled or last):
-                    self._works.append(self._peers.begin_adding(self._buffer[self._sent : self._sent + self._bucket]))
+                    self._works.append(self._peers.begin_adding(buffer[self._sent : self._sent + self._bucket]))
                     self._sent += self._bucket
         self._copied = end
 

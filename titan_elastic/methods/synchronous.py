@@ -1,5 +1,7 @@
 """Reduces the gradients of every step."""
 
+import contextlib
+
 from titan_elastic.config.resolve import share_tokens
 from titan_elastic.config.schema import Settings
 from titan_elastic.methods.gradients import GradientMean, reduce_in_place
@@ -17,6 +19,9 @@ class SynchronousReduction(Reduction):
         self._state = state
         self._mean = GradientMean(peers, state.parameters()) if ft.keep_gradients and ft.enable else None
         self._usual_tokens = 1
+
+    def rehearsal(self) -> contextlib.AbstractContextManager[None]:
+        return self._mean.rehearsal(1) if self._mean else super().rehearsal()
 
     def before_passes(self, tokens: int, passes: int) -> None:
         if self._mean and len(self._peers.members) > 1:

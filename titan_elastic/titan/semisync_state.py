@@ -48,6 +48,11 @@ class SemiSyncState(TrainingState):
         self._sharding = self.live()
         self._committed = CommittedState(settings, local(self._sharding), fragments, buffers, self.engine.device)
 
+    def weights_initialised(self) -> None:
+        super().weights_initialised()
+        self._committed.start_from(local(self.live()))
+        self.restart_own(Memory())
+
     def weights(self) -> dict[str, torch.Tensor]:
         return self._sharded(self._committed.shared)
 

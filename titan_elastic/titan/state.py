@@ -1,6 +1,7 @@
 """The training state: the one list that heals, checkpoints and digests read."""
 
 import contextlib
+import uuid
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from titan_elastic.runtime.staging import copy_all
 from titan_elastic.runtime.state import all_finite, digest_of, xxh3_of
 from titan_elastic.titan import upstream
 from titan_elastic.titan.data.streams import Streams
+from titan_elastic.titan.initialisers import Initialisers
+from titan_elastic.titan.random_state import random_state, set_random_state
 
 RANDOM = "random."
 OPTIMIZER = "optimizer."
@@ -26,6 +29,12 @@ def local(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 class TrainingState:
+    """The state of one rank. It may begin *blank*, with zeros for weights, to be filled by a heal or a load.
+
+    A blank state has a lineage that no other has, so it is the job's only if its own replica founds the job. Whatever
+    trains, hashes, serves or saves it calls `require_weights` first, and so no one ever sees the zeros.
+    """
+
     not_compared: tuple[str, ...] = (RANDOM,)
     """The tensors that digests leave out. With a fixed batch, members may make different numbers of passes."""
 
@@ -35,6 +44,7 @@ class TrainingState:
         self.engine = engine
         self._metrics = metrics
         self._ranks = ranks
+        self._initialisers: Initialisers = engine.initialisers
         self._random: dict[str, torch.Tensor] = {}
         self.keep_random_state()
         first, second = local(self.live()), local(self.live())
@@ -43,7 +53,22 @@ class TrainingState:
         if ranks.size > 1:  # A file may arrive between the ranks' looks.
             streams.load_state_dict(ranks.broadcast(streams.state_dict()))
         self.prepare()
-        self.start_lineage()
+        if all(ranks.gather(self._initialisers.pending and self._initialisers.write_only_to(first.values()))):
+            self.progress = Progress(lineage=fingerprint(ranks.broadcast(uuid.uuid4().hex)))
+        else:
+            self.start_lineage()
+
+    def require_weights(self) -> None:
+        """Gives a blank state the weights that it would have begun with. That is a collective of all ranks."""
+        if self._initialisers.pending:
+            self._initialisers.run()
+            self.weights_initialised()
+
+    def weights_initialised(self) -> None:
+        """Renews, in place, whatever was copied while the model was blank."""
+        for kind, state in random_state(self.engine.device).items():
+            self._random[kind].copy_(state)
+        self.restart_averages(quietly=True)
 
     def prepare(self) -> None:
         """Builds whatever a subclass holds apart from the model."""
@@ -65,12 +90,13 @@ class TrainingState:
             flat = container.state_dict() if container is not None else {}
             # The optimizer's other entries are its settings, which come from the config.
             tensors |= {prefix + name: value for name, value in flat.items() if name.startswith("state.")}
-        return tensors | self._random
+        return tensors | {RANDOM + kind: state for kind, state in self._random.items()}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return local(self.distributed())
 
     def record(self) -> dict[str, Any]:
+        self.require_weights()
         return {
             "progress": self.progress.model_dump(),
             "schedule": self.schedule_step,
@@ -83,6 +109,8 @@ class TrainingState:
         self.load_record(record)
 
     def load_record(self, record: dict[str, Any]) -> None:
+        """Completes a heal or a load, once every tensor has been replaced."""
+        self._initialisers.discard()
         self.progress = Progress.model_validate(record["progress"])
         self.streams.load_state_dict(record["data"])
         self.set_step(self.progress.step)
@@ -102,6 +130,7 @@ class TrainingState:
 
     def digest(self, tensors: dict[str, torch.Tensor] | None = None) -> str:
         """Hashes this rank's tensors. On a GPU it uses the training stream, so only the training thread may call it."""
+        self.require_weights()
         return digest_of(self._compared(self.distributed() if tensors is None else tensors), device=self.engine.device)
 
     def digest_of_version_1(self) -> str:
@@ -112,6 +141,7 @@ class TrainingState:
         return [(name, get_local_tensor(t)) for name, t in tensors.items() if not name.startswith(self.not_compared)]
 
     def is_finite(self) -> bool:
+        self.require_weights()
         return all_finite(self.tensors().values(), device=self.engine.device)
 
     def parameters(self) -> list[torch.Tensor]:
@@ -134,22 +164,18 @@ class TrainingState:
         self.restart_averages()
         self.start_lineage()
 
-    def restart_averages(self) -> None:
-        if self.engine.optim.ema is not None:
-            self.engine.optim.ema.load_state_dict({})
+    def restart_averages(self, *, quietly: bool = False) -> None:
+        """Sets the averages to the weights. Unless `quietly`, TorchTitan warns that their history is lost."""
+        if (ema := self.engine.optim.ema) is not None:
+            with upstream.no_warning_from_averages() if quietly else contextlib.nullcontext():
+                ema.load_state_dict({})
 
     def keep_random_state(self) -> None:
         """Keeps the random state after a commit, to go back to.
 
         A step that does not commit must not have drawn any numbers.
         """
-        device = self.engine.device
-        self._random = {RANDOM + "cpu": torch.get_rng_state()}
-        if device.type != "cpu":
-            self._random[RANDOM + device.type] = torch.get_device_module(device).get_rng_state(device)
+        self._random = random_state(self.engine.device)
 
     def rewind_random_state(self) -> None:
-        device = self.engine.device
-        torch.set_rng_state(self._random[RANDOM + "cpu"])
-        if device.type != "cpu":
-            torch.get_device_module(device).set_rng_state(self._random[RANDOM + device.type], device)
+        set_random_state(self._random, self.engine.device)

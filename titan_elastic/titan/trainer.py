@@ -1,5 +1,8 @@
 """TorchTitan's trainer and engine, with a replica's duties around their step."""
 
+import contextlib
+import functools
+import itertools
 import logging
 import socket
 import time
@@ -11,6 +14,7 @@ from typing import Any
 
 import torch
 from torchtitan.distributed.utils import set_pg_timeouts
+from torchtitan.tools import utils
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
 
@@ -31,7 +35,7 @@ from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.reduction import Contribution, Reduction
 from titan_elastic.runtime.state import gradients_of
-from titan_elastic.titan import ON_CPU, upstream
+from titan_elastic.titan import ON_CPU, initialisers, upstream, warm_up
 from titan_elastic.titan.checkpoints.checkpointer import Checkpoints
 from titan_elastic.titan.checkpoints.hf_load import assets_for_adapter
 from titan_elastic.titan.data.outages import NoBatch
@@ -60,11 +64,16 @@ class ElasticEngine(TrainingEngine):
     """The hook that runs the forward and backward passes. It is given them, and the replica's token count."""
     own_labels = 0
     """The labels that count in this rank's batches."""
+    warming_up = False
+    """Whether the passes are throwaway ones."""
+    puts_off_init = False
 
     def initialize(self, *, hf_assets_path: str | None, **arguments: Any) -> None:
         self.missing_kernels = kernels.fit_to_card(self.model_config)
+        self.initialisers = initialisers.Initialisers(self)
         try:
-            super().initialize(hf_assets_path=assets_for_adapter(self.model_config, hf_assets_path), **arguments)
+            with self.initialisers.collecting() if self.puts_off_init else contextlib.nullcontext():
+                super().initialize(hf_assets_path=assets_for_adapter(self.model_config, hf_assets_path), **arguments)
         except ValueError as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             if not frame.f_globals.get("__name__", "").startswith(_PIPELINING):
@@ -96,17 +105,18 @@ class ElasticTrainer(Trainer):
     class Config(Trainer.Config):
         fault_tolerance: FaultTolerance = field(default_factory=FaultTolerance)
 
-    engine_cls = ElasticEngine
+    engine_cls: Callable[..., ElasticEngine] = ElasticEngine
     checkpoints_cls: type[Checkpoints] = Checkpoints
 
     def __init__(self, config: Config, *, process: Process) -> None:
+        self._process = process
+        self.engine_cls = functools.partial(self._new_engine, self.engine_cls)
         super().__init__(config)
         self.has_committed = False
-        self._process = process
         self._labels = 0
         """The labels that count in the replica's batches. TorchTitan's own sum is on the device, and slow to read."""
         self._passes_per_share: int = self.gradient_accumulation_steps
-        self._ranks = ranks = Ranks(config.comm.init_timeout_seconds, "comm.init_timeout_seconds", process.monitor)
+        ranks = self._ranks
         self._me = Origin(ranks.rank, socket.gethostname(), str(self.engine.device), [])
         self.dataloader.compare_with_job(process)
         process.folder.data_in_use = self.dataloader.signature
@@ -145,6 +155,14 @@ class ElasticTrainer(Trainer):
         for message in self.engine.missing_kernels if ranks.leads else ():
             process.history.emit(events.RUN_WARNING, message=message)
 
+    def train(self) -> None:
+        if warm_up.is_worthwhile(self._process) and (batch := self.dataloader.made_up_batch()) is not None:
+            began = time.monotonic()
+            with self._process.monitor.section("setup"):
+                self._warm_up(batch)
+            logger.info("Warmed up in %.2f s", time.monotonic() - began)
+        super().train()
+
     def should_continue_training(self) -> bool:
         """Always says yes: the protocol decides when to stop, and `train_step` then raises Stop."""
         return True
@@ -155,7 +173,9 @@ class ElasticTrainer(Trainer):
             order = self._driver.order()
             if isinstance(order, Skip):
                 self._skip(order)
-            elif self._carry_out(order):
+                continue
+            self.state.require_weights()
+            if self._carry_out(order):
                 return
 
     def summarize_data(self) -> None:
@@ -173,6 +193,37 @@ class ElasticTrainer(Trainer):
 
     def leave(self) -> None:
         self._driver.close()
+
+    def _new_engine(self, kind: Callable[..., ElasticEngine], config: Config, **arguments: Any) -> ElasticEngine:
+        """Builds the engine, which connects the ranks. They then agree on how it will build the model."""
+        engine, process = kind(config, **arguments), self._process
+        self._ranks = Ranks(config.comm.init_timeout_seconds, "comm.init_timeout_seconds", process.monitor)
+        engine.puts_off_init = self._ranks.broadcast(initialisers.may_be_put_off(config, process))
+        return engine
+
+    def _warm_up(self, batch: Any) -> None:
+        """Takes throwaway steps on copies of a batch, and leaves the state as it was. A collective of all ranks."""
+        engine, counters = self.engine, self.engine.state_dict()
+
+        def around_passes(passes: Pass, tokens: torch.Tensor) -> ForwardBackwardResult:
+            with self._reduction.rehearsal():
+                result = passes()
+            self._measurer.measure(result.loss, tokens, self._me, self._routing.tensors())
+            warm_up.rehearse_update(engine.optim, result.loss)
+            raise NotApplied
+
+        engine.around_passes, engine.warming_up = around_passes, True
+        with warm_up.buffers_put_back(engine.model_parts):
+            for _ in range(upstream.steps_until_warm(engine)):
+                with contextlib.suppress(NotApplied):
+                    super().train_step(itertools.repeat(batch))
+                self._routing.reset()
+        engine.warming_up = False
+        engine.load_state_dict(counters)
+        self.state.rewind_random_state()
+        upstream.restart_metrics_window(self.metrics_processor)
+        upstream.free_gradients(engine)
+        utils.device_module.empty_cache()  # A heal and NCCL come next, and cannot use what stays in torch's cache.
 
     def _new_state(self) -> TrainingState:
         return TrainingState(self.engine, self.dataloader, self.metrics_processor, self._ranks)

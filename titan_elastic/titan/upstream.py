@@ -1,17 +1,25 @@
 """What this plugin knows of TorchTitan's insides. tests/contract/test_torchtitan.py fails when any of it moves."""
 
 import contextlib
+import functools
 import json
 import pickle
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from torchtitan.components.optim import ema
+from torchtitan.distributed.cuda_graph import NUM_CUDA_GRAPH_WARMUP_STEPS
+from torchtitan.models.base.model import BaseModel
+from torchtitan.models.base.module import Module
 from torchtitan.models.common.aux_loss import AuxLoss
+from torchtitan.models.common.decoder import Decoder
 from torchtitan.observability import metrics
 
 _PICKLED = "__hugging_face__"
 _SLICES = "remainder_slices"
+Around = Callable[[Any, Callable[[], None]], None]
+"""Is given what TorchTitan is about to initialise, and the call that does it."""
 
 
 def loader_position(loader: Any) -> Any:
@@ -97,12 +105,74 @@ def captures_passes(engine: Any) -> bool:
     return bool(engine._forward_backward_cuda_graph_enabled)
 
 
+def steps_until_warm(engine: Any) -> int:
+    """Counts a process's slow steps. A CUDA graph is captured after some that run without it."""
+    return 1 + (NUM_CUDA_GRAPH_WARMUP_STEPS if captures_passes(engine) else 0)
+
+
+def free_gradients(engine: Any) -> None:
+    """Does as the engine does before its passes. A graph of one microbatch adds to gradients that must stay."""
+    engine.optim.zero_grad(set_to_none=not engine._cuda_graph_per_microbatch_group_enabled)
+
+
+def update_without_step(optim: Any, loss: Any) -> None:
+    """Clips the gradients and checks the numbers, with their collectives. No optimizer, hook or schedule runs."""
+    with _replaced(optim, "optimizers", SimpleNamespace(step=lambda: None)):
+        optim._update(loss)
+
+
+def no_warning_from_averages() -> contextlib.AbstractContextManager[None]:
+    return _replaced(ema.logger, "disabled", True)
+
+
+def around_model_init(around: Around) -> contextlib.AbstractContextManager[None]:
+    """Gives a context in which `around` stands between the engine and each part of the model that it initialises."""
+    own = BaseModel.init_weights
+
+    def init_weights(model: Any, **arguments: Any) -> None:
+        around(model, functools.partial(own, model, **arguments))
+
+    return _replaced(BaseModel, "init_weights", init_weights)
+
+
+def around_parameter_init(around: Around) -> contextlib.AbstractContextManager[None]:
+    """Gives a context in which `around` stands between a module and each parameter that it initialises."""
+    own = Module._init_param
+
+    def init_param(module: Any, name: str, parameter: Any) -> None:
+        around(parameter, functools.partial(own, module, name, parameter))
+
+    return _replaced(Module, "_init_param", init_param)
+
+
+def initialises_each_parameter_alone(model: Any) -> bool:
+    """Says whether a model leaves its parameters to their `param_init`. Code of its own may read or change them."""
+    modules = [module for module in model.modules() if isinstance(module, Module)]
+    return type(model).init_weights is BaseModel.init_weights and all(
+        type(module).init_states in (Module.init_states, Decoder.init_states)
+        and type(module)._init_self_parameters is Module._init_self_parameters
+        and type(module)._init_param is Module._init_param
+        and (module._param_init is not None or not hasattr(module, "reset_parameters"))
+        for module in modules
+    )
+
+
 def auxiliary_loss_resets(modules: list[Any]) -> list[Callable[[], None]]:
     """Gives the calls that reset the auxiliary losses.
 
     Some of these losses count over the passes of a step, and that count is in their gradient.
     """
     return [reset for m in modules if isinstance(m, AuxLoss) for reset in (m.instance_acc.zero_, m._reset_accumulators)]
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, own)
 
 
 def _without_pickles(state: Any) -> Any:

@@ -83,6 +83,7 @@ class Checkpoints(Saver):
 
     def _start_afresh(self, era: int, waits: StorageWait) -> None:
         state, began = self._state, time.monotonic()
+        state.require_weights()  # Initial weights from elsewhere may leave some as they are.
         state.progress = state.progress.model_copy(update={"era": era})
         if not (path := initial_weights(self._process.settings)):
             return

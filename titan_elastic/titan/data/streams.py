@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+import numpy as np
 from torchtitan.components.data.collators import TextCollator
+from torchtitan.components.data.dataset import TextSequence
 from torchtitan.components.data.loader import BaseDataLoader, GrainDataLoader
 
 from titan_elastic.config import environment
@@ -178,6 +180,18 @@ class Streams(BaseDataLoader):
                 taken.places[reader] = one.after
         reading.begin({reader: taken.places[reader] for reader in readers}, count)
         return taken
+
+    def made_up_batch(self) -> Any:
+        """Gives a microbatch of random tokens, and reads no data. None where a recipe's collator wants other rows."""
+        if not self._launch.is_text:
+            return None
+        context = self._pipelines.context
+        size, length = context.num_tokens_per_microbatch, context.max_context_length
+        tokens = np.random.default_rng(self._data_rank).integers(context.tokenizer.get_vocab_size(), size=size + 1)
+        cuts = range(length, size, length)
+        rows = zip(np.split(tokens[:-1], cuts), np.split(tokens[1:], cuts), strict=True)
+        collate = self._pipelines.collator()
+        return collate([TextSequence(input_ids=inputs, labels=labels) for inputs, labels in rows])
 
     def note(self, taken: Taken) -> Any:
         """Gives what the other members need, to follow this rank's readers."""
