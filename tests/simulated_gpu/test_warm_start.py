@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import os
 
 import pytest
 import torch
 
-from tests.integration.test_warm_start import COLD, note, notes
+from tests import cards
+from tests.integration.test_warm_start import COLD, SUPERVISED, before_passes, note, notes
 from tests.simulated_gpu.replicas import faults_of
 from tests.simulated_gpu.test_trainer import AS_ON_A_GPU, DILOCO, HOOKS, NCCL
 
@@ -49,6 +51,42 @@ def with_graphs():
     torch.cuda.CUDAGraph, torch.cuda.graph, torch.cuda.graph_pool_handle = Graph, capture, object
     cuda_graph.get_kernel_annotations = dict
     ElasticEngine.initialize, cuda_graphs.restrict = initialize, restrict
+
+
+def note_hashing():
+    """Has the supervisor take this for a machine that compiles, and the trainer ask for the compiler's hashes."""
+    from torch._inductor import codecache
+    from triton.runtime.cache import triton_key
+
+    from titan_elastic.titan import warm_up
+
+    supervisor = os.getpid()
+
+    def ask(_):
+        note("triton's was there", bool(triton_key.cache_info().currsize))
+        codecache.torch_key()
+
+    codecache.build_code_hash = lambda *_: note("torch's by the supervisor", os.getpid() == supervisor)
+    warm_up.ON_CPU = False
+    before_passes(ask)
+
+
+def test_a_supervisor_hashes_the_compiler_for_its_trainers(new_job):
+    job = new_job(settings=SUPERVISED | {"training.steps": 1}, hooks=[(note_hashing,)]).run()
+    assert notes(job, "torch's by the supervisor") == notes(job, "triton's was there") == [True]
+
+
+def driver_after_preparing():
+    from titan_elastic.titan import warm_up
+
+    warm_up.prepare_for_forks()
+    return cards.driver.started_in
+
+
+@pytest.mark.soak
+def test_what_a_supervisor_prepares_does_not_start_the_driver():
+    with contextlib.closing(cards.Host()) as host:
+        assert host.calls(driver_after_preparing, {"H100": (), "MI300X": ()}) == {"H100": None, "MI300X": None}
 
 
 @pytest.mark.soak

@@ -167,11 +167,13 @@ class Worker:
         return Supervisor(self._settings, self._history, self._signals, watchdog_state).run(self._way_to_start())
 
     def _way_to_start(self) -> Trainer | Afresh:
-        """Imports the trainer, so that a restart need not, and finds out whether a fork can then use the device."""
+        """Does what a restart then need not, such as the imports, and finds out whether a fork can use the device."""
         _import_trainer()
         from titan_elastic.runtime import siblings
         from titan_elastic.titan.devices import fork_can_use_device
+        from titan_elastic.titan.warm_up import prepare_for_forks
 
+        prepare_for_forks()
         seconds = min(health.check_seconds(self._settings), _FORK_CHECK_SECONDS)
         if siblings.fork_is_safe() and fork_can_use_device(seconds):
             return self._be_trainer

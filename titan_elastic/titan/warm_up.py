@@ -14,7 +14,7 @@ from titan_elastic.config import environment
 from titan_elastic.config.resolve import group_size
 from titan_elastic.job.process import Process
 from titan_elastic.runtime.state import gradients_of
-from titan_elastic.titan import upstream
+from titan_elastic.titan import ON_CPU, upstream
 
 
 def is_worthwhile(process: Process) -> bool:
@@ -22,6 +22,19 @@ def is_worthwhile(process: Process) -> bool:
     size = group_size(process.settings)
     others_suffice = not size or process.settings.fault_tolerance.min_replica_size < size
     return bool(process.lighthouse) and others_suffice and not environment.starts_cold()
+
+
+def prepare_for_forks() -> None:
+    """Does, in a supervisor, the part of a first compilation that needs neither the device nor the model.
+
+    The compiler names its caches by hashes of torch's sources and of Triton's library. A process takes each once.
+    """
+    if not ON_CPU:
+        with contextlib.suppress(Exception):  # A trainer that compiles meets the error again, and reports it.
+            from torch._inductor import codecache
+
+            codecache.torch_key()
+            codecache.triton_key()
 
 
 @contextlib.contextmanager
