@@ -37,6 +37,9 @@ class State:
     def tensors(self):
         return self.model.state_dict()
 
+    def tensors_to_overwrite(self):
+        return self.tensors()
+
     def record(self):
         return {"progress": self.progress.model_dump()}
 
@@ -78,7 +81,7 @@ def train(argv):
         except Stop as stop:
             os._exit(stop.why.code)
         if isinstance(order, Apply):
-            reduction.accept(alone=len(order.fields["members"]) == 1)
+            reduction.accept(alone=order.alone)
             with torch.no_grad():
                 torch._foreach_sub_(state.parameters(), gradients_of(state.parameters()), alpha=0.5)
             driver.commit()

@@ -19,8 +19,9 @@ from titan_elastic.job.roster import Roster
 from titan_elastic.launch import worker
 from titan_elastic.methods.gradients import GradientMean
 from titan_elastic.runtime.driver import Driver
+from titan_elastic.protocol.requests import Failure
+from titan_elastic.runtime.healing import Healer
 from titan_elastic.runtime.peers import PeerFailure, Peers
-from titan_elastic.runtime.transport import StreamTransport
 from titan_elastic.storage.directory import CheckpointDirectory
 from titan_elastic.storage.store import Store
 from titan_elastic.titan.data.processors import RowProcessor
@@ -133,19 +134,16 @@ def fail_reduction(step, rank, after):
             fail(buckets)
 
 
-def cut_heals(rank, times, report):
-    """Fails a transfer at its very end, and writes down this rank's state before each attempt."""
-    attempts, trainers = [], _trainers()
+def cut_heals(rank, times):
+    """Fails the last transfer of a heal, on one rank."""
+    attempts = []
 
-    @_around(StreamTransport, "recv_checkpoint")
+    @_around(Healer, "fetch_record")
     def _(original, *arguments):
-        state = trainers[0].state
-        attempts.append([state.progress.step, state.schedule_step, state.digest()])
-        Path(f"{report}-{_rank()}").write_text(json.dumps(attempts))
-        received = original(*arguments)
-        if _rank() == rank and len(attempts) <= times:
-            raise ConnectionError("a test cut the transfer")
-        return received
+        attempts.append(original(*arguments))
+        return (
+            Failure("peer", "a test cut the transfer") if _rank() == rank and len(attempts) <= times else attempts[-1]
+        )
 
 
 def stall_start(flag):
@@ -275,7 +273,7 @@ def stick_in_validation(step):
 
 
 def slow_saves_and_heals(seconds):
-    for owner, name in ((CheckpointDirectory, "publish"), (StreamTransport, "recv_checkpoint")):
+    for owner, name in ((CheckpointDirectory, "publish"), (Healer, "fetch_pieces")):
 
         @_around(owner, name)
         def _(original, *arguments):
@@ -395,9 +393,9 @@ def plain_torchtitan(argv):
 
 def stall_heal(flag, until=None):
     """The donor's side: it sends the outline, and the rest once `until` exists."""
-    from titan_elastic.runtime import transport
+    from titan_elastic.runtime import offers
 
-    @_around(transport, "send_json")
+    @_around(offers, "send_json")
     def _(original, connection, message):
         original(connection, message)
         Path(flag).touch()

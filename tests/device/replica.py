@@ -49,6 +49,9 @@ class Synchronous:
     def tensors(self):
         return tensors_of(self.model, self.optimizer)
 
+    def tensors_to_overwrite(self):
+        return self.tensors()
+
     def record(self):
         return {"progress": self.progress.model_dump()}
 
@@ -146,7 +149,7 @@ def train(argv):
         except Stop as stop:
             os._exit(stop.why.code)
         if isinstance(order, Apply):
-            replica.reduction.accept(alone=len(order.fields["members"]) == 1)
+            replica.reduction.accept(alone=order.alone)
             replica.apply()
             replica.driver.commit()
         else:

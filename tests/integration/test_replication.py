@@ -82,20 +82,18 @@ def test_the_learning_rate_after_a_heal_is_that_of_a_run_with_no_fault(new_job):
     assert [event["lr"] for event in job.events("step.committed", replica=1)] == rates[:1] + rates[13:]
 
 
-def test_a_heal_that_fails_on_one_rank_leaves_both_untouched(new_job):
-    job = new_job(size=2, ranks=2, settings={"training.steps": FOREVER, "fault_tolerance.start_timeout_seconds": 0})
+def test_a_heal_that_fails_on_one_rank_counts_on_neither(new_job):
+    settings = {"training.steps": FOREVER, "fault_tolerance.start_timeout_seconds": 0}
+    job = new_job(size=2, ranks=2, settings=settings, together={4: 2})
     job.start(0)
     job.wait_for("step.committed", step=3)
-    job.start(1, hooks=[("cut_heals", 1, 2, str(job.scratch / "attempts"))])
+    job.start(1, hooks=[("cut_heals", 1, 2)])
     job.wait_for_members([0, 1])
     job.stop()
 
     failures = job.events("heal.failed")
-    assert [event["reason"].split(":")[0] for event in failures] == ["rank 1", "rank 1"]
-    for rank in (0, 1):
-        before_each_attempt = json.loads((job.scratch / f"attempts-{rank}").read_text())
-        assert before_each_attempt == [[0, 0, before_each_attempt[0][2]]] * 3
-        assert len(job.events("replica.healed", rank=rank)) == 1
+    assert [(event["reason"].split(":")[0], event["step"]) for event in failures] == [("rank 1", 0)] * 2
+    assert [len(job.events("replica.healed", rank=rank)) for rank in (0, 1)] == [1, 1]
     assert not job.events("step.rejected")
     job.assert_valid()
 

@@ -40,9 +40,9 @@ class Healer:
         if order.digest:
             self._world.oracle.serving(self._process)
         self.on_offer, self.offered_step = Offer(trainer.progress, trainer.state, order.digest), trainer.progress.step
-        if order.forward:
-            parent, update = trainer.last_update
-            self.updates = dict([*self.updates.items(), (parent, (trainer.progress, update))][-KEPT_UPDATES:])
+        if order.parent is not None:
+            kept = [*self.updates.items(), (order.parent, (trainer.progress, trainer.last_update))]
+            self.updates = dict(kept[-KEPT_UPDATES:])
         self._world.network.changed.fire()
         self._world.faults.enter(self._process, "serve")
         yield 0.001
@@ -114,7 +114,7 @@ class Healer:
                 if order.lineage in theirs.updates and donor.alive and world.bad_donors[donor.replica] <= 0:
                     answers |= dict.fromkeys(ranks, found[0])
                     self._update = found[1], order.held
-            elif ranks and theirs.offered_step <= order.step:
+            elif ranks and max(theirs.offered_step, state.step) <= order.step:
                 answers = dict.fromkeys(ranks) | answers
             if len(answers) == len(self._ranks):
                 break

@@ -219,8 +219,8 @@ class Trainer:
         contributions = [self._own] if alone else self._swapped
         self._world.oracle.applying(process, order, contributions, reduced=alone or self._reduced)
         yield 0.005
-        self.last_update = self.progress.lineage, update_of(contributions)
-        weights = updated(self.state.weights, self.last_update[1])
+        self.last_update = update_of(contributions)
+        weights = updated(self.state.weights, self.last_update)
         self.state = State(weights, self._advanced(contributions), self.state.flipped)
         while self.after_optimizer:
             self.after_optimizer.pop()()

@@ -185,24 +185,28 @@ class Connect(Effect, frozen=True):
     """Connects the group before the passes. Answers with None, or a `Failure`."""
 
 
-class Serve(Effect, frozen=True):
+class HealEffect(Effect, frozen=True):
+    """A part of either side of a heal."""
+
+
+class Serve(HealEffect, frozen=True):
     """Offers the state where it lies, until `StopServing`."""
 
     digest: str | None
     """Of the replica, if the state has been examined."""
-    forward: bool = False
-    """The gradients of the step just taken are kept too, with the last few before them, until `StopForwarding`."""
+    parent: str | None = None
+    """If given, the step just taken from that lineage is offered too, with the last few, until `StopForwarding`."""
 
 
-class Stash(Effect, frozen=True):
+class Stash(HealEffect, frozen=True):
     """Copies the state to the side, before a heal overwrites it. Answers with None, or a `Failure`."""
 
 
-class Unstash(Effect, frozen=True):
+class Unstash(HealEffect, frozen=True):
     """Puts the state back that `Stash` copied."""
 
 
-class FetchPieces(Effect, frozen=True):
+class FetchPieces(HealEffect, frozen=True):
     """Overwrites the pieces of the state that are not `held`, until the donors move on. Answers with `Pieces`.
 
     A piece is a parameter's shard, with all that the optimizer keeps for it.
@@ -223,7 +227,7 @@ class Pieces(NamedTuple):
     problem: str = ""
 
 
-class FetchUpdate(Effect, frozen=True):
+class FetchUpdate(HealEffect, frozen=True):
     """Gets the gradients of the `held` pieces, for the step after `lineage`, from the first donor that has them.
 
     Answers with the `Progress` after that step, with None if no donor has taken it yet, or with a `Failure`.
@@ -236,7 +240,7 @@ class FetchUpdate(Effect, frozen=True):
     patience: float
 
 
-class Replay(Effect, frozen=True):
+class Replay(HealEffect, frozen=True):
     """Runs the optimizer for a step that this replica did not compute."""
 
     step: int
@@ -244,7 +248,7 @@ class Replay(Effect, frozen=True):
     """The gradients are those of the last `Exchange`, and not of `FetchUpdate`."""
 
 
-class FetchRecord(Effect, frozen=True):
+class FetchRecord(HealEffect, frozen=True):
     """Gets what the pieces leave out of an examined state. Answers with each donor's digest, or a `Failure`."""
 
     donors: tuple[MemberState, ...]
@@ -254,7 +258,7 @@ class FetchRecord(Effect, frozen=True):
     patience: float
 
 
-class Install(Effect, frozen=True):
+class Install(HealEffect, frozen=True):
     """Completes the state with what `FetchRecord` got, and drops any stash. Answers with its `Progress`."""
 
 

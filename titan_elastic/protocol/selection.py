@@ -58,6 +58,6 @@ def pair_with_donors(healers: Sequence[MemberState], holders: Sequence[MemberSta
 
 
 def donors_to_follow(place: int, members: Sequence[MemberState]) -> tuple[MemberState, ...]:
-    """Gives the donors of the follower at that place. Each follower begins with another, which forwards it the steps."""
+    """Gives the donors of the follower at that place. The first forwards the steps, and each follower has another."""
     first = place % len(members)
     return (*members[first:], *members[:first])[:_MOST_DONORS]

@@ -19,19 +19,19 @@ def note_followers(ledger: Ledger, plan: Plan) -> None:
         known.heard_at = ledger.progress.step
 
 
-def serve_followers(ledger: Ledger, *, committed: bool) -> Procedure[None]:
-    """Offers the state, if anyone follows. `committed` says that a step has just ended, and its gradients are there."""
+def serve_followers(ledger: Ledger, parent: str | None = None) -> Procedure[None]:
+    """Offers the state, if anyone follows. Just after a commit, `parent` is the lineage from which that stepped."""
     known = ledger.serving
     if known.followers and (ledger.progress.step > known.heard_at + KEPT_UPDATES or ledger.digest == UNSOUND):
         _forget(ledger, known.followers)
     if known.followers:
-        yield from serve(ledger, forward=committed)
+        yield from serve(ledger, parent)
 
 
-def serve(ledger: Ledger, *, forward: bool = False) -> Procedure[None]:
+def serve(ledger: Ledger, parent: str | None = None) -> Procedure[None]:
     if ledger.serving.offered != (ledger.version, ledger.digest):
         ledger.serving.offered = ledger.version, ledger.digest
-        yield Serve(ledger.digest, forward)
+        yield Serve(ledger.digest, parent)
 
 
 def withdraw(ledger: Ledger) -> None:

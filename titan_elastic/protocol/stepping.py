@@ -39,7 +39,7 @@ class Stepper:
         self._phases["wait"] += waited
         ledger.group = plan.group
         ledger.notices.append(JoinGroup(ledger.group, plan.in_group))
-        yield from serving.serve_followers(ledger, committed=False)
+        yield from serving.serve_followers(ledger)
         if problem := (yield from voting.connect_early(ledger, plan)):
             yield from self._reject(plan, problem, began)
             return
@@ -155,7 +155,7 @@ class Stepper:
         digests = yield Apply(progress, fields, digest, by_all, alone=len(plan.in_group) == 1)
         if digest:
             note_digest(ledger, digests)
-        yield from serving.serve_followers(ledger, committed=True)
+        yield from serving.serve_followers(ledger, before.lineage)
         for passenger in plan.passengers:
             if plan.followers[passenger.incarnation][0] == ledger.me:
                 serving.record_served(ledger, passenger, 0.0)

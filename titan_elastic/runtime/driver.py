@@ -21,6 +21,7 @@ from titan_elastic.protocol.ledger import Setup
 from titan_elastic.protocol.node import Node
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import Failure
+from titan_elastic.runtime.donor import Donor
 from titan_elastic.runtime.healing import Healer
 from titan_elastic.runtime.identity import Identity
 from titan_elastic.runtime.peers import PeerFailure, Peers
@@ -30,8 +31,7 @@ from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.reduction import Reduction
 from titan_elastic.runtime.requests import Requests
 from titan_elastic.runtime.rounds import Rounds
-from titan_elastic.runtime.state import Checkpointer, State
-from titan_elastic.runtime.transport import StreamTransport
+from titan_elastic.runtime.state import Checkpointer, Replayer, State
 
 Order = Compute | InnerStep | Apply | Skip
 """The effects that only the trainer can carry out."""
@@ -74,6 +74,7 @@ class Driver:
         peers: Peers,
         reduction: Reduction,
         origin: Origin,
+        replayer: Replayer | None = None,
     ) -> None:
         _require_same_settings(process, ranks, origin.host)
         self._process = process
@@ -82,11 +83,12 @@ class Driver:
         self._ranks = ranks
         self._peers = peers
         self._reduction = reduction
-        transport = StreamTransport(process.server, peers.timeout, lambda: bool(process.stops.signals.received))
-        self._healer = Healer(process, state, peers, transport)
+        self._can_follow = replayer is not None
+        self._donor = Donor(process, state, peers, replayer)
+        self._healer = Healer(process, state, peers, reduction, replayer)
         self._links = LinkChecker(process.server, peers)
         talks = ranks.leads and process.settings.fault_tolerance.enable
-        self._client = QuorumClient(process, transport, peers.computes_on) if talks else None
+        self._client = QuorumClient(process, peers.computes_on) if talks else None
         directory = checkpointer.directory if checkpointer else None
         self._identity = Identity(process, directory if talks else None) if ranks.leads else None
         self._rounds = Rounds(process.server, peers.connect_timeout, liveness_timeout(process.settings.fault_tolerance))
@@ -156,6 +158,7 @@ class Driver:
             progress=self._state.progress,
             continues=continues(process.settings),
             allocation_age=time.time() - process.stops.started,
+            can_follow=self._can_follow,
         )
 
     def _next_effect(self, patience: float) -> Effect:
@@ -190,6 +193,7 @@ class Driver:
             self._presence.take_farewells() if self._presence else (),
             self._client.trouble if self._client else "",
             self._process.location,
+            self._donor.requests,
         )
 
     def _limits(self, effect: Effect) -> tuple[SectionName | None, float]:
@@ -198,9 +202,9 @@ class Driver:
         match effect:
             case Await() | effects.CheckLinks():
                 return "other", 0.0
-            case effects.Exchange() | effects.Reduce():
+            case effects.Connect() | effects.Exchange() | effects.Reduce():
                 return None, (len(peers.members) + 2) * peers.connect_timeout + 3 * peers.timeout
-            case effects.Serve() | effects.Fetch() | effects.Install():
+            case effects.HealEffect():
                 return "heal", settings.fault_tolerance.heal_timeout_seconds + 2 * peers.timeout
         return "checkpoint", settings.checkpoint.timeout_seconds
 
@@ -209,16 +213,26 @@ class Driver:
             case Await(request, seconds):
                 seconds = min(max(seconds, 0.0), _TICK_SECONDS)
                 return self._requests.wait_for(request, seconds) if request else time.sleep(seconds)
-            case effects.Exchange() | effects.Reduce():
+            case effects.Connect() | effects.Exchange() | effects.Reduce():
                 return self._reduce(effect)
             case effects.Digest():
                 return self._digest()
             case effects.CheckLinks(peers, timeout):
                 return self._links.check(peers, timeout)
             case effects.Serve():
-                return self._healer.serve()
-            case effects.Fetch(donor):
-                return self._healer.fetch(donor)
+                return self._donor.serve(effect)
+            case effects.Stash():
+                return self._healer.stash()
+            case effects.Unstash():
+                return self._healer.unstash()
+            case effects.FetchPieces():
+                return self._healer.fetch_pieces(effect)
+            case effects.FetchUpdate():
+                return self._healer.fetch_update(effect)
+            case effects.Replay():
+                return self._healer.replay(effect)
+            case effects.FetchRecord():
+                return self._healer.fetch_record(effect)
             case effects.Install():
                 return self._healer.install()
         assert self._checkpointer
@@ -255,7 +269,9 @@ class Driver:
             case effects.WatchLinks(peers):
                 self._links.watch(peers)
             case effects.StopServing():
-                self._healer.stop()
+                self._donor.stop_serving()
+            case effects.StopForwarding():
+                self._donor.stop_forwarding()
             case effects.Announce(quorum):
                 self._rounds.announce(quorum)
             case effects.Withdraw():
@@ -282,8 +298,13 @@ class Driver:
             self._process.roster.record(progress.era, progress.step, self._generation)
         self._process.history.common["step"] = progress.step
 
-    def _reduce(self, effect: effects.Exchange | effects.Reduce) -> effects.Exchanged | Failure | None:
+    def _reduce(
+        self, effect: effects.Connect | effects.Exchange | effects.Reduce
+    ) -> effects.Exchanged | Failure | None:
         try:
+            if isinstance(effect, effects.Connect):
+                self._peers.connect()
+                return None
             if isinstance(effect, effects.Reduce):
                 self._reduction.reduce()
                 self._peers.confirm()

@@ -21,17 +21,27 @@ class GlooGroup:
     def __init__(self, host: str, timeout: float, computes_on: torch.device) -> None:
         self._group = upstream.new_gloo_group(host, timeout)
         self._device = computes_on
+        self._latest: Any = None
         self._waiting: queue.SimpleQueue[tuple[Event | None, Callable[[], Any], Future[Any]] | None] | None = None
         if computes_on.type != "cpu":
             self._waiting = queue.SimpleQueue()
             in_background(self._hand_on, "gloo")
+
+    @property
+    def is_busy(self) -> bool:
+        """Says whether the latest collective is still under way. Any thread may ask."""
+        return (latest := self._latest) is not None and not latest.is_completed()
 
     def connect(self, store: str, key: int, position: int, size: int) -> None:
         upstream.connect_group(self._group, store, key, position, size)
 
     def begin(self, name: str, *arguments: Any, follows_stream: bool) -> Callable[[], object]:
         """Starts a collective, and gives a call that blocks until it has ended."""
-        collective = getattr(self._group, name)
+
+        def collective(*arguments: Any) -> Any:
+            self._latest = work = getattr(self._group, name)(*arguments)
+            return work
+
         if self._waiting is None:
             return collective(*arguments).wait  # type: ignore[no-any-return]
         work: Future[Callable[[], object]] = Future()
@@ -40,6 +50,7 @@ class GlooGroup:
 
     def abort(self) -> None:
         """Does not block. Operations under way may go on writing to their tensors."""
+        self._latest = None
         if self._waiting is not None:
             self._waiting.put(None)
         in_background(self._group.abort, "peers-abort")  # It waits for the operation that the group is stuck in.

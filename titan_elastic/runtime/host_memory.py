@@ -51,7 +51,7 @@ def _pack(sizes: Mapping[K, int]) -> list[tuple[int, dict[K, int]]]:
 
 
 def passing_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Copies a host tensor into memory that is not pinned, and that the system gets back when the copy is dropped.
+    """Copies a tensor into host memory that is not pinned, and that the system gets back when the copy is dropped.
 
     A large one is given huge pages, since page faults would take several times as long as the copying.
     """

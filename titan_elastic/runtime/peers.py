@@ -129,6 +129,12 @@ class Peers:
     def intact(self) -> bool:
         return self.connected and not self.liveness.why_gone()
 
+    def would_be_slowed_by(self, incarnation: str) -> bool:
+        """Says whether a reduction is under way that shares its link with transfers, and does not wait for that one."""
+        gloo = self._gloo
+        busy = gloo is not None and not self._uses_nccl and gloo.is_busy
+        return busy and all(state.incarnation != incarnation for state in self.members)
+
     def swap(self, note: Any, grace: float = 0.0) -> list[Any]:
         """Gives every member's JSON note, in the members' order.
 

@@ -19,7 +19,6 @@ from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.requests import AskLighthouse, Quorum
 from titan_elastic.runtime.lighthouse import Lighthouse
 from titan_elastic.runtime.lighthouse_check import too_old
-from titan_elastic.runtime.transport import StreamTransport
 from titan_elastic.runtime.upstream import StateManager
 
 _RETRY_SECONDS = 0.05
@@ -28,9 +27,8 @@ _CHECK_SECONDS = 3.0
 
 
 class QuorumClient:
-    def __init__(self, process: Process, transport: StreamTransport, device: torch.device) -> None:
+    def __init__(self, process: Process, device: torch.device) -> None:
         self._settings = settings = process.settings.fault_tolerance
-        self._transport = transport
         self._device = device
         self._manager: StateManager | None = None
         self._address = self._moved_to = ""
@@ -137,7 +135,6 @@ class QuorumClient:
             replica=settings.replica_id,
             lighthouse=self._address,
             store=self._store_address,
-            transport=self._transport,
             timeout=timeout,
             quorum_timeout=settings.quorum_timeout_seconds + 10,
             heartbeat_interval=min(self.heartbeat_timeout / 10, 0.1),

@@ -29,6 +29,9 @@ class State(Protocol):
     def tensors(self) -> dict[str, torch.Tensor]:
         """Gives this rank's shards, not copied."""
 
+    def tensors_to_overwrite(self) -> dict[str, torch.Tensor]:
+        """Gives `tensors`, which from then on hold whatever a heal writes to them. `load` completes that."""
+
     def record(self) -> dict[str, Any]:
         """Gives all the state that is not tensors, `progress` included, as JSON."""
 
@@ -41,6 +44,28 @@ class State(Protocol):
 
     def parameters(self) -> list[torch.Tensor]:
         """Gives the parameters that are trained."""
+
+
+class Replayer(Protocol):
+    """Takes the members' optimizer steps on a replica that follows them."""
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """Gives the parameters that are trained, by the names of their pieces. Those are the same on every rank."""
+
+    def pieces(self, tensors: dict[str, torch.Tensor]) -> dict[str, list[str]]:
+        """Sorts the state's tensors into pieces whose updates depend on no other piece, and gives their names.
+
+        It leaves out those that `replay` does not keep current.
+        """
+
+    def note(self) -> Any:
+        """Gives what the step just taken depended on beside its gradients, as JSON."""
+
+    def replay(self, step: int, note: Any) -> None:
+        """Runs the optimizer on the parameters' gradients. A collective of all ranks.
+
+        With no note the gradients are fresh from the reduction, and have yet to be clipped.
+        """
 
 
 class Checkpointer(Protocol):

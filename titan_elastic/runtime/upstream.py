@@ -37,6 +37,19 @@ class _StateHolder(ProcessGroup):  # type: ignore[misc,unused-ignore]
         return self.state
 
 
+class _NoTransport(CheckpointTransport):  # type: ignore[misc,unused-ignore]
+    """Keeps the Manager from starting its HTTP server. It never heals."""
+
+    def metadata(self) -> str:
+        return ""
+
+    def send_checkpoint(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError
+
+    def recv_checkpoint(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError
+
+
 class _RecordingClient:
     """Wraps the Manager's client to record a quorum's result, which the Manager keeps to itself."""
 
@@ -79,7 +92,6 @@ class StateManager(torchft.manager.Manager):  # type: ignore[misc,unused-ignore]
         replica: int,
         lighthouse: str,
         store: tuple[str, int],
-        transport: CheckpointTransport[Any],
         timeout: float,
         quorum_timeout: float,
         heartbeat_interval: float,
@@ -103,7 +115,7 @@ class StateManager(torchft.manager.Manager):  # type: ignore[misc,unused-ignore]
                 hostname="127.0.0.1",
                 store_addr=store[0],
                 store_port=store[1],
-                checkpoint_transport=transport,
+                checkpoint_transport=_NoTransport(),
                 timeout=timedelta(seconds=timeout),
                 connect_timeout=timedelta(seconds=_CONNECT_SECONDS),
                 quorum_timeout=timedelta(seconds=quorum_timeout),

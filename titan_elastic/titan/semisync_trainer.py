@@ -62,6 +62,9 @@ class SemiSyncTrainer(ElasticTrainer):
     def _new_reduction(self, peers: Peers) -> OuterReduction:
         return OuterReduction(peers, self._process, self.engine.device)
 
+    def _new_replayer(self) -> None:
+        """Has this replica heal between two sync intervals."""
+
     def _carry_out(self, order: Order) -> bool:
         if isinstance(order, InnerStep):
             self._driver.answer(self._take_inner_step(order))

@@ -95,6 +95,10 @@ class TrainingState:
     def tensors(self) -> dict[str, torch.Tensor]:
         return local(self.distributed())
 
+    def tensors_to_overwrite(self) -> dict[str, torch.Tensor]:
+        self._initialisers.discard()
+        return self.tensors()
+
     def record(self) -> dict[str, Any]:
         self.require_weights()
         return {

@@ -44,6 +44,7 @@ from titan_elastic.titan.measuring import Measurer
 from titan_elastic.titan.models import cpu_model, kernels
 from titan_elastic.titan.models.routing import Routing
 from titan_elastic.titan.profiles import StagedProfiler
+from titan_elastic.titan.replay import Replayer
 from titan_elastic.titan.state import TrainingState
 
 logger = logging.getLogger(__name__)
@@ -125,9 +126,10 @@ class ElasticTrainer(Trainer):
         peers = Peers(process, ranks, self.engine.device)
         self._reduction = self._new_reduction(peers)
         self._reduction.captured = upstream.captures_passes(self.engine)
-        self._driver = Driver(process, self.state, checkpoints, ranks, peers, self._reduction, self._me)
-        self._measurer = Measurer(self.engine, ranks, process.replica)
         self._routing = Routing(self.engine.model_parts)
+        self._replayer = self._new_replayer()
+        self._driver = Driver(process, self.state, checkpoints, ranks, peers, self._reduction, self._me, self._replayer)
+        self._measurer = Measurer(self.engine, ranks, process.replica)
         self._token_ranks = data_ranks(process.settings) * process.settings.parallelism.context_parallel_degree
         """The number of ranks whose token counts TorchTitan adds up for its log."""
         if process.settings.model.print_after_conversion:
@@ -234,6 +236,9 @@ class ElasticTrainer(Trainer):
     def _new_reduction(self, peers: Peers) -> Reduction:
         return SynchronousReduction(peers, self._process.settings, self.state)
 
+    def _new_replayer(self) -> Replayer | None:
+        return Replayer(self.state, self._routing, self._reduction)
+
     def _carry_out(self, order: Order) -> bool:
         """Computes, and applies the step if the members agree to. True if it was committed."""
         assert isinstance(order, Compute)
@@ -276,7 +281,9 @@ class ElasticTrainer(Trainer):
                 raise NotApplied
             contributions.extend(self._accept(order))
             self.metrics_processor.max_loss = max(each.extra["max_loss"] for each in contributions)
-            self._routing.combine([each.extra["routing"] for each in contributions])
+            self._routing.combine(notes := [each.extra["routing"] for each in contributions])
+            if self._replayer:
+                self._replayer.routing_notes = notes
             self.engine.ntokens_seen = order.progress.tokens // self._token_ranks
             parts = [each.extra["loss_part"] for each in contributions]
             loss = mean(parts, [each.offer.tokens for each in contributions])
@@ -288,9 +295,8 @@ class ElasticTrainer(Trainer):
         return contributions
 
     def _accept(self, order: Apply) -> list[Contribution]:
-        alone = len(order.fields["members"]) == 1
-        self._reduction.accept(alone=alone)
-        return self._reduction.contributions(alone=alone)
+        self._reduction.accept(alone=order.alone)
+        return self._reduction.contributions(alone=order.alone)
 
     def _contribute(
         self, passes: Pass, tokens: torch.Tensor, shares: int, taken: Taken

@@ -121,6 +121,20 @@ def update_without_step(optim: Any, loss: Any) -> None:
         optim._update(loss)
 
 
+def clip_gradients(optim: Any) -> None:
+    """Does the first part of `optim.step`. A collective of all ranks."""
+    arguments = (optim.parameters, optim.config.max_norm)
+    optim.gradient_clipper.clip_grad_norm_(*arguments, parallelism_context=optim.parallelism_context)
+
+
+def step_optimizers(optim: Any, step: int) -> None:
+    """Does the rest of `optim.step`, with its hooks, and with no check of the loss."""
+    optim.optimizers.step()
+    optim.lr_schedulers.step()
+    if optim.ema is not None:
+        optim.ema.step(step)
+
+
 def no_warning_from_averages() -> contextlib.AbstractContextManager[None]:
     return _replaced(ema.logger, "disabled", True)
 

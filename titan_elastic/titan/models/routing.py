@@ -16,6 +16,8 @@ class Routing:
         modules = [module for part in model_parts for module in part.modules()]
         self._counts = upstream.routing_counts(modules)
         self._logits = upstream.largest_logits(modules)
+        self._like = torch.empty(0, device=next(model_parts[0].parameters()).device)
+        """Has the type and the device of the logits."""
         self._resets = upstream.auxiliary_loss_resets(modules)
 
     def reset(self) -> None:
@@ -29,6 +31,7 @@ class Routing:
 
     def tensors(self) -> list[torch.Tensor]:
         """Gives what the passes left, on the device, so that the caller can read it along with its other numbers."""
+        self._like = next((logits[0].new_empty(0) for logits in self._logits if logits), self._like)
         largest = [torch.stack(logits).amax(0) if logits else torch.empty(0) for logits in self._logits]
         return [*(count.long() for count in self._counts), *largest]
 
@@ -41,5 +44,6 @@ class Routing:
         for count, each in zip(self._counts, zip(*(counts for counts, _ in notes), strict=True), strict=True):
             count.copy_(torch.tensor(each).sum(0), non_blocking=True)
         for logits, each in zip(self._logits, zip(*(largest for _, largest in notes), strict=True), strict=True):
-            if logits:
-                logits[:] = [torch.tensor(each, dtype=logits[0].dtype).amax(0).to(logits[0].device, non_blocking=True)]
+            if all(each):  # A replica that follows the members has made no pass, apart from its warm-up.
+                largest = torch.tensor(each, dtype=self._like.dtype).amax(0)
+                logits[:] = [largest.to(self._like.device, non_blocking=True)]
