@@ -18,8 +18,8 @@ from titan_elastic.job.injector import Injector
 from titan_elastic.job.roster import Roster
 from titan_elastic.launch import worker
 from titan_elastic.methods.gradients import GradientMean
-from titan_elastic.runtime.driver import Driver
 from titan_elastic.protocol.requests import Failure
+from titan_elastic.runtime.driver import Driver
 from titan_elastic.runtime.healing import Healer
 from titan_elastic.runtime.peers import PeerFailure, Peers
 from titan_elastic.storage.directory import CheckpointDirectory

@@ -19,6 +19,8 @@ class SynchronousReduction(Reduction):
         self._state = state
         self._mean = GradientMean(peers, state.parameters()) if ft.keep_gradients and ft.enable else None
         self._usual_tokens = 1
+        self._own_tokens = 0
+        """In the last exchange. A passenger has none."""
 
     def rehearsal(self) -> contextlib.AbstractContextManager[None]:
         return self._mean.rehearsal(1) if self._mean else super().rehearsal()
@@ -34,12 +36,13 @@ class SynchronousReduction(Reduction):
 
     def exchange(self, order: Exchange) -> Exchanged:
         own, mean = None if order.abstain else self.own, self._mean
+        self._own_tokens = own.offer.tokens if own else 0
         if not mean:
             return Exchanged(self._swap(order.state, own), reduced=False)
         self._usual_tokens = self._count_usual_tokens()
         try:
             self._peers.connect()
-            mean.send(own.offer.tokens / self._usual_tokens if own else 0.0)
+            mean.send(self._own_tokens / self._usual_tokens)
             offers = self._swap(order.state, own and own._replace(stale=mean.stale))
             mean.finish()
         except PeerFailure:
@@ -48,13 +51,12 @@ class SynchronousReduction(Reduction):
         return Exchanged(offers, reduced=not any(each.stale for each in self._swapped))
 
     def reduce(self) -> None:
-        assert self.own
         if not (mean := self._mean):
-            weight = self.own.offer.tokens / self._tokens()
+            weight = self._own_tokens / self._tokens()
             reduce_in_place(self._peers, gradients_of(self._state.parameters()), weight)
         elif any(each.stale for each in self._swapped):
             try:
-                mean.send(self.own.offer.tokens / self._usual_tokens)
+                mean.send(self._own_tokens / self._usual_tokens)
                 mean.finish()
             except PeerFailure:
                 mean.abandon()

@@ -64,8 +64,10 @@ class Reduction(ABC):
 
     def contributions(self, *, alone: bool) -> list[Contribution]:
         """Gives every member's contribution to the step that has just been judged."""
+        if not alone:
+            return self._swapped
         assert self.own
-        return [self.own] if alone else self._swapped
+        return [self.own]
 
     def _swap(self, state: str, contribution: Contribution | None) -> list[tuple[str, Offer | None]]:
         self._peers.connect()
