@@ -11,8 +11,7 @@ from tests.harness import FOREVER, wait_until
 from tests.integration.test_models import SMALL, first_layers
 
 SLOW, SOAK = pytest.mark.slow, pytest.mark.soak
-ENDLESS = {"training.steps": FOREVER, "fault_tolerance.digest_interval": 100}
-LATE = ENDLESS | {"fault_tolerance.start_timeout_seconds": 0}
+LATE = {"training.steps": FOREVER, "fault_tolerance.digest_interval": 100, "fault_tolerance.start_timeout_seconds": 0}
 EXPERTS = SMALL | {"model.name": "deepseek_v3", "model.flavor": "debugmodel"}
 
 
@@ -121,6 +120,7 @@ def test_a_newcomer_that_freezes_in_its_heal_costs_the_members_no_step_and_heals
     job.assert_valid()
 
 
+@SLOW
 def test_the_death_of_a_donor_does_not_begin_the_heal_again(new_job):
     job = new_job(size=3, settings=LATE)
     first = start_members(job, [0, 1])[0]
@@ -136,19 +136,21 @@ def test_the_death_of_a_donor_does_not_begin_the_heal_again(new_job):
     job.assert_valid()
 
 
+@SLOW
 def test_a_member_that_fell_behind_has_its_own_state_back_if_its_donor_dies_in_the_heal(new_job):
-    job = new_job(size=2, settings=ENDLESS | {"fault_tolerance.timeout": "2s"}, faults=["freeze:1@4"])
+    settings = {"training.steps": FOREVER, "fault_tolerance.timeout": "2s"}
+    job = new_job(size=2, settings=settings, faults=["freeze:1@4"])
     donor = job.start(0, hooks=[(long_steps, 0.3), (lockstep, job.scratch)])
     behind = job.start(1, hooks=[(narrow_link, job.scratch, 1000)])
     job.wait_for("step.committed", step=7)
     behind.signal(signal.SIGCONT)
     wait_until(lambda: len(list(job.scratch.glob("at-*"))) >= 3, "some of the pieces")
     donor.kill()
-    first = job.wait_for("step.committed", members=[1])
+    job.wait_for("step.committed", members=[1])
     job.stop()
-    # The same state and the same batch as in the step that it froze in, so the same loss as a run that lost the donor.
-    clean = new_job("clean", size=2, settings={"training.steps": 4}, faults=["kill:0@4"])
+    clean = new_job("clean", size=2, settings={"training.steps": FOREVER, "resilience.exit_interval": 4})
+    clean.faults = ["kill:0@4"]
     clean.start_all()[1].finish()
-    assert (first["step"], first["loss"]) == (4, clean.events("step.committed", members=[1])[0]["loss"])
+    assert job.digests()[4] == clean.digests()[4]
     assert job.events("run.rolled_back")[0]["step"] == 3
     job.assert_valid()

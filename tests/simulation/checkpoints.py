@@ -13,7 +13,7 @@ from titan_elastic.storage.directory import CheckpointDirectory, Fenced, damage
 from titan_elastic.storage.manifest import Manifest, Part
 from titan_elastic.storage.step_folder import writer_name
 
-SAVE_SECONDS = 1.5
+SAVE_SECONDS, STAGE_SECONDS = 1.5, 0.5
 
 
 class Checkpointer:
@@ -27,6 +27,7 @@ class Checkpointer:
         self._saves = 0
         self._deadline, self._abandoned = math.inf, False
         self.outcomes = []
+        self.is_staging = False
 
     @property
     def saving(self):
@@ -68,11 +69,18 @@ class Checkpointer:
         except Crash:
             self._world.kill(self._process)
 
+    def prepare(self, order):
+        self._process.trainer.require_own_tensors()
+        self.is_staging = order.stage
+        yield 0.001
+
     def drain(self, _=None):
+        self.is_staging = False
         while self.saving:
             yield self._deadline - self._world.scheduler.now, self._task
 
     def save(self, order):
+        yield STAGE_SECONDS * (order.background and not order.staged)
         yield from self.drain()
         if self.is_writing:
             self._fail("an earlier save is still stuck in the storage")

@@ -71,7 +71,7 @@ class Healer:
         world, process = self._world, self._process
         world.faults.enter(process, "heal")
         world.oracle.overwriting(process, has_stash=self._has_stash)
-        self._trainer.overwritten = True
+        self._trainer.overwrite()
         donors = [world.processes[state.incarnation] for state in order.donors]
         if process.node.plan.action == "heal" and process.node.plan.role_of(process.node._ledger.me) == "catch_up":
             world.oracle.fetching(process, donors[0])

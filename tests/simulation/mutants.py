@@ -9,6 +9,7 @@ from titan_elastic.protocol import (
     admissions,
     audit,
     copies,
+    copying,
     healing,
     inventory,
     members,
@@ -132,6 +133,22 @@ def every_round_is_the_lighthouses(patch):
 
 def a_view_heeds_no_rival(patch):
     patch(admissions, "_has_a_better_rival", lambda *_: False)
+
+
+def every_heal_pauses(patch):
+    patch(plans, "_can_follow", lambda *_: False)
+
+
+def a_heal_keeps_no_stash(patch):
+    patch(copying, "abandon", _nothing)
+
+
+def a_follower_trusts_its_copy(patch):
+    def agree(*arguments, original=copying.fetch_record):
+        yield from original(*arguments)
+        return {(yield from copying.own_digest())}
+
+    patch(copying, "fetch_record", agree)
 
 
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}

@@ -209,6 +209,7 @@ class Process(Owner):
             effects.StartAfresh: trainer.start_afresh,
             effects.Load: checkpointer.load,
             effects.Save: checkpointer.save,
+            effects.PrepareSave: checkpointer.prepare,
             effects.Drain: checkpointer.drain,
             effects.SaveOwn: self._take_a_moment,
             effects.RestoreOwn: self._take_a_moment,

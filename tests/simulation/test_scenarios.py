@@ -25,6 +25,7 @@ def facts(world):
     tree, found = world.oracle.tree, set(world.reached)
     found |= {f"step {commit.step} by {' '.join(map(str, commit.members))}" for commit in tree.surviving()}
     found |= {f"{e['replica']} heals from {e['donor']}" for e in tree.named("replica.healed")}
+    found |= {f"{e['replica']} heals with {'a' if e['paused'] else 'no'} pause" for e in tree.named("replica.healed")}
     found |= {f"rollback from {e['from_step']} to {e['step']}" for e in tree.named("run.rolled_back")}
     found |= {f"{e['replica']} exits: {e['reason']}" for e in tree.named("run.exited")}
     for each in tree.named("run.exited"):

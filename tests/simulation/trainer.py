@@ -90,6 +90,9 @@ class Trainer:
         weights = self.state.weights
         self.state = self.state._replace(weights=(*weights[:rank], change(weights[rank]), *weights[rank + 1 :]))
 
+    def overwrite(self):
+        self.overwritten, self._own = True, None
+
     def require_own_tensors(self):
         if self.overwritten:
             raise Violation("overwritten", f"{self._process.name} uses tensors that a heal has written to")
@@ -214,8 +217,8 @@ class Trainer:
     def apply(self, order):
         process, before, fields = self._process, self.progress.step, order.fields
         alone = order.alone
-        if process.healer.on_offer:
-            raise Violation("offer", f"{process.name} changes tensors that are on offer")
+        if process.healer.on_offer or process.checkpointer.is_staging:
+            raise Violation("offer", f"{process.name} changes tensors that are on offer, or being copied")
         contributions = [self._own] if alone else self._swapped
         self._world.oracle.applying(process, order, contributions, reduced=alone or self._reduced)
         yield 0.005

@@ -37,8 +37,8 @@ def begin(ledger: Ledger, holder: MemberState) -> Procedure[Copy]:
     if not heals.overwritten and ledger.has_state and ledger.digest != UNSOUND:
         _raise_first_failure((yield Stash()))
         heals.stashed = True
-    elif not ledger.has_state:
-        ledger.move_to(ledger.progress.replace(lineage=""))  # It can no longer pass for a holder of step 0.
+    # Gradients that it kept are overwritten too. With no state, it can no longer pass for a holder of step 0.
+    ledger.move_to(ledger.progress if ledger.has_state else ledger.progress.replace(lineage=""))
     heals.overwritten, heals.copy = True, Copy(holder.step, holder.lineage, [0] * len(ledger.setup.ranks))
     return heals.copy
 

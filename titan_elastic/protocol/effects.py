@@ -174,6 +174,14 @@ class Digest(Effect, frozen=True):
     """Answers with a hash of the rank's state, or None if that is not finite."""
 
 
+class PrepareSave(Effect, frozen=True):
+    """Begins work that goes on beside the next passes: a digest, which the next `Digest` gives, and with `stage` a
+    copy of the state for a save. A `Save` or a `Drain` must follow such a copy before the state changes.
+    """
+
+    stage: bool
+
+
 class CheckLinks(Effect, frozen=True):
     """Dials each peer's rank of the same number. Answers with the problem, by incarnation, of each that failed."""
 
@@ -301,6 +309,8 @@ class Save(Effect, frozen=True):
     job: str = ""
     rewind: Rewind | None = None
     """The job's last, if the directory may have missed it, and may hold checkpoints that the job did not follow."""
+    staged: bool = False
+    """It writes the copy that `PrepareSave` made."""
 
 
 class Drain(Effect, frozen=True):

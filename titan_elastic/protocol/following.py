@@ -24,6 +24,7 @@ def follow(ledger: Ledger, plan: Plan) -> Procedure[None]:
     ledger.leave_group()
     try:
         copy = heals.copy
+        heals.fruitless += plan.action == "train" and copy is not None and copy.whole and copy.step < donors[0].step
         if not (copy and copy.held and (copy.step < donors[0].step or copy.lineage == donors[0].lineage)):
             copy = yield from copying.begin(ledger, donors[0])
         while (yield from _follow_one_step(ledger, copy, donors)):
@@ -49,7 +50,10 @@ def ride(ledger: Ledger, plan: Plan) -> Procedure[None]:
     except Setback as setback:
         ledger.leave_group()
         ledger.view = ledger.view and ledger.view.of_voters()
-        _note_setback(ledger, donors, str(setback))
+        if not heals.copy:  # Otherwise the members have rejected the step, and it can board a later one.
+            _note_setback(ledger, donors, str(setback))
+        else:
+            heals.fruitless += 1
         if ledger.now > began + donors[0].step_seconds + ledger.liveness_timeout and not ledger.replica_exit:
             healing.stay_away(ledger)
             yield from healing.check_links(ledger, plan.busy)
@@ -70,7 +74,7 @@ def _follow_one_step(ledger: Ledger, copy: Copy, donors: States) -> Procedure[bo
         return False
     if not (yield from copying.replay_next(copy, donors, _PATIENCE_SECONDS)):
         return False
-    ledger.heals.fruitless += copy.held == held
+    ledger.heals.fruitless += copy.held == held and not copy.whole
     return True
 
 

@@ -30,6 +30,9 @@ from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.stored import Inventory, Location, Rewind, RosterEntry
 from titan_elastic.protocol.views import View
 
+_FIRST_STEPS = 4
+"""In these a CUDA graph may be captured, and no other thread may use the GPU meanwhile."""
+
 
 class Setup(NamedTuple):
     """What a node is born with."""
@@ -134,7 +137,7 @@ class Heals:
     @property
     def needs_pause(self) -> bool:
         """Says whether the link, or this replica, has turned out too slow or too unreliable to follow the members."""
-        return self.setbacks >= 2 or self.fruitless >= 3
+        return self.setbacks >= 2 or self.fruitless >= 4
 
 
 @dataclass
@@ -268,6 +271,7 @@ class Ledger:
         self.membership = Membership(self.notices)
         self.eviction = EvictionPolicy(settings, setup.ranks, self.notices)
         self._saves_early = settings.checkpoint.enable_first_step_checkpoint or bool(minutes or rolls_back(settings))
+        self._stages = settings.checkpoint.async_mode != "disabled" and not ft.semi_sync_method
         self.me = self.member_state()
         """As the last quorum saw it."""
 
@@ -430,6 +434,7 @@ class Ledger:
             failed_donors=self.heals.failed_donors,
             saved=self.saves.saved,
             saves_early=self._saves_early,
+            saves_beside=self._stages and len(self.step_seconds) >= _FIRST_STEPS,
             exports=self.settings.checkpoint.last_save_in_hf,
             saving=self.saves.in_flight,
             save_failures=self.saves.failures,

@@ -117,6 +117,8 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     saved: Saved = Saved()
     saves_early: bool = False
     """It wants a checkpoint at once: to time a save, or to have one to roll back to."""
+    saves_beside: bool = False
+    """It can copy its state for a save during its passes."""
     exports: bool = False
     """It wants the run's last checkpoint in Hugging Face's format too."""
     saving: bool = False

@@ -48,6 +48,8 @@ class Plan(Struct, frozen=True):
     """By the incarnation of a replica that heals with no pause, its donors. Nobody waits for it."""
     passengers: States = ()
     """The followers that lack only the last step. They join this step's reduction, and add nothing to it."""
+    writers: States = ()
+    """The members that save the state which this step begins from."""
     leavers: States = ()
     saved: dict[str, Saved] = {}
     """The newest checkpoint of each directory that a holder uses."""
@@ -163,8 +165,8 @@ def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> 
     others = [state for state in states if state not in (*plan.holders, *plan.busy, *plan.leavers)]
     followers = [state for state in _healers(others, members) if _can_follow(state, members, rules)]
     donors = {state.incarnation: donors_to_follow(place, members) for place, state in enumerate(followers)}
-    settled = plan.action == "train" and not any(state.rejections or state.skips for state in plan.holders)
-    passengers = tuple(state for state in followers if settled and 0 <= state.whole_at == members[0].step - 1)
+    plain = plan.action == "train" and not plan.writers and not any(s.rejections or s.skips for s in plan.holders)
+    passengers = tuple(state for state in followers if plain and 0 <= state.whole_at == members[0].step - 1)
     return replace(plan, followers=donors, passengers=passengers)
 
 
@@ -215,11 +217,14 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
     # Finished intervals are committed first. Whoever joined in would keep them waiting for a whole interval more.
     if len(ready := connected(tuple(state for state in staying if state.ready))) >= rules.min_members:
         return replace(base, action="train", busy=without_suspects(ready, rules.min_members))
-    if rules.interval and (
-        writers := copies.periodic_writers(holders, saved, rules.interval, rules.milestone_interval)
-    ):
-        return replace(base, action="save", busy=writers)
-    return _heal_or_train(_without_leavers(base), behind, rules)
+    writers = rules.interval and copies.periodic_writers(holders, saved, rules.interval, rules.milestone_interval)
+    plan = _heal_or_train(_without_leavers(base), behind, rules)
+    if not writers:
+        return plan
+    all_train = plan.action == "train" and plan.busy == holders and not any(state.rejections for state in holders)
+    if all_train and all(state.saves_beside for state in writers):
+        return replace(plan, writers=writers)
+    return replace(base, action="save", busy=writers)
 
 
 def _without_leavers(plan: Plan) -> Plan:

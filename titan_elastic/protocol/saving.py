@@ -25,12 +25,18 @@ def drain(ledger: Ledger) -> Procedure[None]:
         yield Drain()
 
 
-def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False) -> Procedure[None]:
-    """Makes one attempt at a checkpoint, if one is still owed. `final` waits until it is whole."""
+def save_or_drop_the_copy(ledger: Ledger, *, agreed: bool) -> Procedure[None]:
+    """Ends what `PrepareSave` began, before the optimizer runs."""
+    if not (agreed and (yield from save(ledger, final=False, last=False, staged=True))):
+        yield Drain()
+
+
+def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False, staged: bool = False) -> Procedure[bool]:
+    """Makes one attempt at a checkpoint, and says so, if one is still owed. `final` waits until it is whole."""
     known, settings = ledger.saves, ledger.settings.checkpoint
     yield from drain(ledger)
     if not saves.is_owed(ledger.progress.step, known.saved, exports=last):
-        return
+        return False
     if final and known.final_since is not None:
         yield from sleep(ledger, backoff(known.failures, first=0.25, longest=5))
     failures = known.failures
@@ -45,6 +51,7 @@ def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False) -> Pro
         step_seconds=ledger.usual_step_seconds,
         job=ledger.job,
         rewind=ledger.rewind,
+        staged=staged,
     )
     if not final:
         known.final_since, known.overdue, known.hopeless = None, False, False
@@ -53,6 +60,7 @@ def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False) -> Pro
         known.final_since = ledger.now if known.final_since is None else known.final_since
         known.overdue = ledger.now >= known.final_since + retry_timeout(ledger.settings)
         known.hopeless = ledger.now >= known.final_since + retry_timeout(ledger.settings, unhurried_save=True)
+    return True
 
 
 def save_own(ledger: Ledger, *, final: bool, last: bool) -> Procedure[None]:

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from titan_elastic.history import events
-from titan_elastic.protocol import audit, guards, healing, serving, voting
-from titan_elastic.protocol.effects import Apply, JoinGroup, Offer, Procedure, Skip
+from titan_elastic.protocol import audit, guards, healing, saving, serving, voting
+from titan_elastic.protocol.effects import Apply, JoinGroup, Offer, PrepareSave, Procedure, Skip
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.intervals import crosses
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.methods import Method
 from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.progress import fingerprint, generation_number
-from titan_elastic.protocol.saving import note_digest
 from titan_elastic.protocol.voting import Agreed
 
 _REJECTIONS_TO_CHECK_LINKS = 2
@@ -43,12 +42,20 @@ class Stepper:
         if problem := (yield from voting.connect_early(ledger, plan)):
             yield from self._reject(plan, problem, began)
             return
+        if plan.writers and ledger.me.saves_beside:
+            yield PrepareSave(stage=ledger.me in plan.writers)
         if not (self._work and self._work.version == ledger.version and method.still_fits(plan)):
             self._work, ledger.ready = None, False
             if offer := (yield from method.work(plan)):
                 self._work = _Work(offer, ledger.version)
             self._phases["compute"] = ledger.now - began
-        if ledger.group is None or not (agreed := (yield from self._agree(plan))):
+        if plan.writers:  # The exchange compares the digests, so only a state that all have is saved.
+            yield from saving.take_digest(ledger)
+            self._work = self._work if ledger.sound else None
+        agreed = (yield from self._agree(plan)) if ledger.group else None
+        if ledger.me in plan.writers:
+            yield from saving.save_or_drop_the_copy(ledger, agreed=agreed is not None)
+        if not agreed:
             return
         reported = [offer.trip for offer in agreed.offers]
         for trip in agreed.verdict.trips:
@@ -154,7 +161,7 @@ class Stepper:
         by_all = digest or crosses(before.step, step, settings.history.rank_interval)
         digests = yield Apply(progress, fields, digest, by_all, alone=len(plan.in_group) == 1)
         if digest:
-            note_digest(ledger, digests)
+            saving.note_digest(ledger, digests)
         yield from serving.serve_followers(ledger, before.lineage)
         for passenger in plan.passengers:
             if plan.followers[passenger.incarnation][0] == ledger.me:

@@ -22,12 +22,12 @@ def exchange(
     ledger: Ledger, plan: Plan, progress: Progress, judge: Callable[[Sequence[Offer]], guards.Verdict], *, abstain: bool
 ) -> Procedure[Agreed | str | None]:
     """Gives the reason to reject the step, or None where a member abstains. All ranks take a step, or none does."""
-    state = progress.lineage + progress.detour
+    state = progress.lineage + progress.detour + (f" {ledger.digest}" if plan.writers else "")
     answers: list[Exchanged] = yield Exchange(state, abstain)
     if problem := find_problem(ledger, answers):
         return problem
     if any(theirs != state for theirs, _ in answers[0].offers):
-        return "a member is at another step"
+        return "the members' states differ" if plan.writers else "a member is at another step"
     offers = [offer for _, offer in answers[0].offers if offer]
     if len(offers) < len(plan.busy):
         return None

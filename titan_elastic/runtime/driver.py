@@ -6,6 +6,7 @@ Rank 0 sends each effect to its siblings and gathers their reports, so the ranks
 import contextlib
 import hmac
 import time
+from concurrent.futures import Future
 from typing import Any
 
 from titan_elastic.config.resolve import continues, differences, liveness_timeout
@@ -97,6 +98,7 @@ class Driver:
         origins = ranks.gather(origin)
         self._node = Node(self._setup(origins), time.monotonic()) if ranks.leads else None
         self._presence = PresenceServer(process.server, self._node.presence()) if self._node else None
+        self._early_digest: Future[str | None] | None = None
         self._generation = ""
         self._order: Order | None = None
         self._ordered_at = 0.0
@@ -241,6 +243,9 @@ class Driver:
                 return self._checkpointer.load(effect)
             case effects.Save():
                 return self._checkpointer.save(effect)
+            case effects.PrepareSave():
+                self._early_digest = self._checkpointer.prepare(effect)
+                return None
             case effects.Drain():
                 return self._checkpointer.drain()
             case effects.SaveOwn():
@@ -317,5 +322,8 @@ class Driver:
         return exchanged if self._ranks.leads else exchanged._replace(offers=[])
 
     def _digest(self) -> str | None:
+        early, self._early_digest = self._early_digest, None
         with self._process.monitor.section("checkpoint"):
+            if early:
+                return early.result()
             return self._state.digest() if self._state.is_finite() else None

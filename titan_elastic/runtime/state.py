@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 import torch
 import xxhash
 from torch.distributed.tensor import DTensor
 
-from titan_elastic.protocol.effects import Load, Loaded, Save, SaveOutcome, SaveOwn, StartAfresh
+from titan_elastic.protocol.effects import Load, Loaded, PrepareSave, Save, SaveOutcome, SaveOwn, StartAfresh
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.runtime.checksums import checksum_on_device, checksum_on_host, make_keys
 from titan_elastic.runtime.staging import PinnedBuffers, byte_pieces
@@ -81,6 +82,9 @@ class Checkpointer(Protocol):
 
     def save(self, order: Save) -> None:
         """Saves a checkpoint, or begins to. It never raises because the storage failed."""
+
+    def prepare(self, order: PrepareSave) -> Future[str | None]:
+        """Gives this rank's digest, or None if its state is not finite."""
 
     def drain(self) -> None: ...
 

@@ -133,7 +133,7 @@ class TrainingState:
         return contextlib.nullcontext()
 
     def digest(self, tensors: dict[str, torch.Tensor] | None = None) -> str:
-        """Hashes this rank's tensors. On a GPU it uses the training stream, so only the training thread may call it."""
+        """Hashes this rank's tensors. On a GPU it works on the thread's current stream."""
         self.require_weights()
         return digest_of(self._compared(self.distributed() if tensors is None else tensors), device=self.engine.device)
 

@@ -325,11 +325,15 @@ class Stage:
         self._pinned = pinned
         self._copies: dict[str, torch.Tensor] = {}
 
-    def copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def allocate(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Makes the buffers that `copy` lacks. Pinning memory may wait for the whole device."""
         shards = {name: _shard(tensor) for name, tensor in tensors.items()}
-        device = device_of(shards.values())
         new = {name: (shard.shape, shard.dtype) for name, shard in shards.items() if name not in self._copies}
-        self._copies |= host_tensors(new, device if self._pinned else torch.device("cpu"))
-        copy_and_wait([(self._copies[name], shard) for name, shard in shards.items()], device)
+        self._copies |= host_tensors(new, device_of(shards.values()) if self._pinned else torch.device("cpu"))
+
+    def copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        self.allocate(tensors)
+        shards = {name: _shard(tensor) for name, tensor in tensors.items()}
+        copy_and_wait([(self._copies[name], shard) for name, shard in shards.items()], device_of(shards.values()))
         copies = {name: sharded_like(self._copies[name], tensor) for name, tensor in tensors.items()}
         return with_own_storages(copies) if self._pinned else copies

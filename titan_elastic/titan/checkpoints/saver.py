@@ -16,7 +16,7 @@ from titan_elastic.history import events
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.cadence import Cadence
 from titan_elastic.job.process import Process
-from titan_elastic.protocol.effects import Save, SaveOutcome
+from titan_elastic.protocol.effects import PrepareSave, Save, SaveOutcome
 from titan_elastic.protocol.positions import merged
 from titan_elastic.protocol.progress import Progress, fingerprint, generation_number
 from titan_elastic.protocol.saves import Saved, optimal_steps
@@ -29,6 +29,7 @@ from titan_elastic.storage.step_folder import writer_name
 from titan_elastic.titan import ON_CPU
 from titan_elastic.titan.checkpoints import dcp, hf_assets
 from titan_elastic.titan.checkpoints.hf_export import Export
+from titan_elastic.titan.checkpoints.preparation import Preparation
 from titan_elastic.titan.models.hf_convert import INDEX, Tensors
 from titan_elastic.titan.state import RANDOM, TrainingState
 
@@ -77,6 +78,7 @@ class Saver:
         self._stream = SideStream(state.engine.device)
         """On it the saving thread reads the tensors that were not staged, while training waits."""
         self._cadence = Cadence(process)
+        self._prepared: Preparation | None = None
         self._attempt: _Attempt | None = None
         self._timing: Future[int] | None = None
         self._pruning: Future[None] | None = None
@@ -95,7 +97,13 @@ class Saver:
         saving = (self._under_way() and not (self._attempt and self._attempt.abandoned)) or self._is_pruning()
         return saving, tuple(self._outcomes.popleft() for _ in range(len(self._outcomes)))
 
+    def prepare(self, order: PrepareSave) -> Future[str | None]:
+        self._prepared = Preparation(self._state, self._stream, self._stage if order.stage else None)
+        return self._prepared.digest
+
     def drain(self) -> None:
+        if self._prepared and self._prepared.copy:
+            wait([self._prepared.copy])
         deadline = time.monotonic() + self._settings.timeout_seconds
         self._wait(self._settings.timeout_seconds)
         while self._pruning and self._is_pruning() and time.monotonic() < deadline:
@@ -103,7 +111,10 @@ class Saver:
         self._ranks.gather(None, self._settings.timeout_seconds)
 
     def save(self, order: Save) -> None:
+        copying = time.monotonic()
         self.drain()
+        if order.staged and self._prepared:
+            self._prepared.seconds += time.monotonic() - copying
         if any(self._ranks.gather(self._under_way())):
             self._failed(self._state.progress, "an earlier save is still stuck in the storage")
         else:
@@ -128,14 +139,14 @@ class Saver:
     def _begin(self, order: Save) -> None:
         began, state, progress = time.monotonic(), self._state, self._state.progress
         background, last = order.background, order.last
-        if model_only := last and self._settings.last_save_model_only:
-            dtype = getattr(torch, self._settings.export_dtype)
-            tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in state.weights().items()}
+        model_only, prepared = last and self._settings.last_save_model_only, self._prepared
+        if order.staged:
+            assert prepared and prepared.copy
+            began, tensors, digest = began - prepared.seconds, prepared.copy.result(), prepared.digest.result()
         else:
-            tensors = self._contents()
-        digest = self._digest_now(tensors)
-        if background and not model_only:
-            tensors = self._stage.copy(tensors)
+            tensors = self._weights_to_export() if model_only else self._contents()
+            digest = self._digest_now(tensors)
+            tensors = self._stage.copy(tensors) if background and not model_only else tensors
         manifest = Manifest(
             writer=self._ranks.broadcast(writer_name(uuid.uuid4().hex[:8], order.job)),
             **progress.model_dump(include={"era", "step", "lineage"}),
@@ -155,6 +166,10 @@ class Saver:
         attempt.future = in_background(functools.partial(self._run, attempt, tensors), "checkpoint")
         if not background:
             self.drain()
+
+    def _weights_to_export(self) -> dict[str, torch.Tensor]:
+        dtype = getattr(torch, self._settings.export_dtype)
+        return {name: t.to(dtype) if t.is_floating_point() else t for name, t in self._state.weights().items()}
 
     def _contents(self) -> dict[str, torch.Tensor]:
         return self._state.distributed()
