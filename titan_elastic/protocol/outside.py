@@ -69,7 +69,8 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     lost = [entry for entry in entries if entry in outside or here[entry.incarnation].digest == UNSOUND]
     ahead = [entry for entry in lost if (entry.era, entry.step) > own]
     if ledger.sound:  # Otherwise the entries may be the only trace of steps that are about to be lost.
-        ledger.notices.extend(Strike(entry) for entry in outside if entry.replica in ids and entry not in ahead)
+        replaced = (entry for entry in outside if entry.replica in ids and entry not in ahead)
+        ledger.notices.extend(Strike(entry) for entry in replaced if not _is_of_a_later_launch(ledger, entry))
     # Nobody can strike hearsay. A loss that was recorded is told apart by the generation that began with it.
     heard = [entry for entry in heard if entry.generation and entry.generation >= ledger.generation]
     ahead += [entry for entry in heard if is_far_ahead(ledger, entry) or not ledger.has_state]
@@ -86,6 +87,11 @@ def is_far_ahead(ledger: Ledger, other: RosterEntry | Presence) -> bool:
     """One step ahead is a replica that committed what the others rejected. Doing that step again beats any wait."""
     own = ledger.progress
     return (other.era, other.step) > (own.era, own.step + ledger.rules.stride)
+
+
+def _is_of_a_later_launch(ledger: Ledger, entry: RosterEntry) -> bool:
+    """Such a process has not been replaced, and the peers that it has noted may be the only trace of its launch."""
+    return entry.lighthouse != ledger.setup.lighthouse and entry.incarnation not in ledger.waits.roster_seen
 
 
 def _has_missed_nothing(ledger: Ledger, present: Sequence[MemberState]) -> bool:
