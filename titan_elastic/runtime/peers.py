@@ -135,11 +135,8 @@ class Peers:
         busy = gloo is not None and not self._uses_nccl and gloo.is_busy
         return busy and all(state.incarnation != incarnation for state in self.members)
 
-    def swap(self, note: Any, grace: float = 0.0) -> list[Any]:
-        """Gives every member's JSON note, in the members' order.
-
-        A member that has all the notes may leave at once, so the wait goes on for `grace` seconds after one has gone.
-        """
+    def swap(self, note: Any) -> list[Any]:
+        """Gives every member's JSON note, in the members' order."""
         data = json.dumps(note, separators=(",", ":")).encode()
         while True:
             size = self._note_bytes
@@ -147,7 +144,7 @@ class Peers:
             own = torch.frombuffer(padded, dtype=torch.uint8)
             gathered = [torch.empty_like(own) for _ in self.members]
             work = self._begin("allgather", AllgatherOptions(), 0, [gathered], [own], is_note=True)
-            self._finish([work], "the members", grace)
+            self._finish([work], "the members")
             notes = [note.numpy().tobytes() for note in gathered]
             lengths = [struct.unpack("!I", bytes(note[:4]))[0] for note in notes]
             if max(lengths) + 4 <= size:
@@ -236,11 +233,11 @@ class Peers:
             self._broken = f"the reduction failed: {brief(error)}"
         return Work(_given_up, 0)
 
-    def _finish(self, works: Sequence[Work], what: str, grace: float = 0.0) -> None:
+    def _finish(self, works: Sequence[Work], what: str) -> None:
         at_once = 1 if self._nccl else GlooGroup.AT_ONCE
         under_way = [sum(work.nbytes for work in works[first : first + at_once]) for first in range(len(works))]
         calls = [(work.wait, self._seconds_for(nbytes)) for work, nbytes in zip(works, under_way, strict=True)]
-        self._await(calls, what, _COLLECTIVE, grace)
+        self._await(calls, what, _COLLECTIVE)
 
     def _seconds_for(self, nbytes: int) -> float:
         return self.timeout * max(nbytes / DEADLINE_BYTES, 1)
@@ -248,9 +245,7 @@ class Peers:
     def _await_connecting(self, call: Callable[[], object], what: str) -> None:
         self._await([(call, self.connect_timeout)], what, _CONNECTING)
 
-    def _await(
-        self, calls: Sequence[tuple[Callable[[], object], float]], what: str, setting: str, grace: float = 0.0
-    ) -> None:
+    def _await(self, calls: Sequence[tuple[Callable[[], object], float]], what: str, setting: str) -> None:
         """Makes blocking calls in another thread, one after the other, each within its seconds."""
         if self._broken:
             raise PeerFailure(self._broken)
@@ -266,7 +261,7 @@ class Peers:
         future, seen = in_kept_thread(call_all, "peers"), 0
         with self._monitor.waiting(max(seconds for _, seconds in calls)):
             while not wait([future], _POLL_SECONDS).done:
-                if (gone := self.liveness.why_gone()) and not wait([future], grace).done:
+                if (gone := self.liveness.why_gone()) and not future.done():
                     raise PeerFailure(f"{gone}, during the wait for {what}")
                 since, seconds = begun[-1]
                 if time.monotonic() > since + seconds:
