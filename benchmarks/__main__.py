@@ -7,6 +7,9 @@ from pathlib import Path
 
 BENCHMARKS = {
     "steps": "steps.without_faults",
+    "turns": "steps.taking_turns",
+    "stalls": "stalls.on_loopback",
+    "following": "stalls.at_a_rejoin",
     "kills": "kills.against_peers",
     "heals": "heals.against_peers",
     "link": "steps.over_a_slow_link",

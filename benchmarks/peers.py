@@ -22,7 +22,7 @@ def trainer_config(kind, folder, replica):
     from titan_elastic.config.resolve import resolve
     from titan_elastic.titan.recipe import build_config
 
-    ranks = 2 if kind == "plain" else 1
+    ranks = 2 if kind.startswith("plain") else 1
     flags = [f"--job.dump_folder={folder}", "--training.steps=1000000", "--fault_tolerance.enable=false"]
     settings = load_settings(
         [f"--job.config_file={DEMO}", f"--parallelism.data_parallel_replicate_degree={ranks}", *flags]
@@ -31,7 +31,9 @@ def trainer_config(kind, folder, replica):
     values = {field.name: getattr(ours, field.name) for field in dataclasses.fields(Trainer.Config)}
     values |= {"dataloader": ours.dataloader.loader, "metrics": MetricsProcessor.Config(log_freq=1)}
     saves = {"interval": settings.checkpoint.interval, "keep_latest_k": 2}
-    if kind == "plain":
+    if kind == "plain, unchunked":
+        values["loss"] = values["loss"].loss_fn
+    if kind.startswith("plain"):
         return Trainer.Config(**values | {"checkpointer": CheckpointManager.Config(**saves, async_mode="async")})
 
     from torchtitan.experiments.torchft import checkpoint, optimizer, trainer
@@ -57,7 +59,7 @@ def train(kind, folder, replica):
 
     trainer = trainer_config(kind, folder, int(replica)).build()
     cpu_model.adapt_model(trainer.engine.model_parts)
-    manager = trainer.engine.ft_manager.manager if kind != "plain" else None
+    manager = trainer.engine.ft_manager.manager if not kind.startswith("plain") else None
     if kind == "stock":
         # Untouched, its donor crashes in the heal that precedes the first step. The seed makes that heal needless.
         manager._init_sync = False

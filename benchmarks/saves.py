@@ -9,12 +9,13 @@ INTERVAL = 5
 
 
 def pauses(folder, mode):
-    """From the commit before each save to the start of the next step: the digest, the rounds and the save itself."""
+    """What the step after each saved one takes beyond the usual: the digest, the rounds and the save itself."""
     settings = DEMO_MODEL | {"checkpoint.async_mode": mode, "checkpoint.interval": INTERVAL, "training.steps": 31}
     with contextlib.closing(Job(folder, settings=settings)) as job:
         steps = {event["step"]: event for event in job.run().events("step.committed")}
         saved = [event["step"] for event in job.events("checkpoint.saved") if event["step"] + 1 in steps]
-    return [steps[step + 1]["time"] - steps[step + 1]["seconds"] - steps[step]["time"] for step in saved]
+    gaps = {step: steps[step + 1]["time"] - steps[step]["time"] for step in steps if step + 1 in steps}
+    return [gaps[step] - gaps[step - 1] for step in saved]
 
 
 def blocking_against_async(scratch):

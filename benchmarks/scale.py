@@ -1,21 +1,17 @@
-"""Many replicas of `runtime/` alone, many clients of a lighthouse, and a model of goodput at sizes beyond reach."""
+"""Many replicas of `runtime/` alone, and many clients of a lighthouse."""
 
 import asyncio
 import contextlib
 import itertools
-import math
-import statistics
 import time
 
 import grpc
-import numpy
 
-from benchmarks.figures import REPEATS, new_figure, save_figure, spread
+from benchmarks.figures import REPEATS, spread
 from tests import bare
 from tests.harness import FOREVER, NO_CHECKPOINTS, Job
 from titan_elastic.launch.lighthouse import LocalLighthouse
 from titan_elastic.protocol.members import MemberState, encode
-from titan_elastic.protocol.saves import optimal_period
 
 HEARTBEAT_MS, LIGHT_HEARTBEAT_MS = 1000, 3000
 SETTINGS = NO_CHECKPOINTS | {"training.steps": FOREVER, "fault_tolerance.digest_interval": 1000}
@@ -23,7 +19,7 @@ PATIENCE = 60
 
 
 def real_replicas(folder, size):
-    """A step's wait for its quorum, a whole step, and the time from a kill to the next commit."""
+    """A step's wait for its round, a whole step, and the time from a kill to the next commit."""
     with contextlib.closing(
         Job(folder, size=size, settings=SETTINGS | {"fault_tolerance.heartbeat_timeout_ms": HEARTBEAT_MS})
     ) as job:
@@ -78,52 +74,16 @@ async def light_clients(folder, size):
         await beat()
         beating = asyncio.create_task(keep_beating())
         quorums = [await one_round() for _ in range(REPEATS + 1)][1:]
-        recoveries = [await one_round() for _ in range(REPEATS) if alive.pop()]
         beating.cancel()
         await asyncio.gather(*(channel.close() for channel in channels))
-    return quorums, recoveries
-
-
-def modelled(gpus, quorum, recovery):
-    """Goodput with titan-elastic, and with checkpoint and restart. docs/performance.md lists the assumptions."""
-    per_replica, step, save, restart, heal, away = 128, 10, 2, 600, 30, 600
-    replicas, between = gpus / per_replica, 50_000 * 3600 / gpus
-    period = optimal_period(save, between)
-    # Daly's expected wall time for one period's work.
-    restarting = period / (between * math.exp(restart / between) * math.expm1((period + save) / between))
-    lost = recovery(replicas) + heal + (away + step) / replicas
-    saving = 3600 / (3600 + save)
-    return step / (step + quorum(replicas)) * saving * math.exp(-lost / between), restarting
+    return quorums
 
 
 def with_size(scratch):
-    figure, (quorums, recoveries, model) = new_figure(3)
-    measured = {}
-    for name, sizes in (("real replicas", (2, 4, 8, 16, 32)), ("light clients", (10, 32, 100, 320, 1000))):
-        for size in sizes:
-            if name == "real replicas":
-                quorum, step, recovery = real_replicas(scratch / str(size), size)
-            else:
-                (quorum, recovery), step = asyncio.run(light_clients(scratch, size)), None
-            print(
-                f"{size} {name}: quorum {spread(quorum)}; recovery {spread(recovery)}; step {step and spread(step)}",
-                flush=True,
-            )
-            measured.setdefault(name, []).append((size, statistics.median(quorum), statistics.median(recovery)))
-        sizes, quorum, recovery = zip(*measured[name], strict=True)
-        quorums.loglog(sizes, quorum, marker="o", label=name)
-        recoveries.semilogx(sizes, recovery, marker="o", label=f"{name}, {1 if 'real' in name else 3} s timeout")
-    gpus = [1000, 3000, 10_000, 30_000, 100_000]
-    sizes, quorum, recovery = zip(*measured["light clients"], strict=True)
-    curves = [lambda n, values=values: numpy.interp(n, sizes, values) for values in (quorum, recovery)]
-    ours, restarting = zip(*(modelled(count, *curves) for count in gpus), strict=True)
-    for row in zip(gpus, ours, restarting, strict=True):
-        print("model, {} GPUs: {:.1%} against {:.1%}".format(*row))
-    model.semilogx(gpus, 100 * numpy.array(ours), color="C2", label="titan-elastic")
-    model.semilogx(gpus, 100 * numpy.array(restarting), color="C3", label="checkpoint and restart")
-    quorums.set(xlabel="replicas", ylabel="seconds", title="A quorum")
-    recoveries.set(xlabel="replicas", ylabel="seconds", title="Recovery from a kill", ylim=0)
-    model.set(xlabel="GPUs", ylabel="goodput (%)", title="A model, not a measurement", ylim=(0, 100))
-    for axes in (quorums, recoveries, model):
-        axes.legend(frameon=False, fontsize="small")
-    save_figure(figure, "scale")
+    for size in (2, 4, 8, 16, 32):
+        rounds, steps, recoveries = real_replicas(scratch / str(size), size)
+        print(
+            f"{size} replicas: step {spread(steps)}; round {spread(rounds)}; recovery {spread(recoveries)}", flush=True
+        )
+    for size in (10, 32, 100, 320, 1000):
+        print(f"{size} light clients: quorum {spread(asyncio.run(light_clients(scratch, size)))}", flush=True)

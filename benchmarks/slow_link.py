@@ -27,7 +27,7 @@ def _relay(ends, delay):
 
 
 @contextlib.contextmanager
-def _inside(host):
+def inside(host):
     """This thread only."""
     with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{host.namespace}") as there:
         assert ctypes.CDLL(None).setns(there.fileno(), 0) == 0
@@ -37,7 +37,7 @@ def _inside(host):
             assert ctypes.CDLL(None).setns(home.fileno(), 0) == 0
 
 
-def _tell_torchft(former):
+def tell_torchft(former):
     """It took the hostname at its import, before this process was forked and moved."""
     from torchft import Manager
 
@@ -55,7 +55,7 @@ class SlowLink(Network):
             (host.folder / "hosts").write_text(
                 "127.0.0.1 localhost\n" + "".join(f"{h.address} {h.name}\n" for h in hosts)
             )
-            with _inside(host):
+            with inside(host):
                 ends.append(os.open("/dev/net/tun", os.O_RDWR))
                 self.callback(os.close, ends[-1])
                 fcntl.ioctl(ends[-1], _TUNSETIFF, struct.pack("16sH", b"slow", _TUN_WITHOUT_HEADER))
@@ -69,16 +69,16 @@ class SlowLink(Network):
         self.callback(relay.kill)
 
     def hooks(self, replica):
-        return [self.hosts[replica].hook, (_tell_torchft, socket.gethostname())]
+        return [self.hosts[replica].hook, (tell_torchft, socket.gethostname())]
 
     def environ(self, replica):
         return {"GLOO_SOCKET_IFNAME": "slow"}
 
     def at_lighthouse(self):
-        return _inside(self.hosts[0])
+        return inside(self.hosts[0])
 
     def round_trip(self):
-        with _inside(self.hosts[1]), socket.socket() as probe:
+        with inside(self.hosts[1]), socket.socket() as probe:
             began = time.monotonic()
             probe.connect_ex((self.hosts[0].address, 1))
             return time.monotonic() - began

@@ -1,7 +1,10 @@
 """The time of a step with no faults, against the peers, in short runs that take turns."""
 
 import atexit
+import contextlib
 import json
+import math
+import signal
 import statistics
 import time
 
@@ -14,6 +17,7 @@ from tests.collector import Collector
 from tests.harness import wait_until
 
 WARM_UP, MEASURED = 4, 30  # One checkpoint interval.
+TURN_SECONDS = 3
 
 
 def step_seconds(system, count=MEASURED):
@@ -39,6 +43,40 @@ def compare(scratch, kinds, repeats, place=None, count=MEASURED):
 
 def without_faults(scratch):
     compare(scratch, ["ours", *systems.PEERS, "untouched"], REPEATS + 2)
+
+
+def taking_turns(scratch):
+    """Both jobs stay alive, and one is stopped while the other runs. So each pair of turns sees the same machine."""
+    with systems.start("ours", scratch / "ours") as ours, contextlib.ExitStack() as stack:
+        step_seconds(ours, 1)
+        _signal(ours, signal.SIGSTOP)
+        plain = stack.enter_context(systems.start("plain, unchunked", scratch / "plain"))
+        step_seconds(plain, 1)
+        _signal(plain, signal.SIGSTOP)
+        turns = [[_turn(system) for system in (ours, plain)] for _ in range(8 * REPEATS)]
+        assert not ours.job.events("step.rejected") and not ours.crashed
+    logs = [math.log(mine / theirs) for mine, theirs in turns]
+    mean, margin = statistics.fmean(logs), 1.96 * statistics.stdev(logs) / math.sqrt(len(logs))
+    print(f"ours: {spread([mine for mine, _ in turns])}; plain, unchunked: {spread([theirs for _, theirs in turns])}")
+    print(
+        f"ours / plain: {math.exp(mean):.3f} (95% interval {math.exp(mean - margin):.3f} to {math.exp(mean + margin):.3f})"
+    )
+
+
+def _signal(system, number):
+    for process in system.processes():
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _turn(system):
+    """Gives the mean of the steps that lie wholly within the turn."""
+    began = time.time()
+    _signal(system, signal.SIGCONT)
+    time.sleep(TURN_SECONDS)
+    _signal(system, signal.SIGSTOP)
+    times = [step.time for step in system.steps() if step.time > began]
+    return (times[-1] - times[0]) / (len(times) - 1)
 
 
 def over_a_slow_link(scratch):

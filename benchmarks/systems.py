@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks import peers
 from tests.harness import FOREVER, FORKS, ROOT, Job, flags, free_port
+from titan_elastic.config.resolve import STOCK_HEARTBEAT_TIMEOUT_MS
 from titan_elastic.launch.job import LOCAL_HEARTBEAT_TIMEOUT_MS
 from titan_elastic.runtime.extension import torchft_extension
 
@@ -34,6 +35,9 @@ class Nearby:
     def hooks(self, replica):
         return []
 
+    def prefix(self, replica):
+        return []
+
     def environ(self, replica):
         return {"GLOO_SOCKET_IFNAME": "lo"}
 
@@ -41,11 +45,23 @@ class Nearby:
         return contextlib.nullcontext()
 
 
-def _lighthouse(place, heartbeat_ms, tick_ms):
-    with place.at_lighthouse():
-        address = f"{place.lighthouse_host}:{free_port()}"
-        options = {"min_replicas": 1, "join_timeout_ms": 60_000, "heartbeat_timeout_ms": heartbeat_ms}
-        return torchft_extension().LighthouseServer(bind=address, quorum_tick_ms=tick_ms, **options), address
+class _Lighthouse:
+    def __init__(self, place, heartbeat_ms, tick_ms):
+        self._place, self.address = place, f"{place.lighthouse_host}:{free_port()}"
+        self._options = {"heartbeat_timeout_ms": heartbeat_ms, "quorum_tick_ms": tick_ms, "join_timeout_ms": 60_000}
+        self.start()
+
+    def start(self):
+        with self._place.at_lighthouse():
+            self._server = torchft_extension().LighthouseServer(bind=self.address, min_replicas=1, **self._options)
+
+    def shutdown(self):
+        self._server.shutdown()
+        self._server = None  # Its connections close only now.
+
+
+def _trees(pids):
+    return [each for pid in pids for each in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True))]
 
 
 def _kill_tree(pid):
@@ -56,14 +72,18 @@ def _kill_tree(pid):
 
 
 class Ours:
-    """With `cold`, a kill takes the whole replica, and the next has to do its imports."""
+    """With `cold`, a kill takes the whole replica, and the next has to do its imports.
 
-    def __init__(self, folder, place, settings=None, hooks=(), cold=False):
+    `by_hand` gives it the timeouts that it has outside the launcher.
+    """
+
+    def __init__(self, folder, place, settings=None, hooks=(), cold=False, by_hand=False):
         self._cold, self._successor = cold, None
-        self._server, address = _lighthouse(place, LOCAL_HEARTBEAT_TIMEOUT_MS, 10)
-        self.job = Job(folder, size=2, lighthouse=address, hooks=hooks)
+        self.lighthouse = _Lighthouse(place, STOCK_HEARTBEAT_TIMEOUT_MS if by_hand else LOCAL_HEARTBEAT_TIMEOUT_MS, 10)
+        self.job = Job(folder, size=2, lighthouse=self.lighthouse.address, hooks=hooks)
         self.job.settings = {"fault_tolerance.group_size": 2, "training.steps": FOREVER} | (settings or {})
-        self.job.settings["fault_tolerance.heartbeat_timeout_ms"] = LOCAL_HEARTBEAT_TIMEOUT_MS
+        if not by_hand:
+            self.job.settings["fault_tolerance.heartbeat_timeout_ms"] = LOCAL_HEARTBEAT_TIMEOUT_MS
         for replica in range(2):
             self.job.start(replica, hooks=place.hooks(replica))
 
@@ -98,17 +118,20 @@ class Ours:
         if self._successor:
             _kill_tree(self._successor.pid)
         self.job.close()
-        self._server.shutdown()
+        self.lighthouse.shutdown()
+
+    def processes(self):
+        return _trees(replica.processes[0].pid for replica in self.job.replicas)
 
 
 class Peer:
     def __init__(self, kind, folder, place):
-        self._kind, self._folder, self._place, self._server, address = kind, folder, place, None, ""
+        self._kind, self._folder, self._place, self.lighthouse = kind, folder, place, None
         folder.mkdir()
-        if kind != "plain":
-            self._server, address = _lighthouse(
-                place, *((LOCAL_HEARTBEAT_TIMEOUT_MS, 10) if kind == "tuned" else (5000, 100))
-            )
+        if not kind.startswith("plain"):
+            timing = (LOCAL_HEARTBEAT_TIMEOUT_MS, 10) if kind == "tuned" else (STOCK_HEARTBEAT_TIMEOUT_MS, 100)
+            self.lighthouse = _Lighthouse(place, *timing)
+        address = self.lighthouse and self.lighthouse.address
         self._common = {"TORCHFT_LIGHTHOUSE": f"http://{address}", "MASTER_ADDR": "127.0.0.1", "LOCAL_RANK": "0"}
         self._processes, self._restarts = {}, []
         self._start([0, 1], fork=True)
@@ -124,13 +147,13 @@ class Peer:
 
     def kill(self):
         """It is started again at once, and without torchrun's own start-up."""
-        victims = [0, 1] if self._kind == "plain" else [1]
+        victims = [0, 1] if not self.lighthouse else [1]
         self._end(victims)
         self._start(victims, fork=False)
 
     def batches(self, start, end):
         steps = [step for step in self.steps() if step.time <= end]
-        if self._kind != "plain":
+        if self.lighthouse:
             return sum(step.members for step in steps if step.time > start)
         # Steps that a restart did again count once, and those that it has yet to do again not at all.
         saved = [int(path.parent.name[5:]) for path in self._folder.glob("checkpoint/step-*/.metadata")]
@@ -140,8 +163,11 @@ class Peer:
 
     def close(self):
         self._end([0, 1])
-        if self._server:
-            self._server.shutdown()
+        if self.lighthouse:
+            self.lighthouse.shutdown()
+
+    def processes(self):
+        return _trees(process.pid for process in self._processes.values())
 
     def _alive(self, replica):
         with contextlib.suppress(psutil.Error):
@@ -157,7 +183,7 @@ class Peer:
         (self._folder / "launched").touch()
         shared = free_port()
         for replica in replicas:
-            rank, size, port = (replica, 2, shared) if self._kind == "plain" else (0, 1, free_port())
+            rank, size, port = (replica, 2, shared) if not self.lighthouse else (0, 1, free_port())
             environ = self._common | {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_PORT": str(port)}
             environ |= self._place.environ(replica)
             log, arguments = self._folder / f"log-{replica}", (self._kind, str(self._folder), str(replica))
@@ -166,7 +192,7 @@ class Peer:
                 process.start()
             else:
                 with log.open("a") as output:
-                    command = [sys.executable, "-m", "benchmarks.peers", *arguments]
+                    command = [*self._place.prefix(replica), sys.executable, "-m", "benchmarks.peers", *arguments]
                     process = subprocess.Popen(
                         command, env=os.environ | environ, stdout=output, stderr=output, cwd=ROOT
                     )
