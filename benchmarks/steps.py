@@ -58,9 +58,8 @@ def taking_turns(scratch):
     logs = [math.log(mine / theirs) for mine, theirs in turns]
     mean, margin = statistics.fmean(logs), 1.96 * statistics.stdev(logs) / math.sqrt(len(logs))
     print(f"ours: {spread([mine for mine, _ in turns])}; plain, unchunked: {spread([theirs for _, theirs in turns])}")
-    print(
-        f"ours / plain: {math.exp(mean):.3f} (95% interval {math.exp(mean - margin):.3f} to {math.exp(mean + margin):.3f})"
-    )
+    low, middle, high = (math.exp(mean + each) for each in (-margin, 0, margin))
+    print(f"ours / plain: {middle:.3f} (95% interval {low:.3f} to {high:.3f})")
 
 
 def _signal(system, number):
