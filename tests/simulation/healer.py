@@ -104,6 +104,7 @@ class Healer:
 
     def fetch_update(self, order):
         world, answers = self._world, {}
+        assert not self._process.settings.fault_tolerance.semi_sync_method
         self._world.faults.enter(self._process, "heal")
         for state in order.donors:
             donor = world.processes[state.incarnation]

@@ -9,13 +9,13 @@ from titan_elastic.protocol import (
     admissions,
     audit,
     copies,
-    copying,
     healing,
     inventory,
     members,
     methods,
     node,
     outside,
+    pieces,
     plans,
     restoring,
     saving,
@@ -140,15 +140,15 @@ def every_heal_pauses(patch):
 
 
 def a_heal_keeps_no_stash(patch):
-    patch(copying, "abandon", _nothing)
+    patch(pieces, "abandon", _nothing)
 
 
 def a_follower_trusts_its_copy(patch):
-    def agree(*arguments, original=copying.fetch_record):
+    def agree(*arguments, original=pieces.fetch_record):
         yield from original(*arguments)
-        return {(yield from copying.own_digest())}
+        return {(yield from pieces.own_digest())}
 
-    patch(copying, "fetch_record", agree)
+    patch(pieces, "fetch_record", agree)
 
 
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}

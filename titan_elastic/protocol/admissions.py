@@ -72,8 +72,8 @@ def _look_for_rivals(ledger: Ledger, states: Sequence[MemberState]) -> None:
     known, (present, objections) = ledger.admissions, admit(states)
     if not (refused := ledger.setup.incarnation in objections):
         defend_secret(ledger, objections)
-    outdone = refused or _has_a_better_rival(ledger, present)
-    known.must_return, known.outdone = known.must_return or (outdone and known.outdone), outdone
+    saw_rival = refused or _has_a_better_rival(ledger, present)
+    known.needs_lighthouse, known.saw_rival = known.needs_lighthouse or (saw_rival and known.saw_rival), saw_rival
 
 
 def _has_a_better_rival(ledger: Ledger, present: Sequence[MemberState]) -> bool:

@@ -73,6 +73,7 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
             return None
         ahead = yield from _with_newer_entries(ledger, ahead, present)
     elif founding or stale:
+        restoring.require_initial_weights(ledger)
         yield from _begin_generation(ledger, newest)
     while founding and (failure := (yield from stop_if_finished(ledger, needed=True))):  # By another launch, meanwhile.
         yield from pause_for_storage(ledger, f"nobody knows whether the run has ended: {failure.message}")

@@ -11,12 +11,13 @@ from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.requests import Attend, Failure, Gather, Peer, Presence, Probe, Quorum
 from titan_elastic.protocol.views import View
-from titan_elastic.protocol.waiting import sleep, wait
+from titan_elastic.protocol.waiting import ask, sleep, wait
 
 JOIN_TIMEOUT_SECONDS = 60.0
 """How long a round waits for a replica that answers and does not come. The lighthouse waits as long."""
 _GLANCE_SECONDS = 1.0
 """The least time that a peer gets to answer, however long it has been waited for already."""
+_LAST_CALL_SECONDS = 3.0
 _SHORTEST_TICK_SECONDS, _USUAL_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.005, 0.2, 1.0
 
 
@@ -67,14 +68,14 @@ class DirectRound:
 
     def _lead(self) -> Procedure[Quorum | None]:
         ledger, me = self._ledger, self._state
-        came: list[MemberState] = []
         missing = [state for state in self._view.states if state.incarnation != me.incarnation]
+        if me.job_exit and (followers := list(ledger.serving.expected.values())):
+            # One that missed the end would take its donors for dead, and found the job again.
+            ledger.serving.expected.clear()
+            yield from ask(ledger, Gather(followers, _LAST_CALL_SECONDS))
         while True:
             awaited = [state.incarnation for state in missing if state.incarnation not in self.absent]
-            request = Gather(awaited, self._tick())
-            while not (reply := (yield from wait(ledger, request, _LONGEST_TICK_SECONDS))):
-                pass
-            came = [me, *reply.result]
+            came = [me, *(yield from ask(ledger, Gather(awaited, self._tick())))]
             here = {state.incarnation for state in came}
             missing = [state for state in self._view.states if state.incarnation not in here]
             if not (pending := [state for state in missing if state.incarnation not in self.absent]):

@@ -6,10 +6,10 @@ It fetches pieces of the state during their passes, and takes each of their step
 from collections.abc import Sequence
 
 from titan_elastic.history import events
-from titan_elastic.protocol import admissions, copying, guards, healing, voting
-from titan_elastic.protocol.copying import Setback
+from titan_elastic.protocol import admissions, guards, healing, pieces, voting
 from titan_elastic.protocol.effects import JoinGroup, Offer, Procedure, Replay
-from titan_elastic.protocol.ledger import Copy, Ledger
+from titan_elastic.protocol.ledger import Ledger, PartialCopy
+from titan_elastic.protocol.pieces import Setback
 from titan_elastic.protocol.plans import Plan, States
 from titan_elastic.protocol.requests import Stage
 from titan_elastic.protocol.waiting import wait_for_peers
@@ -22,19 +22,20 @@ def follow(ledger: Ledger, plan: Plan) -> Procedure[None]:
     """Follows the members until the copy is whole and current, or until it needs another round."""
     heals, donors = ledger.heals, plan.followers[ledger.me.incarnation]
     ledger.leave_group()
+    copy = heals.copy
+    if plan.action == "train" and copy and copy.whole and copy.step < donors[0].step:
+        _got_no_nearer(ledger, donors, "it was not in time for a step as a passenger")
     try:
-        copy = heals.copy
-        heals.fruitless += plan.action == "train" and copy is not None and copy.whole and copy.step < donors[0].step
         if not (copy and copy.held and (copy.step < donors[0].step or copy.lineage == donors[0].lineage)):
-            copy = yield from copying.begin(ledger, donors[0])
-        while (yield from _follow_one_step(ledger, copy, donors)):
+            copy = yield from pieces.begin(ledger, donors[0])
+        while (yield from _follow_one_step(ledger, copy, donors, trains=plan.action == "train")):
             pass
     except Setback as setback:
         heals.copy = None
         _note_setback(ledger, donors, str(setback))
 
 
-def ride(ledger: Ledger, plan: Plan) -> Procedure[None]:
+def join_as_passenger(ledger: Ledger, plan: Plan) -> Procedure[None]:
     """Takes the members' step with them, and adds nothing to it. That brings this replica level, with no transfer left.
 
     The last forwarded step arrives during their passes.
@@ -50,41 +51,42 @@ def ride(ledger: Ledger, plan: Plan) -> Procedure[None]:
     except Setback as setback:
         ledger.leave_group()
         ledger.view = ledger.view and ledger.view.of_voters()
-        if not heals.copy:  # Otherwise the members have rejected the step, and it can board a later one.
+        if not heals.copy:  # Otherwise the members have rejected the step, and it can join a later one.
             _note_setback(ledger, donors, str(setback))
         else:
-            heals.fruitless += 1
+            _got_no_nearer(ledger, donors, str(setback))
         if ledger.now > began + donors[0].step_seconds + ledger.liveness_timeout and not ledger.replica_exit:
             healing.stay_away(ledger)
             yield from healing.check_links(ledger, plan.busy)
 
 
-def _follow_one_step(ledger: Ledger, copy: Copy, donors: States) -> Procedure[bool]:
-    """Says whether to go on."""
+def _follow_one_step(ledger: Ledger, copy: PartialCopy, donors: States, *, trains: bool) -> Procedure[bool]:
+    """Says whether to go on. Unless the members' plan `trains`, they need not offer anything yet."""
     yield from admissions.keep_asking(ledger)
     ledger.check_time_limit()
-    if ledger.replica_exit or ledger.heals.needs_pause:
+    job_ends = copy.step >= ledger.settings.training.steps or (copy.progress and copy.progress.job_exit)
+    if ledger.replica_exit or ledger.heals.needs_pause or job_ends:
         return False
-    held, turn = copy.held, copy.step % len(donors)
+    held, turn, problem = copy.held, copy.step % len(donors), ""
     if not copy.whole and copy.step >= donors[0].step:
-        yield from copying.fetch_pieces(copy, donors[turn:] + donors[:turn], _PATIENCE_SECONDS)
+        problem = yield from pieces.fetch_pieces(copy, donors[turn:] + donors[:turn], _PATIENCE_SECONDS)
     if copy.held != held:
         ledger.heals.fruitless = 0
     if copy.whole and copy.step >= donors[0].step:
         return False
-    if not (yield from copying.replay_next(copy, donors, _PATIENCE_SECONDS)):
-        return False
-    ledger.heals.fruitless += copy.held == held and not copy.whole
-    return True
+    stepped = yield from pieces.replay_next(copy, donors, _PATIENCE_SECONDS)
+    if problem and copy.held == held and (stepped or trains):
+        _got_no_nearer(ledger, donors, problem)
+    return stepped
 
 
-def _take_step(ledger: Ledger, plan: Plan, copy: Copy) -> Procedure[bool]:
+def _take_step(ledger: Ledger, plan: Plan, copy: PartialCopy) -> Procedure[bool]:
     """Says whether the members' verdict was to apply the step. Raises Setback."""
     donors, settings = plan.followers[ledger.me.incarnation], ledger.settings
     if problem := (yield from voting.connect_early(ledger, plan)):
         raise Setback(problem)
     try:
-        yield from copying.replay_next(copy, donors, _PATIENCE_SECONDS)
+        yield from pieces.replay_next(copy, donors, _PATIENCE_SECONDS)
         if copy.lineage != donors[0].lineage:
             raise Setback("it missed a step")
     except Setback:
@@ -110,20 +112,27 @@ def _take_step(ledger: Ledger, plan: Plan, copy: Copy) -> Procedure[bool]:
     return True
 
 
-def _confirm(ledger: Ledger, plan: Plan, copy: Copy) -> Procedure[None]:
+def _confirm(ledger: Ledger, plan: Plan, copy: PartialCopy) -> Procedure[None]:
     """Applies the step, and takes the copy for its state if all its donors have the same digest. Raises Setback."""
     donors, began = plan.followers[ledger.me.incarnation], ledger.now
     yield Replay(copy.step, reduced=True)
-    digest = yield from copying.own_digest()
+    digest = yield from pieces.own_digest()
     try:
-        theirs = yield from copying.fetch_record(copy, donors, "", _PATIENCE_SECONDS + ledger.now - began)
-    except Setback:
-        ledger.heals.fruitless += 1
+        theirs = yield from pieces.fetch_record(copy, donors, "", _PATIENCE_SECONDS + ledger.now - began)
+    except Setback as setback:
+        _got_no_nearer(ledger, donors, str(setback))
         return  # A donor is validating, or has died. The copy is as good as before.
     if theirs != {digest}:
         ledger.heals.copy = None
         raise Setback("its digest is not that of its donors")
-    yield from copying.install(ledger, plan, donors[0], digest)
+    yield from pieces.install(ledger, plan, donors[0], digest)
+
+
+def _got_no_nearer(ledger: Ledger, donors: States, problem: str) -> None:
+    ledger.heals.fruitless += 1
+    if ledger.heals.needs_pause:
+        reason = f"it cannot keep up with the members, who will pause for the rest ({problem})"
+        ledger.record(events.HEAL_FAILED, donor=donors[0].replica, reason=reason)
 
 
 def _note_setback(ledger: Ledger, donors: States, problem: str) -> None:

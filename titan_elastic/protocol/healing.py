@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Sequence
 
 from titan_elastic.history import events
-from titan_elastic.protocol import copying
-from titan_elastic.protocol.copying import Setback
+from titan_elastic.protocol import pieces
 from titan_elastic.protocol.effects import CheckLinks, Procedure
 from titan_elastic.protocol.exits import Exit, Stop, backoff
-from titan_elastic.protocol.ledger import Copy, Ledger
+from titan_elastic.protocol.ledger import Ledger, PartialCopy
 from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.pieces import Setback
 from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.requests import Peer
 from titan_elastic.protocol.selection import donors_to_follow, is_cut
@@ -19,35 +19,36 @@ _MOST_FAILURES = 10
 _COMMITS_TO_CLEAR = 10
 
 
-def heal(ledger: Ledger, plan: Plan) -> Procedure[None]:
+def heal_with_a_pause(ledger: Ledger, plan: Plan) -> Procedure[None]:
     """Replaces this replica's state with the donor's, while the members pause. Every rank takes it, or none does."""
     donor = plan.donors[ledger.me.incarnation]
     try:
         if not (yield from _finish_copy(ledger, plan, donor)):
-            yield from _fill((yield from copying.begin(ledger, donor)), donor, ledger.peer_timeout)
+            yield from _fill((yield from pieces.begin(ledger, donor)), donor, ledger.peer_timeout)
     except Setback as setback:
         yield from _failed(ledger, plan, donor, str(setback))
     else:  # The transfer has a checksum, so what arrived is what the donor examined.
-        yield from copying.install(ledger, plan, donor, donor.digest)
+        yield from pieces.install(ledger, plan, donor, donor.digest)
 
 
 def _finish_copy(ledger: Ledger, plan: Plan, donor: MemberState) -> Procedure[bool]:
     """Makes use of the pieces that this replica got before the pause. False if they are of none."""
     if not ((copy := ledger.heals.copy) and copy.held):
         return False
+    donors, replays = donors_to_follow(0, plan.holders), ledger.setup.can_follow
     with contextlib.suppress(Setback):
-        while copy.step < donor.step and (yield from copying.replay_next(copy, donors_to_follow(0, plan.holders), 0.0)):
+        while replays and copy.step < donor.step and (yield from pieces.replay_next(copy, donors, 0.0)):
             pass
     if copy.lineage != donor.lineage:
         return False
     yield from _fill(copy, donor, ledger.peer_timeout)
-    return (yield from copying.own_digest()) == donor.digest
+    return (yield from pieces.own_digest()) == donor.digest
 
 
-def _fill(copy: Copy, donor: MemberState, patience: float) -> Procedure[None]:
-    if not copy.whole and (problem := (yield from copying.fetch_pieces(copy, (donor,), patience))):
+def _fill(copy: PartialCopy, donor: MemberState, patience: float) -> Procedure[None]:
+    if not copy.whole and (problem := (yield from pieces.fetch_pieces(copy, (donor,), patience))):
         raise Setback(problem)
-    yield from copying.fetch_record(copy, (donor,), donor.detour, patience)
+    yield from pieces.fetch_record(copy, (donor,), donor.detour, patience)
 
 
 def check_links(ledger: Ledger, states: Sequence[MemberState]) -> Procedure[None]:
@@ -75,7 +76,7 @@ def note_place(ledger: Ledger, plan: Plan) -> None:
 def stay_away(ledger: Ledger) -> None:
     """Lets the members train for a while, and for longer each time that this replica has held them up."""
     heals, timeout = ledger.heals, ledger.peer_timeout
-    heals.suspicion += 1
+    heals.suspicion, heals.copy = heals.suspicion + 1, None
     heals.backoff_until = ledger.now + backoff(heals.suspicion, first=2 * timeout, longest=32 * timeout)
 
 

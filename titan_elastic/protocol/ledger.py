@@ -99,7 +99,7 @@ class Hearsay:
 
 
 @dataclass
-class Copy:
+class PartialCopy:
     """How much of the job's state lies in this replica's tensors, during a heal."""
 
     step: int
@@ -115,7 +115,7 @@ class Copy:
 
 @dataclass
 class Heals:
-    copy: Copy | None = None
+    copy: PartialCopy | None = None
     began: float | None = None
     overwritten: bool = False
     """The tensors are not those of `Ledger.progress`."""
@@ -145,6 +145,8 @@ class Serving:
     offered: tuple[int, str | None] | None = None
     """The version and the digest of the state that is on offer."""
     followers: set[str] = field(default_factory=set)
+    expected: dict[int, str] = field(default_factory=dict)
+    """By replica, the incarnation that follows any member, and so attends few rounds."""
     heard_at: int = 0
     """The step at which it last heard from one of them."""
     requests: int = 0
@@ -173,6 +175,8 @@ class Waits:
     silent_generation: tuple[object, float] | None = None
     """The roster entries of a newer generation that do not answer, and since when they have not changed."""
     roster_seen: dict[str, tuple[RosterEntry, float]] = field(default_factory=dict)
+    watched: dict[str, RosterEntry] = field(default_factory=dict)
+    """The entries of absent members as an audit first found them, since this replica last saw a step planned."""
 
     def unchanged_since(self, entry: RosterEntry, now: float) -> float:
         """Notes a roster entry, and gives the time at which this replica first saw it as it is."""
@@ -191,9 +195,9 @@ class Admissions:
     name: str = ""
     number: int = 0
     """This field and the last are of its latest quorum."""
-    outdone: bool = False
+    saw_rival: bool = False
     """That quorum objected to this replica, or showed a better rival."""
-    must_return: bool = False
+    needs_lighthouse: bool = False
     """So did the one before it, and the next round is to be the lighthouse's."""
     warned: bool = False
 

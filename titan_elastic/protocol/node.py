@@ -15,10 +15,10 @@ from titan_elastic.protocol import (
     admissions,
     audit,
     copies,
-    copying,
     following,
     healing,
     inventory,
+    pieces,
     quorum,
     saving,
     serving,
@@ -82,7 +82,7 @@ class Node:
         ledger.notices.append(LeaveLighthouse())
         orderly = why.outcome in ("interrupted", "finished") or why.reason == "data_unavailable"
         if orderly and saving.saves_at(ledger, why) and ledger.progress.step and self._may_save_own():
-            yield from copying.abandon(ledger)
+            yield from pieces.abandon(ledger)
             yield from saving.save_own(ledger, final=True, last=saving.is_last(ledger, why))
         yield End(why, job_over)
 
@@ -105,7 +105,7 @@ class Node:
             why = error.why
         ledger.notices.append(LeaveLighthouse())
         serving.stop(ledger)
-        yield from copying.abandon(ledger)
+        yield from pieces.abandon(ledger)
         yield from saving.save_alone(ledger, why)
         raise Stop(why)
 
@@ -123,11 +123,11 @@ class Node:
         plan = self.plan = plan_round(present, ledger.quorum, ledger.rules)
         if ledger.ft.enable:
             ledger.view = view_after(plan, present, ledger.rules.stride, ledger.now)
-            ledger.died_in_group.clear()
+            ledger.died_in_group.intersection_update(ledger.view.incarnations if ledger.view else ())
         self._learn(plan, present)
         role = plan.role_of(me)
         if me in plan.holders or role in ("audit", "rollback", "digest"):
-            yield from copying.abandon(ledger)
+            yield from pieces.abandon(ledger)
         if role in ("audit", "rollback") or not ledger.serving.followers:
             serving.withdraw(ledger)
         if role == "train":
@@ -137,7 +137,7 @@ class Node:
         began = ledger.now
         blocked_by = yield from self._play(role, plan, present)
         ledger.stage = Stage.DONE
-        if role in ("follow", "ride"):
+        if role in ("follow", "passenger"):
             waiting.made_progress(ledger)
             return None
         yield from self._wait_for_the_busy(plan)
@@ -186,9 +186,9 @@ class Node:
         elif plan.holders:
             ledger.audited = None  # Should its state be the best that is left, it is not the one that was audited.
         if plan.action == "train":
-            ledger.last_view = None
+            ledger.last_view, waits.watched = None, {}
             ledger.audited = ledger.audited if me in plan.busy else None
-        serving.note_followers(ledger, plan)
+        serving.note_followers(ledger, plan, present)
         healing.note_place(ledger, plan)
         ledger.links.saw(present, ledger.now)
         ledger.membership.observe(me, present, plan)
@@ -235,13 +235,13 @@ class Node:
             case "drain":
                 yield from saving.drain(ledger)
             case "catch_up":
-                yield from healing.heal(ledger, plan)
+                yield from healing.heal_with_a_pause(ledger, plan)
             case "serve":
                 yield from serving.serve(ledger)
             case "follow":
                 yield from following.follow(ledger, plan)
-            case "ride":
-                yield from following.ride(ledger, plan)
+            case "passenger":
+                yield from following.join_as_passenger(ledger, plan)
         return None
 
     def _may_save_own(self) -> bool:

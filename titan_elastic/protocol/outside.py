@@ -233,10 +233,7 @@ def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collectio
         return None
     if not absent:
         return None
-    patience = ledger.ft.start_timeout_seconds
-    if ledger.step_seconds:
-        patience = ledger.liveness_timeout + 2 * ledger.usual_step_seconds
-    moving = [entry for entry in absent if ledger.now < ledger.waits.unchanged_since(entry, ledger.now) + patience]
+    moving = [entry for entry in absent if _may_be_going_on(ledger, entry)]
     if not moving:
         return None
     seen = yield from ask(ledger, Probe([Peer(entry.incarnation, entry.address) for entry in absent], PROBE_SECONDS))
@@ -245,6 +242,19 @@ def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collectio
     if view and not view.is_majority(view.voters.difference(here), dead):
         return None
     return next((_waiting_for(entry, entry.step) for entry in moving if entry.incarnation not in dead), None)
+
+
+def _may_be_going_on(ledger: Ledger, entry: RosterEntry) -> bool:
+    """An entry stands still through a validation or a blocking save. So the more it has shown, the longer it may."""
+    watched = ledger.waits.watched
+    first = watched.setdefault(entry.incarnation, entry)
+    since = ledger.waits.unchanged_since(entry, ledger.now)
+    patience = ledger.liveness_timeout + 2 * ledger.usual_step_seconds
+    if entry != first:
+        patience = max(patience, ledger.ft.quorum_timeout_seconds / 2)
+    elif not ledger.step_seconds or (entry.era, entry.step) > (ledger.progress.era, ledger.progress.step):
+        patience = max(patience, ledger.ft.start_timeout_seconds)
+    return ledger.now < since + patience
 
 
 def _waiting_for(entry: RosterEntry, step: int) -> str:

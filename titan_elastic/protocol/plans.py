@@ -16,7 +16,18 @@ from titan_elastic.protocol.selection import connected, donors_to_follow, is_cut
 
 Action = Literal["wait", "audit", "digest", "rollback", "heal", "save", "drain", "train", "end"]
 Role = Literal[
-    "train", "audit", "digest", "rollback", "catch_up", "follow", "ride", "serve", "save", "drain", "stand_by", "leave"
+    "train",
+    "audit",
+    "digest",
+    "rollback",
+    "catch_up",
+    "follow",
+    "passenger",
+    "serve",
+    "save",
+    "drain",
+    "stand_by",
+    "leave",
 ]
 Cause = Literal["", "start", "unread", "too_few", "all_left", "guard", "unsound", "disputed"]
 """Why a plan is to wait, or to roll back."""
@@ -68,7 +79,7 @@ class Plan(Struct, frozen=True):
         if state in self.busy and self.action != "wait":
             return "catch_up" if self.action == "heal" else self.action
         if state.incarnation in self.followers:
-            return "ride" if state in self.passengers else "follow"
+            return "passenger" if state in self.passengers else "follow"
         return "serve" if state in self.donors.values() else "stand_by"
 
     @property
@@ -160,6 +171,8 @@ def _rollback(base: Plan, states: Sequence[MemberState], loader: MemberState, ca
 def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> Plan:
     """Gives donors to those who can heal beside the plan's work."""
     if len(plan.holders) == len(states) or plan.action in ("wait", "rollback", "end") or plan.final:
+        return plan
+    if any(state.job_exit for state in plan.holders):
         return plan
     members = plan.busy if plan.action == "train" else connected(plan.holders)
     others = [state for state in states if state not in (*plan.holders, *plan.busy, *plan.leavers)]

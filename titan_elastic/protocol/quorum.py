@@ -62,7 +62,7 @@ class _Exchange:
     def run(self) -> Procedure[Quorum]:
         ledger = self._ledger
         while True:
-            if ledger.view and not ledger.admissions.must_return and (found := (yield from self._meet())):
+            if ledger.view and not ledger.admissions.needs_lighthouse and (found := (yield from self._meet())):
                 return found
             if found := (yield from self._ask_lighthouse()):
                 return found
@@ -86,8 +86,8 @@ class _Exchange:
     def _ask_lighthouse(self) -> Procedure[Quorum | None]:
         """Gives a quorum to plan from, or None once the lighthouse has shown members that go on by themselves."""
         ledger, known = self._ledger, self._ledger.admissions
-        if known.must_return:
-            ledger.view, known.must_return, known.outdone = None, False, False
+        if known.needs_lighthouse:
+            ledger.view, known.needs_lighthouse, known.saw_rival = None, False, False
         ledger.waits.asks_lighthouse = True
         while True:
             if not known.request:
@@ -95,27 +95,22 @@ class _Exchange:
                 admissions.put_request(ledger, self._state)
             assert known.request
             is_this_round, counted = known.request.state is self._state, known.number >= 0
-            found = yield from self._await_answer()
-            if (
-                not known.request
-                and not ledger.job
-                and counted
-                and ledger.now > known.asked_at + JOIN_TIMEOUT_SECONDS - 1
-            ):
-                ledger.waits.suspects_members_until = ledger.now + ledger.ft.quorum_timeout_seconds
-            if known.request:  # It is from a direct round.
+            found, is_direct = yield from self._await_answer()
+            if is_direct:
                 return found
+            if counted and not ledger.job and ledger.now > known.asked_at + JOIN_TIMEOUT_SECONDS - 1:
+                ledger.waits.suspects_members_until = ledger.now + ledger.ft.quorum_timeout_seconds
             present, objections = admit(found.states)
             elsewhere = [state for state in present if state.in_background]
             if is_this_round and (not elsewhere or self._state.incarnation in objections):
-                ledger.last_view = ledger.view or ledger.last_view
+                ledger.last_view = ledger.last_view or ledger.view
                 return found
             if self._state.incarnation not in objections and self._become_guest(present):
                 return None
             yield from self._keep_deadlines(self._reason, tell=False)
 
-    def _await_answer(self) -> Procedure[Quorum]:
-        """Waits for the lighthouse. Meanwhile the view may find a majority again."""
+    def _await_answer(self) -> Procedure[tuple[Quorum, bool]]:
+        """Waits for the lighthouse, or for the view to find a majority again. True goes with a direct round."""
         ledger, began = self._ledger, self._ledger.now
         retry_at = began + _RETRY_SECONDS
         while True:
@@ -123,15 +118,15 @@ class _Exchange:
             retries = ledger.is_in_view
             until = min(ledger.now + tick, self._leave_at, retry_at if retries else math.inf)
             if found := (yield from admissions.poll(ledger, max(until - ledger.now, 0.0))):
-                return found
+                return found, False
             yield from self._while_asking()
             if retries and ledger.now >= retry_at:
                 try:
                     if found := (yield from DirectRound(ledger, self._state, self._while_retrying).hold()):
-                        return found
+                        return found, True
                 except _Answered as answered:
                     ledger.notices.append(Withdraw())
-                    return answered.found
+                    return answered.found, False
                 retry_at = ledger.now + _RETRY_SECONDS
 
     def _while_retrying(self) -> Procedure[None]:
@@ -163,6 +158,7 @@ class _Exchange:
         best = max(leaders, key=lambda state: (state.era, state.step, -state.replica))
         voters = frozenset(state.incarnation for state in hosts)
         ledger.view, ledger.audited, ledger.objected = View((best,), voters, ledger.now), None, False
+        ledger.last_view = None
         ledger.join_job(best.job)
         inventory.remember(ledger, present)
         return True

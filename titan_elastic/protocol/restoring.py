@@ -91,10 +91,8 @@ def found_job(
             "Repair one, or move them away to start from scratch"
         )
         raise Stop(Exit(outcome="fatal", reason="no_checkpoint_loads", message=message), job_over=True)
-    if not candidates and ledger.heals.overwritten:
-        message = "The donors died during a heal that had overwritten the initial weights, and there is no checkpoint"
-        raise Stop(Exit(outcome="failed", reason="heal_failed", message=message))
     if not candidates:
+        require_initial_weights(ledger)
         loaded = yield from _load(ledger, StartAfresh(rewind.era))
         assert loaded.progress
         ledger.replace_state(loaded.progress)
@@ -102,6 +100,13 @@ def found_job(
     if ledger.rewind != own_survey.rewind:
         yield from _ask_storage(ledger, lambda: NoteRewind(ledger.rewind))
     return Restored(_beyond(ledger, stored), rewinding)
+
+
+def require_initial_weights(ledger: Ledger) -> None:
+    """Raises Stop in a replica that would found the job from tensors that a heal has written to."""
+    if ledger.heals.overwritten:
+        message = "The donors died during a heal that had overwritten the initial weights, and there is no checkpoint"
+        raise Stop(Exit(outcome="failed", reason="heal_failed", message=message))
 
 
 def catch_up(ledger: Ledger, stored: Survey) -> Procedure[Restored]:

@@ -1,5 +1,7 @@
 """The donor's side of a heal: it offers its state, and keeps the last steps' gradients for those who follow it."""
 
+from collections.abc import Sequence
+
 from titan_elastic.history import events
 from titan_elastic.protocol.effects import Procedure, Serve, StopForwarding, StopServing
 from titan_elastic.protocol.ledger import Ledger
@@ -10,8 +12,12 @@ KEPT_UPDATES = 3
 """A follower that falls further behind has to begin again."""
 
 
-def note_followers(ledger: Ledger, plan: Plan) -> None:
+def note_followers(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> None:
     known = ledger.serving
+    for state in present if known.expected or plan.followers else ():
+        known.expected.pop(state.replica, None)
+        if state.incarnation in plan.followers:
+            known.expected[state.replica] = state.incarnation
     if known.followers and plan.action == "train":
         _forget(ledger, {state.incarnation for state in plan.busy})
     if followers := {name for name, donors in plan.followers.items() if ledger.me in donors}:

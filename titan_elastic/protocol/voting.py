@@ -42,8 +42,14 @@ def is_brief(ledger: Ledger, plan: Plan) -> bool:
 
 
 def connect_early(ledger: Ledger, plan: Plan) -> Procedure[str | None]:
-    """Lets the reduction with a passenger overlap the passes. Gives the reason to reject the step, if there is one."""
-    return find_problem(ledger, (yield Connect())) if plan.passengers and is_brief(ledger, plan) else None
+    """Connects a new group before the passes, so that they overlap its reduction and a death in them is seen.
+
+    Gives the reason to reject the step, if there is one.
+    """
+    is_new = len(plan.in_group) > 1 and ledger.me.group != plan.group
+    if not is_new or ledger.ft.semi_sync_method or (plan.passengers and not is_brief(ledger, plan)):
+        return None
+    return find_problem(ledger, (yield Connect()))
 
 
 def find_problem(ledger: Ledger, answers: Sequence[object]) -> str | None:

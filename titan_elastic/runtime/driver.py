@@ -324,6 +324,6 @@ class Driver:
     def _digest(self) -> str | None:
         early, self._early_digest = self._early_digest, None
         with self._process.monitor.section("checkpoint"):
-            if early:
+            if early and not early.exception():  # Beside the passes it may have run out of memory.
                 return early.result()
             return self._state.digest() if self._state.is_finite() else None

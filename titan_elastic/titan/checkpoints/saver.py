@@ -142,7 +142,8 @@ class Saver:
         model_only, prepared = last and self._settings.last_save_model_only, self._prepared
         if order.staged:
             assert prepared and prepared.copy
-            began, tensors, digest = began - prepared.seconds, prepared.copy.result(), prepared.digest.result()
+            began, tensors = began - prepared.seconds, prepared.copy.result()
+            digest = self._digest_now(self._contents()) if prepared.digest.exception() else prepared.digest.result()
         else:
             tensors = self._weights_to_export() if model_only else self._contents()
             digest = self._digest_now(tensors)

@@ -17,7 +17,7 @@ from titan_elastic.protocol.effects import (
     Stash,
     Unstash,
 )
-from titan_elastic.protocol.ledger import Copy, Ledger
+from titan_elastic.protocol.ledger import Ledger, PartialCopy
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.plans import Plan, States
 from titan_elastic.protocol.progress import fingerprint
@@ -29,7 +29,7 @@ class Setback(Exception):
     """The heal cannot go on as it is."""
 
 
-def begin(ledger: Ledger, holder: MemberState) -> Procedure[Copy]:
+def begin(ledger: Ledger, holder: MemberState) -> Procedure[PartialCopy]:
     """Begins a copy of that holder's state, with nothing in it. Raises Setback."""
     heals = ledger.heals
     serving.stop(ledger)
@@ -39,7 +39,7 @@ def begin(ledger: Ledger, holder: MemberState) -> Procedure[Copy]:
         heals.stashed = True
     # Gradients that it kept are overwritten too. With no state, it can no longer pass for a holder of step 0.
     ledger.move_to(ledger.progress if ledger.has_state else ledger.progress.replace(lineage=""))
-    heals.overwritten, heals.copy = True, Copy(holder.step, holder.lineage, [0] * len(ledger.setup.ranks))
+    heals.overwritten, heals.copy = True, PartialCopy(holder.step, holder.lineage, [0] * len(ledger.setup.ranks))
     return heals.copy
 
 
@@ -52,7 +52,7 @@ def abandon(ledger: Ledger) -> Procedure[None]:
         heals.stashed = heals.overwritten = False
 
 
-def fetch_pieces(copy: Copy, donors: States, patience: float) -> Procedure[str]:
+def fetch_pieces(copy: PartialCopy, donors: States, patience: float) -> Procedure[str]:
     """Adds what pieces it can. Gives the reason why the copy is not whole, if it is not.
 
     A piece counts only if every rank has its shard: some optimizers mix the shards of a parameter.
@@ -64,7 +64,7 @@ def fetch_pieces(copy: Copy, donors: States, patience: float) -> Procedure[str]:
     return next((f"rank {rank}: {answer.problem}" for rank, answer in enumerate(answers) if answer.lacking), "")
 
 
-def replay_next(copy: Copy, donors: States, patience: float) -> Procedure[bool]:
+def replay_next(copy: PartialCopy, donors: States, patience: float) -> Procedure[bool]:
     """Takes the members' next step on the pieces held. False if they have not taken it. Raises Setback."""
     answers = yield FetchUpdate(donors, copy.step, copy.lineage, copy.held, patience)
     _raise_first_failure(answers)
@@ -84,7 +84,7 @@ def own_digest() -> Procedure[str]:
     return fingerprint(of_ranks) if all(of_ranks) else UNSOUND
 
 
-def fetch_record(copy: Copy, donors: States, detour: str, patience: float) -> Procedure[set[str]]:
+def fetch_record(copy: PartialCopy, donors: States, detour: str, patience: float) -> Procedure[set[str]]:
     """Gives the donors' digests. Raises Setback."""
     answers = yield FetchRecord(donors, copy.step, copy.lineage + detour, patience)
     _raise_first_failure(answers)
