@@ -92,8 +92,10 @@ class Offers:
 
         with self._changed:
             self.requests += 1
-            # The receiver may hear of the plan before its donor does.
-            self._changed.wait_for(lambda: find() or self._step > request["step"], request["patience"])
+            # The receiver may hear of the plan before its donor does. A withdrawn offer may be from before a rollback.
+            self._changed.wait_for(
+                lambda: find() or (self._offers and self._step > request["step"]), request["patience"]
+            )
             if offer := find():
                 offer.sending.add(connection)
         if not offer:
