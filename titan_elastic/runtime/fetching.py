@@ -64,7 +64,7 @@ class Fetcher:
     @contextlib.contextmanager
     def writing_on(self, device: torch.device) -> Iterator[None]:
         """Orders the block's transfers, of any thread, against the current stream of this one."""
-        if device != self._stream.device:
+        if device.type != "cpu" and device != self._stream.device:
             self._stream = SideStream(device)
         self._stream.follow()
         try:
