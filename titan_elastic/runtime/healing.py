@@ -150,8 +150,9 @@ class Healer:
 
     def _let_go(self) -> None:
         """Frees the stash. NCCL connects next, and cannot use memory that stays in torch's cache."""
-        device, self._stash = device_of(self._stash[0].values() if self._stash else ()), None
-        if device.type != "cpu":
+        had_one, self._stash = self._stash is not None, None
+        # A stash in host memory was tried on the device first, and filled its cache.
+        if had_one and (device := self._peers.computes_on).type != "cpu":
             torch.get_device_module(device).empty_cache()
 
 
