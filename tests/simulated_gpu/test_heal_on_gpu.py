@@ -9,107 +9,77 @@ import pytest
 import torch
 
 from tests.harness import PATIENCE
+from tests.healers import WEIGHTS, Rank, at_step
 from tests.simulated_gpu import llama3_shapes, simulated_gpu
-from titan_elastic.config.schema import Settings
-from titan_elastic.job.peer_server import PeerServer
-from titan_elastic.protocol.members import MemberState
-from titan_elastic.protocol.progress import Progress
-from titan_elastic.protocol.requests import Failure
-from titan_elastic.runtime import staging
+from titan_elastic.protocol.serving import KEPT_UPDATES
+from titan_elastic.runtime import fetching, staging
 from titan_elastic.runtime.devices import Event, SideStream
-from titan_elastic.runtime.healing import Healer
-from titan_elastic.runtime.transport import StreamTransport
+from titan_elastic.runtime.offers import Offers
 
 PIECE = 1 << 12
-
-
-class Rank:
-    """A real `Healer`, with a training thread of its own."""
-
-    def __init__(self, number):
-        self.device, self.progress = torch.device("cuda", number), Progress(step=9 - number, lineage=str(number))
-        self._thread = ThreadPoolExecutor(1, f"rank-{number}", lambda: torch.cuda.set_device(number))
-        self.own = self.run(self._make_tensors)
-        self.server = PeerServer("127.0.0.1", b"secret")
-        process = SimpleNamespace(settings=Settings(), server=self.server, injector=SimpleNamespace(at=lambda *_: None))
-        peers = SimpleNamespace(counterpart=lambda address, _: address, connect_timeout=PATIENCE)
-        self.transport = StreamTransport(self.server, PATIENCE)
-        self.healer = Healer(process, self, peers, self.transport)
-
-    def _make_tensors(self):
-        shapes = {"large": (70, 70), "small": (5,), "none": (0, 3), "step": ()}
-        tensors = {name: torch.randn(shape, device=self.device) for name, shape in shapes.items()}
-        tensors["random"] = torch.randint(256, (16,), dtype=torch.uint8)
-        return tensors | {"turned": torch.randn(61, 51, device=self.device).bfloat16().T}
-
-    def tensors(self):
-        return self.own
-
-    def record(self):
-        return {"progress": self.progress.model_dump()}
-
-    def load(self, tensors, record):
-        staging.copy_all(list(self.own.values()), [tensors[name] for name in self.own])
-        self.progress = Progress.model_validate(record["progress"])
-
-    def run(self, call, *arguments):
-        return self._thread.submit(call, *arguments).result(PATIENCE)
-
-    def step(self):
-        """Writes every tensor on the training stream, as an optimizer does, and does not wait for that."""
-        self.run(lambda: [tensor.add_(1) for tensor in self.own.values()])
-
-    def values(self):
-        return self.run(lambda: {name: tensor.tolist() for name, tensor in self.own.items()})
-
-    def fetch(self, donor):
-        return self.run(self.healer.fetch, MemberState(address=donor.server.address, step=9, lineage="0", **ANYONE))
-
-    def close(self):
-        self.server.close()
-        self._thread.shutdown()
-
-
-ANYONE = {"replica": 0, "incarnation": "donor"}
 
 
 @pytest.fixture
 def pair(gpu, monkeypatch):
     monkeypatch.setattr(staging, "PIECE_BYTES", PIECE)
-    with contextlib.closing(Rank(0)) as donor, contextlib.closing(Rank(1)) as receiver:
+    with contextlib.closing(Rank("cuda:0", 9)) as donor, contextlib.closing(Rank("cuda:1", 5)) as receiver:
         yield donor, receiver
+
+
+@pytest.fixture
+def full_gpu(monkeypatch):
+    """Has room for one more tensor."""
+
+    def clone(tensor, real=torch.Tensor.clone):
+        if not next(room, False):
+            raise torch.OutOfMemoryError
+        return real(tensor)
+
+    room = iter([True])
+    monkeypatch.setattr(torch.Tensor, "clone", clone)
 
 
 def heal(donor, receiver):
     """Heals between two steps of each."""
+    receiver.step()
     donor.step()
-    donor.run(donor.healer.serve)
-    assert receiver.fetch(donor) == sum(tensor.nbytes for tensor in donor.own.values())
-    assert receiver.run(receiver.healer.install) == donor.progress
-    donor.run(donor.healer.stop)
+    donor.serve()
+    assert receiver.fetch_pieces(donor) == (WEIGHTS, frozenset(), bytes_on_device(donor), "")
+    receiver.install_from(donor)
+    donor.run(donor.donor.stop_serving)
     donor.step()
     receiver.step()
 
 
 def heal_that_is_cut(donor, receiver, monkeypatch):
-    """The donor takes its next step while its serving thread has two copies under way, and more to begin."""
-    copying, moved_on, wait = threading.Event(), threading.Event(), Event.synchronize
+    """The donor takes its next step while it sends its second piece, with two copies under way and more to begin."""
+    copying, moved_on, wait, waits = threading.Event(), threading.Event(), Event.synchronize, iter(range(12))
 
     def held(event):
-        if threading.current_thread().name == "peer-connection":
+        if threading.current_thread().name == "peer-connection" and next(waits, None) is None:
             copying.set()
             assert moved_on.wait(PATIENCE)
         wait(event)
 
     monkeypatch.setattr(Event, "synchronize", held)
-    donor.run(donor.healer.serve)
+    donor.serve()
     with ThreadPoolExecutor(1) as beside:
-        fetched = beside.submit(receiver.fetch, donor)
+        fetched = beside.submit(receiver.fetch_pieces, donor)
         assert copying.wait(PATIENCE)
-        donor.run(donor.healer.stop)
-        donor.step()
+        donor.step_and_forward()
         moved_on.set()
-    assert isinstance(fetched.result(), Failure)
+    assert (fetched.result().got, fetched.result().lacking) == ({"large"}, WEIGHTS - {"large"})
+
+
+def heal_by_following(donor, receiver):
+    """Takes one piece in each of the donor's steps."""
+    donor.serve()
+    held = frozenset()
+    for name in sorted(WEIGHTS):
+        held |= receiver.fetch_pieces(donor, held=WEIGHTS - {name}).got
+        donor.step_and_forward()
+        receiver.follow(donor, after=donor.progress.step - 1, held=held)
+    receiver.install_from(donor)
 
 
 def bytes_on_device(rank):
@@ -126,40 +96,106 @@ def test_a_heal_goes_through_two_pinned_buffers_at_each_end(gpu, pair):
     assert {each.thread for each in sent.synchronisations} == {"peer-connection"}
 
 
-def test_a_receiver_whose_gpu_is_full_receives_in_host_memory(gpu, pair, monkeypatch):
-    def empty(*shape, real=torch.empty, **options):
-        if options.get("device") == receiver.device:
-            raise torch.OutOfMemoryError
-        return real(*shape, **options)
-
+def test_a_receiver_with_no_state_adds_no_copy_of_it(gpu, pair):
     donor, receiver = pair
-    monkeypatch.setattr(torch, "empty", empty)
+    donor.serve()
     with gpu.counting(receiver.device) as received:
-        heal(donor, receiver)
+        receiver.fetch_pieces(donor)
+        receiver.install_from(donor)
     assert receiver.values() == donor.values()
-    strided = receiver.own["turned"].nbytes
-    assert received.to_device == {"pinned": bytes_on_device(donor) - strided, "pageable": strided}
+    assert received.peak["device"] == bytes_on_device(receiver) + receiver.own["turned"].nbytes  # It is strided.
+    assert received.peak["host"] == 2 * PIECE + receiver.own["random"].nbytes
 
 
-def test_a_donor_that_moves_on_cuts_the_heal_and_leaves_the_receiver_as_it_was(gpu, pair, monkeypatch):
+def test_several_donors_each_send_a_share_at_once(gpu, pair, monkeypatch):
+    def fill(*arguments, real=fetching._fill):
+        if threading.current_thread() not in met:
+            met.add(threading.current_thread())
+            both.wait(PATIENCE)
+        real(*arguments)
+
+    (donor, receiver), met, both = pair, set(), threading.Barrier(2)
+    with contextlib.closing(Rank("cuda:2")) as second:
+        donor.serve()
+        second.fetch_pieces(donor)
+        second.install_from(donor)
+        second.serve()
+        receiver.step()
+        monkeypatch.setattr(fetching, "_fill", fill)
+        with gpu.counting(donor.device) as one, gpu.counting(second.device) as other:
+            assert receiver.fetch_pieces(donor, second).got == WEIGHTS
+        receiver.install_from(donor, second)
+    assert receiver.values() == donor.values()
+    assert 0 < other.to_host["pinned"] == bytes_on_device(donor) - one.to_host["pinned"] < bytes_on_device(donor)
+
+
+def test_forwarded_gradients_keep_the_pieces_current_and_cost_the_donor_one_wait_a_step(gpu, pair):
     donor, receiver = pair
-    before = receiver.values()
+    heal_by_following(donor, receiver)
+    assert receiver.values() == donor.values() and len(WEIGHTS) > KEPT_UPDATES
+    with gpu.counting(donor.device) as before:
+        pass
+    with gpu.counting(donor.device) as sent:
+        for _ in range(4):
+            donor.step_and_forward()
+    assert +sent.to_host == {"pinned": 4 * sum(weight.nbytes for weight in donor.weights.values())}
+    assert len(sent.synchronisations) == 4 and sent.peak["pinned"] <= before.peak["pinned"]
+
+
+def test_a_receiver_keeps_one_stream_for_all_its_transfers(gpu, pair):
+    heal(*pair)
+    streams = len(gpu.streams)
+    heal(*pair)
+    assert len(gpu.streams) == streams
+
+
+def test_a_piece_that_arrived_before_the_donor_moved_on_is_kept_current(gpu, pair, monkeypatch):
+    donor, receiver = pair
     heal_that_is_cut(donor, receiver, monkeypatch)
-    receiver.run(receiver.healer.stop)
-    assert receiver.values() == before and receiver.progress.step == 8
-    heal(donor, receiver)
+    receiver.follow(donor, after=9, held=frozenset({"large"}))
+    assert receiver.fetch_pieces(donor, held=frozenset({"large"})).got == WEIGHTS - {"large"}
+    receiver.install_from(donor)
     assert receiver.values() == donor.values()
 
 
-def test_a_transfer_that_breaks_off_half_way_leaves_the_receiver_as_it_was(gpu, pair, monkeypatch):
+@pytest.mark.parametrize("full", [False, True], ids=["on the device", "in host memory"])
+def test_a_stash_brings_the_receivers_state_back_after_a_cut_heal(gpu, pair, monkeypatch, request, full):
+    (donor, receiver), emptied = pair, []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(threading.current_thread().name))
+    before, size, strided = receiver.values(), bytes_on_device(receiver), receiver.own["turned"].nbytes
+    if full:
+        request.getfixturevalue("full_gpu")
+    with gpu.counting(receiver.device) as stashed:
+        assert receiver.run(receiver.healer.stash) is None
+    heal_that_is_cut(donor, receiver, monkeypatch)
+    with gpu.counting(receiver.device) as restored:
+        receiver.run(receiver.healer.unstash)
+    assert receiver.values() == before and receiver.progress == at_step(5)
+    assert +stashed.to_host == ({"pageable": size} if full else {})
+    assert sum(restored.to_device.values()) == (size if full else 0) and restored.to_device["pageable"] <= 2 * strided
+    assert len(emptied) == 1  # NCCL cannot use what the copies, or the attempt at them, left in torch's cache.
+
+
+def test_a_heal_that_ends_well_frees_the_stash(gpu, pair):
+    donor, receiver = pair
+    donor.serve()
+    receiver.run(receiver.healer.stash)
+    receiver.fetch_pieces(donor)
+    with gpu.counting(receiver.device) as during:
+        receiver.install_from(donor)
+    with gpu.counting(receiver.device) as after:
+        assert receiver.values() == donor.values()
+    assert during.peak["device"] == 2 * bytes_on_device(receiver) > after.peak["device"]
+
+
+def test_a_receiver_that_is_told_to_stop_half_way_gets_its_state_back(gpu, pair):
     donor, receiver = pair
     before, pieces = receiver.values(), iter(range(3))
-    receiver.transport._cancelled = lambda: next(pieces, None) is None
-    donor.run(donor.healer.serve)
-    assert "this replica is stopping" in receiver.fetch(donor).message
-    # The memory into which it received is handed out again.
-    receiver.run(lambda: torch.zeros(70, 70, device=receiver.device))
-    donor.run(donor.healer.stop)
+    receiver.healer._fetcher.cancelled = lambda: next(pieces, None) is None
+    donor.serve()
+    receiver.run(receiver.healer.stash)
+    assert "this replica is stopping" in receiver.fetch_pieces(donor).problem
+    receiver.run(receiver.healer.unstash)
     assert receiver.values() == before
 
 
@@ -170,8 +206,15 @@ def test_a_transfer_that_breaks_off_half_way_leaves_the_receiver_as_it_was(gpu, 
         (Event, "synchronize", lambda _: None, "race: sendall reads"),
         (Event, "has_passed", lambda _: True, "race: recv_into writes"),
         (SideStream, "current", lambda _: contextlib.nullcontext(), "no set_device: thread peer-connection"),
+        (SideStream, "follow", lambda _: None, "race: copy_ writes"),
     ],
-    ids=["sent before it is written", "sent before it is copied", "buffer filled too early", "no device"],
+    ids=[
+        "sent before it is written",
+        "sent before it is copied",
+        "buffer filled too early",
+        "no device",
+        "overwritten before the last step has ended",
+    ],
 )
 def test_a_planted_fault_in_a_heal_is_caught(gpu, pair, monkeypatch, owner, name, replacement, fault):
     monkeypatch.setattr(owner, name, replacement)
@@ -179,21 +222,45 @@ def test_a_planted_fault_in_a_heal_is_caught(gpu, pair, monkeypatch, owner, name
     assert any(each.startswith(fault) for each in gpu.take_faults())
 
 
+def test_gradients_that_are_offered_before_they_are_copied_are_caught(gpu, pair, monkeypatch):
+    donor, receiver = pair
+    monkeypatch.setattr(Event, "synchronize", lambda _: None)
+    donor.step_and_forward()
+    receiver.follow(donor, after=9)
+    assert any(each.startswith("race: sendall reads") for each in gpu.take_faults())
+
+
+def test_a_replay_that_does_not_wait_for_its_gradients_is_caught(gpu, pair, monkeypatch):
+    donor, receiver = pair
+    monkeypatch.setattr(SideStream, "join", lambda _: None)
+    donor.step_and_forward()
+    receiver.follow(donor, after=9)
+    assert any(each.startswith("race: add_ reads") for each in gpu.take_faults())
+
+
 def test_an_optimizer_that_does_not_wait_for_a_cut_heal_is_caught(gpu, pair, monkeypatch):
-    pair[0].transport._use(torch.device("cuda", 0))
-    monkeypatch.setattr(pair[0].transport._stream, "join", lambda: None)
+    pair[0].serve()
+    monkeypatch.setattr(pair[0].donor._states._stream, "join", lambda: None)
     heal_that_is_cut(*pair, monkeypatch)
-    assert any(each.startswith("race: add_ writes") for each in gpu.take_faults())
+    assert any(each.startswith(("race: mul_ writes", "race: sub_ writes")) for each in gpu.take_faults())
 
 
 @pytest.mark.parametrize(("flavor", "ranks"), [("8B", 8), ("70B", 64)])
-def test_at_true_shapes_a_donor_needs_two_buffers_and_no_memory_on_the_gpu(flavor, ranks):
+def test_at_true_shapes_each_end_needs_two_buffers_and_no_memory_on_the_gpu(flavor, ranks):
     with simulated_gpu(values=False) as gpu:
-        weights = [torch.empty(shape, device=gpu.device) for shape in llama3_shapes(flavor, ranks)]
-        donor, size = StreamTransport(SimpleNamespace(handlers={}), PATIENCE), sum(w.nbytes for w in weights)
-        donor.send_checkpoint([], 9, weights, None)
-        donor._sending.add(connection := object())
-        with gpu.counting() as counts:
-            assert sum(view.nbytes for view in donor._bytes_of(weights, connection)) == size > 4e9
-        assert counts.to_host == {"pinned": size}
-        assert (counts.peak["device"], counts.peak["host"]) == (size, 2 * staging.PIECE_BYTES)
+        weights = {
+            str(n): torch.empty(shape, device=gpu.device) for n, shape in enumerate(llama3_shapes(flavor, ranks))
+        }
+        offers, size = Offers(SimpleNamespace(handlers={}), "state", PATIENCE), sum(w.nbytes for w in weights.values())
+        offers.offer(9, (), weights, None)
+        (offer := offers._offers[0]).sending.add(connection := object())
+        with gpu.counting() as sent:
+            views = offers._bytes_of(offer, [list(weights)], connection)
+            assert sum(view.nbytes for view in views if view is not None) == size > 4e9
+        with gpu.counting() as received:
+            buffers = staging.PinnedBuffers(gpu.device)
+            for weight in weights.values():
+                fetching._fill(weight, lambda _: None, buffers)
+        assert sent.to_host == received.to_device == {"pinned": size}
+        for counts in (sent, received):
+            assert (counts.peak["device"], counts.peak["host"]) == (size, 2 * staging.PIECE_BYTES)
