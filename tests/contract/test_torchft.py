@@ -3,17 +3,15 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from torchft import Manager, ProcessGroupGloo
+from torchft import Manager
 
-from titan_elastic.job.peer_server import PeerServer
 from titan_elastic.runtime import upstream
+from titan_elastic.runtime.gloo import GlooGroup
 from titan_elastic.runtime.lighthouse import Lighthouse
-from titan_elastic.runtime.transport import StreamTransport
 
 
 @pytest.fixture
@@ -27,19 +25,13 @@ def new_store():
     return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
 
-def new_transport():
-    return StreamTransport(PeerServer("127.0.0.1", b"a secret for this test"), 30)
-
-
 def test_every_quorum_gives_everyone_each_replicas_latest_member_state(lighthouse, monkeypatch):
     monkeypatch.setattr(Manager, "_reconfigure_pg", lambda *_: reconfigured.append(True))  # After a device's wait.
     reconfigured = []
     stores = [new_store(), new_store()]
     rest = {"timeout": 30, "quorum_timeout": 30, "heartbeat_interval": 0.01, "device": torch.device("cpu")}
     managers = [
-        upstream.StateManager(
-            replica=n, lighthouse=lighthouse, store=("127.0.0.1", s.port), transport=new_transport(), **rest
-        )
+        upstream.StateManager(replica=n, lighthouse=lighthouse, store=("127.0.0.1", s.port), **rest)
         for n, s in enumerate(stores)
     ]
 
@@ -72,37 +64,19 @@ def test_groups_connect_through_a_store_and_reduce():
         assert [total for total, _ in pool.map(member, range(3))] == [6, 6, 6]
 
 
-def test_a_stock_manager_heals_through_our_transport(lighthouse):
-    stores, states = [new_store(), new_store()], [{"w": torch.ones(3)}, {"w": torch.zeros(3)}]
-    managers = [
-        Manager(
-            ProcessGroupGloo(timedelta(seconds=30)),
-            state.update,
-            state.copy,
-            min_replica_size=2,
-            use_async_quorum=False,
-            rank=0,
-            world_size=1,
-            replica_id=str(n),
-            hostname="127.0.0.1",
-            store_addr="127.0.0.1",
-            store_port=stores[n].port,
-            lighthouse_addr=f"http://{lighthouse}",
-            checkpoint_transport=new_transport(),
-        )
-        for n, state in enumerate(states)
-    ]
-    managers[0].load_state_dict({"step": 5, "batches_committed": 5})
-
-    def meet(manager):
-        while manager.num_participants() < 2:
-            manager.start_quorum()
-
+def test_a_group_is_busy_until_its_collective_has_ended():
+    store, groups = new_store(), [GlooGroup("127.0.0.1", 30, torch.device("cpu")) for _ in range(2)]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(meet, managers))
-    assert (managers[1].current_step(), states[1]["w"].tolist()) == (5, [1, 1, 1])
-    for manager in managers:
-        manager.shutdown()
+        list(pool.map(lambda n: groups[n].connect(f"127.0.0.1:{store.port}", 7, n, 2), range(2)))
+
+    def begin(group):
+        return group.begin("allreduce", [torch.ones(1)], dist.AllreduceOptions(), follows_stream=False)
+
+    first = begin(groups[0])
+    assert [group.is_busy for group in groups] == [True, False]
+    begin(groups[1])()
+    first()
+    assert [group.is_busy for group in groups] == [False, False]
 
 
 def test_the_lighthouse_needs_no_torch():
