@@ -21,6 +21,7 @@ class State(TrainingState):
     def __init__(self, device):
         self.engine, self.progress = SimpleNamespace(device=device), Progress(step=3)
         self._weights = {"weight": torch.randn(300, 300, device=device)}
+        self._initialisers = SimpleNamespace(pending=False)
 
     def live_weights(self):
         return self._weights
