@@ -27,6 +27,26 @@ from titan_elastic.runtime.reduction import Contribution
 from titan_elastic.runtime.state import all_finite, digest_of
 
 
+class Replayer:
+    def __init__(self, model, optimizer):
+        self.model, self.optimizer = model, optimizer
+
+    def parameters(self):
+        return dict(self.model.named_parameters())
+
+    def pieces(self, tensors):
+        return {
+            name: [name, *(each for each in tensors if each.startswith(f"optimizer.{name}."))]
+            for name in self.parameters()
+        }
+
+    def note(self):
+        return {}
+
+    def replay(self, step, note):
+        self.optimizer.step()
+
+
 class Synchronous:
     """The replica's state, and its part in each step."""
 
@@ -41,10 +61,13 @@ class Synchronous:
         peers = Peers(self.process, self.ranks, self.device)
         self.reduction = self.new_reduction(peers)
         self.progress = Progress(lineage=fingerprint(self.ranks.gather(self.digest())))
-        self.driver = Driver(self.process, self, None, self.ranks, peers, self.reduction, self.origin)
+        self.driver = Driver(self.process, self, None, self.ranks, peers, self.reduction, self.origin, self.replayer())
 
     def new_reduction(self, peers):
         return SynchronousReduction(peers, self.settings, self)
+
+    def replayer(self):
+        return Replayer(self.model, self.optimizer)
 
     def tensors(self):
         return tensors_of(self.model, self.optimizer)
@@ -79,6 +102,7 @@ class Synchronous:
             hook = self.model[LAYERS // 4].weight.register_post_accumulate_grad_hook
             hook(lambda _: signal.raise_signal(signal.SIGKILL))
         loss.backward()
+        self.process.injector.during(step, 0, self.origin.batches, first_rank=self.ranks.leads, has_loss=True)
         return sum(self.ranks.gather(loss.item())) / self.ranks.size
 
     def offer(self, loss):
@@ -99,6 +123,9 @@ class DiLoCo(Synchronous):
         fragments = dict.fromkeys(dict(self.model.named_parameters()), 0)
         self.committed = CommittedState(self.settings.fault_tolerance, self.live(), fragments, (), self.device)
         return OuterReduction(peers, self.process, self.device)
+
+    def replayer(self):
+        return None
 
     def live(self):
         return tensors_of(self.model, self.optimizer)

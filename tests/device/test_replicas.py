@@ -4,6 +4,7 @@ from tests.conftest import CALLERS_DEVICES
 from tests.device import reference, replica
 from tests.device.conftest import gpu_name
 from tests.harness import FOREVER, NO_CHECKPOINTS, semi_sync
+from tests.integration.test_following import lockstep, long_steps, narrow_link
 
 WIDTH = 384
 """Enough for several buckets."""
@@ -18,8 +19,9 @@ def new_replicas(new_job, backend, settings, **options):
     return new_job(settings=common | patient | settings, **options)
 
 
-def start(job, number, **environ):
-    return job.start(number, entry=replica.train, environ={"WIDTH": str(WIDTH), **CALLERS_DEVICES, **environ})
+def start(job, number, hooks=(), **environ):
+    environ = {"WIDTH": str(WIDTH), **CALLERS_DEVICES, **environ}
+    return job.start(number, hooks=hooks, entry=replica.train, environ=environ)
 
 
 def losses_of(job):
@@ -57,6 +59,22 @@ def test_a_kill_in_the_backward_pass_ends_no_other_replica_and_the_victim_heals(
     job.wait_for("step.committed", count=3, step=step)
     assert_identical(job, step)
     assert all(each.alive for each in survivors) and not job.events("replica.diverged")
+
+
+def test_a_newcomer_gets_the_members_bits_over_several_steps_while_they_train(new_job, backend):
+    settings = {"training.steps": FOREVER, "fault_tolerance.start_timeout_seconds": 0}
+    job = new_replicas(new_job, backend, settings, size=2)
+    start(job, 0, hooks=[(long_steps, 0.3), (lockstep, job.scratch)])
+    job.wait_for_members([0])
+    start(job, 1, hooks=[(narrow_link, job.scratch, 4)])
+    step = job.wait_for_members([0, 1])["step"]
+    job.wait_for("step.committed", count=2, step=step)
+    (healed,) = job.events("replica.healed", replica=1)
+    assert not healed["paused"] and healed["followed"] >= 4 and healed["step"] == step - 1
+    assert not job.events("heal.failed") and not job.events("step.rejected")
+    expected = reference.synchronous_losses(WIDTH, [[0]] * (step - 1) + [[0, 1]], 1)
+    assert losses_of(job)[:step] == pytest.approx(expected, rel=1e-5)
+    assert_identical(job, step)
 
 
 @pytest.mark.parametrize("quantize", [False, True])

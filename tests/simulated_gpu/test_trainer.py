@@ -59,9 +59,10 @@ def test_replicas_go_through_a_kill_a_heal_and_saves_with_no_race(new_job, ranks
     [
         *((on_a_gpu.test_replicas_train_as_one_process_would, [ranks]) for ranks in (1, 2)),
         (on_a_gpu.test_a_kill_in_the_backward_pass_ends_no_other_replica_and_the_victim_heals, []),
+        (on_a_gpu.test_a_newcomer_gets_the_members_bits_over_several_steps_while_they_train, []),
         *((on_a_gpu.test_diloco_with_a_delay_trains_as_one_process_would, [quantize]) for quantize in (False, True)),
     ],
-    ids=["one rank", "two ranks", "kill and heal", "diloco", "diloco in 8 bits"],
+    ids=["one rank", "two ranks", "kill and heal", "heal with no pause", "diloco", "diloco in 8 bits"],
 )
 def test_the_nccl_cases_of_the_suite_for_a_real_gpu_hold(new_job, monkeypatch, test, arguments):
     monkeypatch.setattr(on_a_gpu, "gpu_name", lambda: "Simulated GPU")
