@@ -1,72 +1,108 @@
-"""A heal's speed and memory: ours, torchft's HTTP transport, and a bare socket, between two processes."""
+"""A heal's speed and memory: ours, torchft's HTTP transport, and a bare socket, between two processes.
 
-import resource
+The receiver is a newcomer whose tensors exist already. Its time ends when they hold the donor's values.
+"""
+
 import socket
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import numpy
-import psutil
 
 from benchmarks.figures import REPEATS, paired, spread
 from tests.harness import FORKS
 
-PATIENCE = timedelta(seconds=120)
+PATIENCE = 120
 DEMO_BYTES, TENSOR_BYTES = 74_000_000, 740_000
+TENSORS_IN_A_PIECE = 3
+"""A parameter, and AdamW's two moments."""
+
+
+class Ours:
+    def __init__(self):
+        from titan_elastic.job.peer_server import PeerServer
+        from titan_elastic.runtime.fetching import Fetcher, Transfer
+        from titan_elastic.runtime.offers import Offers
+
+        server = PeerServer("127.0.0.1", b"the benchmark's secret")
+        self._offers, self._fetcher = Offers(server, "state", PATIENCE), Fetcher(server, "", PATIENCE, PATIENCE)
+        self._transfer, self.address = Transfer("state", 1, "key", [], PATIENCE), server.address
+
+    def send(self, state):
+        self._offers.offer(1, ("key",), state, None)
+
+    def receive(self, address, state):
+        items, size = list(state.items()), TENSORS_IN_A_PIECE
+        self._transfer.groups = [dict(items[start : start + size]) for start in range(0, len(items), size)]
+        self._fetcher.fetch(address, self._transfer)
+
+
+class Http:
+    """It receives into new memory, from which the state is then loaded."""
+
+    def __init__(self):
+        from torchft.checkpointing import HTTPTransport
+
+        socket.gethostname = lambda: "127.0.0.1"  # torchft advertises it.
+        self._patience = timedelta(seconds=PATIENCE)
+        self._transport = HTTPTransport(self._patience, num_chunks=0)
+        self.address = self._transport.metadata()
+
+    def send(self, state):
+        self._transport.send_checkpoint([1], 1, state, self._patience)
+
+    def receive(self, address, state):
+        for name, tensor in self._transport.recv_checkpoint(0, address, 1, self._patience).items():
+            state[name].copy_(tensor)
 
 
 class BareSocket:
-    """The same bytes, into new memory of the same kind as ours, with no outline, checksum or greeting."""
+    """The same bytes, in place like ours, with no header, checksum or greeting."""
 
-    def __init__(self, size):
-        self._size, self._listener = size, socket.create_server(("127.0.0.1", 0))
+    def __init__(self):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = self._listener.getsockname()
 
-    def metadata(self):
-        return self._listener.getsockname()
-
-    def send_checkpoint(self, ranks, step, state, timeout):
+    def send(self, state):
         with self._listener.accept()[0] as connection:
             for tensor in state.values():
                 connection.sendall(tensor.numpy().data)
 
-    def recv_checkpoint(self, rank, metadata, step, timeout):
-        import torch
+    def receive(self, address, state):
+        with socket.create_connection(address) as connection:
+            for tensor in state.values():
+                view = tensor.numpy().data.cast("B")
+                while view.nbytes:
+                    if not (size := connection.recv_into(view)):
+                        raise ConnectionError("the donor closed the connection")
+                    view = view[size:]
 
-        from titan_elastic.runtime.transport import new_tensors
 
-        view = (whole := new_tensors([(torch.uint8, [self._size])])[0]).numpy().data
-        with socket.create_connection(metadata) as connection:
-            while view.nbytes:
-                view = view[connection.recv_into(view) :]
-        return whole
+KINDS = {"ours": Ours, "HTTP": Http, "socket": BareSocket}
+
+
+def peak_bytes():
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def side(kind, size, sends, pipe):
     import torch
-    from torchft.checkpointing import HTTPTransport
 
-    from titan_elastic.job.peer_server import PeerServer
-    from titan_elastic.runtime.transport import StreamTransport
-
-    socket.gethostname = lambda: "127.0.0.1"  # torchft advertises it.
-    transport = {
-        "ours": lambda: StreamTransport(PeerServer("127.0.0.1", b"the benchmark's secret"), 60),
-        "HTTP": lambda: HTTPTransport(PATIENCE, num_chunks=0),
-        "socket": lambda: BareSocket(size),
-    }[kind]()
-    state = {str(n): torch.full((TENSOR_BYTES // 4,), float(n)) for n in range(size // TENSOR_BYTES)}
-    before = psutil.Process().memory_info().rss
-    pipe.send(transport.metadata())
+    transport, numbers = KINDS[kind](), range(size // TENSOR_BYTES)
+    state = {str(n): torch.full((TENSOR_BYTES // 4,), float(n if sends else -1)) for n in numbers}
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from what is resident now.
+    before = peak_bytes()
+    pipe.send(transport.address)
     donor, began = pipe.recv(), time.monotonic()
     if sends:
-        transport.send_checkpoint([1], 1, state, PATIENCE)
+        transport.send(state)
         pipe.recv()
     else:
-        state = transport.recv_checkpoint(0, donor, 1, PATIENCE)
-    seconds = time.monotonic() - began
-    last = state[-4:].view(torch.float32) if torch.is_tensor(state) else state[str(size // TENSOR_BYTES - 1)]
-    assert last[-1] == size // TENSOR_BYTES - 1
-    pipe.send((seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / size))
+        transport.receive(donor, state)
+    seconds, added = time.monotonic() - began, peak_bytes() - before
+    assert all((state[str(n)] == n).all() for n in numbers)
+    pipe.send((seconds, added / size))
 
 
 def once(kind, size):
@@ -87,7 +123,7 @@ def once(kind, size):
 
 def against_peers(scratch):
     for size in (DEMO_BYTES, 10 * DEMO_BYTES):
-        found = {kind: [] for kind in ("ours", "HTTP", "socket")}
+        found = {kind: [] for kind in KINDS}
         for _ in range(REPEATS):
             for kind, runs in found.items():
                 runs.append(once(kind, size))
@@ -95,4 +131,4 @@ def against_peers(scratch):
             speeds, receiver, donor = zip(*runs, strict=True)
             ratio = paired([speed for speed, _, _ in found["ours"]], speeds)
             print(f"{size / 1e6:.0f} MB, {kind}: {spread(speeds, 'GB/s')}; ours / it: {ratio}")
-            print(f"  more copies of the state: {max(receiver):.2f} at the receiver, {max(donor):.2f} at the donor")
+            print(f"  more copies of the state: {max(receiver):.3f} at the receiver, {max(donor):.3f} at the donor")
