@@ -4,6 +4,7 @@ import pytest
 
 from tests.device import test_replicas as on_a_gpu
 from tests.harness import semi_sync
+from tests.integration.test_following import LATE, narrow_link, start_members
 from tests.simulated_gpu.replicas import faults_of, on_simulated_gpu, steps_of
 
 SOAK = pytest.mark.soak
@@ -51,6 +52,22 @@ def test_replicas_go_through_a_kill_a_heal_and_saves_with_no_race(new_job, ranks
     elif ranks == 1:  # With one fragment, docs/semi-sync.md gives a save 20 bytes for each parameter.
         before, saving = (steps[step]["peak"]["pageable"] for step in (4, 8))
         assert saving - before <= 1.05 * 20 * PARAMETERS
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [pytest.param(1, NCCL, marks=pytest.mark.slow, id="nccl"), pytest.param(2, {}, marks=SOAK, id="gloo and sharded")],
+)
+def test_a_newcomer_follows_the_members_with_no_race(new_job, ranks, settings):
+    job = new_job(size=2, ranks=ranks, settings=AS_ON_A_GPU | LATE | {"ema.decays": [0.9]} | settings, hooks=HOOKS)
+    start_members(job, [0])
+    job.start(1, hooks=[(narrow_link, job.scratch, 4)])
+    job.wait_for_members([0, 1])
+    job.stop()
+    assert not faults_of(job), "\n".join(faults_of(job))
+    (healed,) = job.events("replica.healed", replica=1)
+    assert not healed["paused"] and healed["followed"] >= 4 and not job.events("heal.failed")
+    job.assert_valid()
 
 
 @SOAK
