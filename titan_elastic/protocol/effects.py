@@ -209,6 +209,9 @@ class Serve(HealEffect, frozen=True):
 class Stash(HealEffect, frozen=True):
     """Copies the state to the side, before a heal overwrites it. Answers with None, or a `Failure`."""
 
+    on_host: bool
+    """The device's memory is needed for the steps that this replica will follow."""
+
 
 class Unstash(HealEffect, frozen=True):
     """Puts the state back that `Stash` copied."""

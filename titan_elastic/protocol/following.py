@@ -27,7 +27,7 @@ def follow(ledger: Ledger, plan: Plan) -> Procedure[None]:
         _got_no_nearer(ledger, donors, "it was not in time for a step as a passenger")
     try:
         if not (copy and copy.held and (copy.step < donors[0].step or copy.lineage == donors[0].lineage)):
-            copy = yield from pieces.begin(ledger, donors[0])
+            copy = yield from pieces.begin(ledger, donors[0], follows=True)
         while (yield from _follow_one_step(ledger, copy, donors, trains=plan.action == "train")):
             pass
     except Setback as setback:
@@ -40,7 +40,7 @@ def join_as_passenger(ledger: Ledger, plan: Plan) -> Procedure[None]:
 
     The last forwarded step arrives during their passes.
     """
-    heals, donors, began = ledger.heals, plan.followers[ledger.me.incarnation], ledger.now
+    heals, donors = ledger.heals, plan.followers[ledger.me.incarnation]
     copy = heals.copy
     assert copy
     ledger.group = plan.group
@@ -51,11 +51,12 @@ def join_as_passenger(ledger: Ledger, plan: Plan) -> Procedure[None]:
     except Setback as setback:
         ledger.leave_group()
         ledger.view = ledger.view and ledger.view.of_voters()
-        if not heals.copy:  # Otherwise the members have rejected the step, and it can join a later one.
+        if not heals.copy:
             _note_setback(ledger, donors, str(setback))
-        else:
+        elif ledger.died_in_group:  # The members have rejected the step, and it can join a later one.
             _got_no_nearer(ledger, donors, str(setback))
-        if ledger.now > began + donors[0].step_seconds + ledger.liveness_timeout and not ledger.replica_exit:
+        elif not ledger.replica_exit:
+            ledger.record(events.HEAL_FAILED, donor=donors[0].replica, reason=str(setback))
             healing.stay_away(ledger)
             yield from healing.check_links(ledger, plan.busy)
 

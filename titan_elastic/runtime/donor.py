@@ -1,9 +1,11 @@
 """Carries out the donor's side of a heal, on one rank."""
 
+import logging
 from collections import deque
 
 import torch
 
+from titan_elastic.job.background import brief
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.effects import Serve
 from titan_elastic.protocol.progress import fingerprint
@@ -14,6 +16,7 @@ from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.staging import device_of
 from titan_elastic.runtime.state import Replayer, State, local_part
 
+logger = logging.getLogger(__name__)
 STATE, UPDATE = "state", "update"
 
 
@@ -40,7 +43,11 @@ class Donor:
         """Offers the state at a step boundary. The shards then stay as they are through the next passes."""
         progress = self._state.progress
         if order.parent is not None:
-            self._forward(order.parent)
+            try:
+                self._forward(order.parent)
+            except (MemoryError, RuntimeError) as error:  # The follower then gets a pause.
+                logger.warning("The step's gradients cannot be kept for a replica that heals: %s", brief(error))
+                self.stop_forwarding()
         record, tensors = self._state.record(), self._state.tensors()
         keys = (progress.lineage, *([examined(progress.lineage + progress.detour)] if order.digest else []))
         note = {"record": record, "digest": order.digest, "names": fingerprint(sorted(tensors))}

@@ -224,7 +224,7 @@ class Driver:
             case effects.Serve():
                 return self._donor.serve(effect)
             case effects.Stash():
-                return self._healer.stash()
+                return self._healer.stash(on_host=effect.on_host)
             case effects.Unstash():
                 return self._healer.unstash()
             case effects.FetchPieces():

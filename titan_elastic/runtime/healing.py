@@ -19,7 +19,7 @@ from titan_elastic.runtime.fetching import Fetcher, NotOffered, Transfer
 from titan_elastic.runtime.host_memory import passing_copy
 from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.reduction import Reduction
-from titan_elastic.runtime.staging import device_of
+from titan_elastic.runtime.staging import copy_all, device_of
 from titan_elastic.runtime.state import Replayer, State, local_part
 
 Tensors = dict[str, torch.Tensor]
@@ -50,18 +50,22 @@ class Healer:
         self._update: Any = None
         self._record: dict[str, Any] = {}
 
-    def stash(self) -> Failure | None:
+    def stash(self, *, on_host: bool = False) -> Failure | None:
         self._let_go()
         try:
             record = self._state.record()
-            self._stash = _copy_aside(self._state.tensors()), record
+            self._stash = _copy_aside(self._state.tensors(), on_host=on_host), record
         except _TROUBLE as error:
             return Failure("peer", f"there is no room for a copy of its own state: {brief(error)}")
         return None
 
     def unstash(self) -> None:
         assert self._stash
-        self._state.load(*self._stash)
+        if self._replayer:
+            self._state.load(*self._stash)
+        else:  # Only tensors have changed. Under DiLoCo a load would also reset what is this replica's own.
+            own = self._state.tensors()
+            copy_all(list(own.values()), [self._stash[0][name] for name in own])
         self._let_go()
 
     def fetch_pieces(self, order: FetchPieces) -> Pieces:
@@ -157,8 +161,8 @@ class Healer:
 
 
 @torch.no_grad()
-def _copy_aside(tensors: Mapping[str, torch.Tensor]) -> Tensors:
-    """Copies each tensor where it lies, or all into host memory if the device has no room for them."""
+def _copy_aside(tensors: Mapping[str, torch.Tensor], *, on_host: bool) -> Tensors:
+    """Copies each tensor where it lies, or all into host memory if asked to or if the device has no room for them."""
     with contextlib.suppress(torch.OutOfMemoryError):
-        return {name: passing_copy(each) if each.is_cpu else each.clone() for name, each in tensors.items()}
+        return {name: passing_copy(each) if on_host or each.is_cpu else each.clone() for name, each in tensors.items()}
     return {name: passing_copy(each) for name, each in tensors.items()}
