@@ -130,7 +130,7 @@ def test_a_lasting_shift_does_not_stall_the_run(new_job, action):
 
 
 def test_one_flipped_bit_is_outvoted_and_healed(new_job):
-    job = new_job(size=3, settings={"fault_tolerance.digest_interval": 5, "training.steps": 12})
+    job = new_job(size=3, settings={"fault_tolerance.digest_interval": 5, "training.steps": 12}, together={11: 3})
     for replica in [job.start(0, hooks=[("spoil_weight", 7, "bit")]), job.start(1), job.start(2)]:
         replica.finish()
     assert [(event["step"], event["subjects"]) for event in job.events("replica.diverged", replica=1)] == [(10, [0])]
@@ -142,7 +142,7 @@ def test_one_flipped_bit_is_outvoted_and_healed(new_job):
 def test_a_nan_weight_is_healed_and_costs_no_batch(new_job):
     settings = {"fault_tolerance.digest_interval": 100, "training.steps": 8}
     clean = new_job("clean", size=2, settings=settings).run()
-    job = new_job(size=2, settings=settings)
+    job = new_job(size=2, settings=settings, together={5: 2})
     for replica in [job.start(0, hooks=[("spoil_weight", 4, "nan")]), job.start(1)]:
         replica.finish()
     assert [(event["replica"], event["donor"]) for event in job.events("replica.healed")] == [(0, 1)]

@@ -102,7 +102,7 @@ def test_a_heal_that_fails_on_one_rank_counts_on_neither(new_job):
 def test_a_rejected_step_changes_nothing(new_job, ranks, peer_commits):
     options = {"size": 2, "ranks": ranks, "settings": {"ema.decays": [0.9], "training.steps": 10}}
     clean = new_job("clean", **options, hooks=[("draw_random_numbers",)]).run()
-    job = new_job(**options, hooks=[("draw_random_numbers",)])
+    job = new_job(**options, hooks=[("draw_random_numbers",)], together={6: 2})
     replicas = [job.start(0), job.start(1, hooks=[("fail_reduction", 5, ranks - 1, peer_commits)])]
     for replica in replicas:
         replica.finish()

@@ -150,7 +150,12 @@ class Process(Owner):
             if entry.replica == self.replica and (yield from self.dial(entry.incarnation, 0, 2.0)) == "answered":
                 message = "another live process has the same fault_tolerance.replica_id"
                 return refusal(self.replica, Objection("duplicate", message)), False
-        self.adopt(FIRST)
+        # One that expects a heal has not initialised its weights.
+        blank = self.settings.fault_tolerance.min_replica_size < world.job.replicas and any(
+            entry.step for entry in folder.roster.values()
+        )
+        first = FIRST.replace(lineage=f"blank {self.incarnation}") if blank else FIRST
+        self.adopt(first)
         yield 0.5 * world.random()
         self.storage.logs += self._logs
         follows = folder.last_members.get(self.replica, "")
@@ -161,7 +166,7 @@ class Process(Owner):
             incarnation=self.incarnation,
             follows=follows,
             folder=folder.name,
-            lineage=FIRST.lineage,
+            lineage=first.lineage,
             ranks=world.job.ranks,
             group_size=world.job.replicas,
             stride=stride(self.settings),
@@ -178,7 +183,7 @@ class Process(Owner):
             store="",
             lighthouse=self.launch.lighthouse.address,
             ranks=self.origins,
-            progress=FIRST,
+            progress=first,
             continues=True,
             allocation_age=self._scheduler.now - self.launch.allocated_at[self.replica],
             can_follow=not self.settings.fault_tolerance.semi_sync_method,

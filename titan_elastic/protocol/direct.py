@@ -137,7 +137,7 @@ class DirectRound:
             return "it has turned to the lighthouse"
         if me in seen.passed_over:
             return "it cannot reach this replica"
-        if me in seen.view:
+        if me in seen.view and ledger.is_in_view:
             late = ledger.now > self._began + self._patience
             return "it answers, and does not come to the round" if late else None
         if seen.view[:1] != (name,) or not self._would_follow(name):

@@ -71,12 +71,10 @@ class _Exchange:
         ledger = self._ledger
         ledger.waits.asks_lighthouse, self._state = False, ledger.member_state()
         attempt = DirectRound(ledger, self._state, self._while_meeting)
-        if not (found := (yield from attempt.hold())) and ledger.view and not ledger.is_in_view:
-            leader = ledger.view.states[0]
-            problem = attempt.absent.get(leader.incarnation)
-            self._unreached = (
-                f"it sits out, since it cannot reach replica {leader.replica} at {leader.address}: {problem}"
-            )
+        found, self._unreached = (yield from attempt.hold()), ""
+        leader = ledger.view.states[0] if ledger.view else None
+        if leader and not found and not ledger.is_in_view and (problem := ledger.links.problem_with([leader])):
+            self._unreached = f"it sits out, since it {problem}"
         return found
 
     def _while_meeting(self) -> Procedure[None]:
@@ -149,6 +147,9 @@ class _Exchange:
         """Takes the view of members that have gone on without this replica, if the quorum shows any."""
         ledger = self._ledger
         hosts = [state for state in present if state.in_background and state.in_view]
+        # A request may have waited at the lighthouse since before a round that this replica had with its sender.
+        rounds = {state.incarnation: state.round for state in ledger.hearsay.met.values()}
+        hosts = [state for state in hosts if state.round >= rounds.get(state.incarnation, 0)]
         hosts = [state for state in hosts if state.incarnation != self._state.incarnation]
         if ledger.is_in_view:
             hosts = [state for state in hosts if state.quorum != ledger.quorum]
