@@ -27,6 +27,7 @@ class Healer:
         self.on_offer = None
         self.withdrawals = self.requests = 0
         self.offered_step = -1
+        self.sends_until = 0.0
         self.updates = {}
         """By the lineage that each follows, the progress after it and its gradient."""
         self._pieces = {}
@@ -48,7 +49,7 @@ class Healer:
         yield 0.001
 
     def stop_serving(self):
-        self.on_offer, self.withdrawals = None, self.withdrawals + 1
+        self.on_offer, self.withdrawals, self.sends_until = None, self.withdrawals + 1, 0.0
         self._world.network.changed.fire()
 
     def stash(self, _):
@@ -169,7 +170,10 @@ class Healer:
         return ranks if donor.alive else []
 
     def _seconds(self, donor, share):
+        """Gives the time that a transfer takes, for which the donor then counts as sending."""
         world = self._world
-        return share * (
+        seconds = share * (
             world.job.heal_seconds * (0.5 + world.random() / 2) + 5 * world.network.delay(self._process, donor)
         )
+        donor.healer.sends_until = world.scheduler.now + seconds
+        return seconds

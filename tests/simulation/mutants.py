@@ -19,6 +19,7 @@ from titan_elastic.protocol import (
     plans,
     restoring,
     saving,
+    serving,
     voting,
     waiting,
 )
@@ -149,6 +150,10 @@ def a_follower_trusts_its_copy(patch):
         return {(yield from pieces.own_digest())}
 
     patch(pieces, "fetch_record", agree)
+
+
+def donors_never_linger(patch):
+    patch(serving, "linger", _nothing)
 
 
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}

@@ -459,7 +459,7 @@ class Oracle:
     def _commit_seconds(self):
         job = self._world.job
         shares = 2 if job.method == "fixed" and self._world.faults.lasting_cuts else 1
-        return (job.step_seconds * self._stride * shares + 0.1) / _PACE + 2 * bool(job.interval)
+        return (job.step_seconds * self._stride * shares + job.reduce_seconds + 0.1) / _PACE + 2 * bool(job.interval)
 
     def watch_progress(self):
         """Holds that the job goes on, at its pace and with all its replicas, once the faults have ended."""

@@ -257,6 +257,7 @@ class Process(Owner):
                 self._trouble,
                 self.location,
                 self.healer.requests,
+                self._scheduler.now < self.healer.sends_until,
             )
             for rank in range(len(self.origins))
         ]

@@ -29,6 +29,8 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     background_saves: bool = False
     storage: Literal["shared", "bucket", "disks", "sites"] = "shared"
     """`bucket`: a run folder each, and one checkpoint directory. `disks`: both each. `sites`: both for each pair."""
+    reduce_seconds: float = 0.0
+    """What a step takes longer with more than one replica."""
     heal_seconds: float = 1.0
     """For the whole state to pass from one donor."""
     save_timeout: float = 1800.0
@@ -98,7 +100,15 @@ _METHODS = {
 def settings_of(job):
     return _settings(
         msgspec.structs.replace(
-            job, seed=0, heal_seconds=0.0, ranks=1, step_seconds=0.0, batches=0, storage="shared", validates=False
+            job,
+            seed=0,
+            heal_seconds=0.0,
+            reduce_seconds=0.0,
+            ranks=1,
+            step_seconds=0.0,
+            batches=0,
+            storage="shared",
+            validates=False,
         )
     )
 
@@ -155,6 +165,7 @@ def draw(seed, kinds):
         keep_gradients=rng.random() < 0.8,
         nan_action="rollback" if interval and rng.random() < 0.3 else "skip",
         time_limit=60 + 25 * step_seconds if interval and rng.random() < 0.05 else 0.0,
+        reduce_seconds=pick([0.0, 0.0, 0.2 * min(step_seconds, 4.0)]),
         heal_seconds=pick([0.1, 1.0, 1.0, 2 * min(step_seconds, 4.0), 8.0]),
         batches=30 if rng.random() < 0.05 else 0,
     )

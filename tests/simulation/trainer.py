@@ -174,6 +174,8 @@ class Trainer:
     def exchange(self, order):
         process = self._process
         self._world.faults.enter(process, "exchange")
+        if self._world.job.reduce_seconds:
+            yield self._world.job.reduce_seconds
         notes = yield from self._collective("exchange", (order.state, None if order.abstain else self._own))
         if isinstance(notes, Failure):
             return [notes] * self._ranks

@@ -47,7 +47,6 @@ def test_the_job_trains_on_through_every_kind_of_cut(cluster):
     ]
     cuts = {
         "off altogether": {third: [""], head: [f"ip saddr {third.address}"], second: [f"ip saddr {third.address}"]},
-        "from the lighthouse": {head: [f"ip saddr {third.address} tcp dport 29510"]},
         "from its peers": {third: ["tcp sport != 29510"]},
         "from one peer": {third: [f"ip saddr {second.address}"], second: [f"ip saddr {third.address}"]},
     }
@@ -57,13 +56,33 @@ def test_the_job_trains_on_through_every_kind_of_cut(cluster):
             host.block(*own)
         trains_on(job, [0, 1])
         if name == "from its peers":
-            assert job.events(
-                "step.rejected", time=lambda t, since=since: t > since, reason=lambda r: third.address in r
-            )
+            job.wait_for("quorum.waiting", replica=2, time=lambda t, s=since: t > s, reason=lambda r: head.address in r)
         for host in rules:
             host.block()
         job.wait_for_members([0, 1, 2])
     assert all(replica.alive for replica in replicas)
+    job.stop()
+    assert not job.events("run.rolled_back")
+    job.assert_valid()
+
+
+def test_a_stall_or_a_lost_lighthouse_drops_nobody_and_a_vanished_host_is_not_waited_for_as_a_collective_is(cluster):
+    hosts, new_job = cluster
+    # Had the survivors waited for the collective's deadline, the test would not finish.
+    long = {"fault_tolerance.timeout": "900s", "comm.train_timeout_seconds": 1000}
+    job, (head, second, third) = new_job(size=3, settings=SETTINGS | long), hosts
+    start(job, hosts)
+    second.block("")
+    time.sleep(2)  # The fault itself.
+    second.block()
+    head.block(f"ip saddr {third.address} tcp dport 29510")
+    job.wait_for("run.warning", replica=2, message=lambda message: "lighthouse" in message)
+    trains_on(job, [0, 1, 2])
+    assert not job.events("step.rejected") and not job.events("replica.dropped")
+    head.block("")  # The leader goes, and the lighthouse with it.
+    trains_on(job, [1, 2])
+    head.block()
+    job.wait_for_members([0, 1, 2])
     job.stop()
     assert not job.events("run.rolled_back")
     job.assert_valid()
@@ -81,7 +100,7 @@ def test_a_cut_in_the_middle_of_a_heal_harms_neither_side(cluster, tmp_path):
     wait_until((tmp_path / "sending").exists, "the heal")
     hosts[2].block("")
     (tmp_path / "cut").touch()
-    assert "the donor sent nothing" in job.wait_for("heal.failed", replica=2)["reason"]
+    job.wait_for("heal.failed", replica=2)
     trains_on(job, [0, 1])
     hosts[2].block()
     job.wait_for_members([0, 1, 2])

@@ -50,6 +50,8 @@ class Report(Struct, gc=False):
     location: Location = Location()
     requests: int = 0
     """How often it has been asked for its state or its gradients."""
+    sending: bool = False
+    """It is sending either."""
 
 
 class Effect(Struct, frozen=True):

@@ -150,6 +150,11 @@ class Serving:
     heard_at: int = 0
     """The step at which it last heard from one of them."""
     requests: int = 0
+    sent_at: float = -math.inf
+    """When some rank was last seen sending."""
+    most_members: int = 0
+    fullest_steps: deque[float] = field(default_factory=lambda: deque(maxlen=9))
+    """The seconds of the last steps that had that many."""
 
 
 @dataclass
@@ -300,6 +305,7 @@ class Ledger:
         for report in reports:
             self.linked &= report.linked
             self.died_in_group |= report.died
+            self.serving.sent_at = now if report.sending else self.serving.sent_at
             self.replica_exit = self.replica_exit or report.stop
             self.hurried |= report.stop is not None
         self.saves.in_flight, self.waits.lighthouse_trouble = first.saving, first.lighthouse_trouble

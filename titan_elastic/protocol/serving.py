@@ -1,5 +1,6 @@
 """The donor's side of a heal: it offers its state, and keeps the last steps' gradients for those who follow it."""
 
+import statistics
 from collections.abc import Sequence
 
 from titan_elastic.history import events
@@ -7,9 +8,12 @@ from titan_elastic.protocol.effects import Procedure, Serve, StopForwarding, Sto
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.plans import Plan
+from titan_elastic.protocol.waiting import sleep
 
 KEPT_UPDATES = 3
 """A follower that falls further behind has to begin again."""
+_REPLAY_SHARE = 0.2
+"""Of a step: for how long a follower may be silent between two transfers, while it runs its optimizer."""
 
 
 def note_followers(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> None:
@@ -32,6 +36,28 @@ def serve_followers(ledger: Ledger, parent: str | None = None) -> Procedure[None
         _forget(ledger, known.followers)
     if known.followers:
         yield from serve(ledger, parent)
+
+
+def note_step(ledger: Ledger, members: int, seconds: float) -> None:
+    known = ledger.serving
+    if members > known.most_members:
+        known.most_members = members
+        known.fullest_steps.clear()
+    if members == known.most_members:
+        known.fullest_steps.append(seconds)
+
+
+def linger(ledger: Ledger, plan: Plan, began: float) -> Procedure[None]:
+    """Lets transfers go on before the optimizer runs, until the step has lasted as long as the whole group's did.
+
+    On a slow link fewer members take shorter steps, in which the link could not carry a step's gradients to a follower.
+    """
+    known = ledger.serving
+    if not known.followers or plan.passengers or len(plan.busy) >= known.most_members:
+        return
+    pace = statistics.median(known.fullest_steps)
+    while ledger.now < min(began + pace, known.sent_at + _REPLAY_SHARE * pace) and not ledger.replica_exit:
+        yield from sleep(ledger, pace / 50)
 
 
 def serve(ledger: Ledger, parent: str | None = None) -> Procedure[None]:

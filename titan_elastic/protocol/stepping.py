@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from titan_elastic.history import events
-from titan_elastic.protocol import audit, guards, healing, saving, serving, voting
+from titan_elastic.protocol import admissions, audit, guards, healing, saving, serving, voting
 from titan_elastic.protocol.effects import Apply, JoinGroup, Offer, PrepareSave, Procedure, Skip
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.intervals import crosses
@@ -49,6 +49,7 @@ class Stepper:
             if offer := (yield from method.work(plan)):
                 self._work = _Work(offer, ledger.version)
             self._phases["compute"] = ledger.now - began
+        yield from admissions.keep_asking(ledger)  # A newcomer that this admits is in time for the next round.
         if plan.writers:  # The exchange compares the digests, so only a state that all have is saved.
             yield from saving.take_digest(ledger)
             self._work = self._work if ledger.sound else None
@@ -62,6 +63,7 @@ class Stepper:
             if trip not in reported:
                 ledger.record(events.GUARD_TRIPPED, None, **trip_fields(method.next_step(), trip, agreed.verdict))
         if agreed.verdict.action == "apply":
+            yield from serving.linger(ledger, plan, began)
             yield from self._commit(plan, agreed, began)
         else:
             yield from self._skip(plan, agreed.verdict)
@@ -173,6 +175,7 @@ class Stepper:
     def _after_commit(self, offers: Sequence[Offer], began: float) -> None:
         ledger = self._ledger
         ledger.step_seconds.append(ledger.now - began)
+        serving.note_step(ledger, len(offers), ledger.now - began)
         ledger.heals.commits += 1
         ledger.running = True
         seconds = {offer.measure.replica: offer.seconds for offer in offers}

@@ -39,6 +39,10 @@ class Donor:
     def requests(self) -> int:
         return self._states.requests + self._updates.requests
 
+    @property
+    def is_sending(self) -> bool:
+        return self._states.is_sending or self._updates.is_sending
+
     def serve(self, order: Serve) -> None:
         """Offers the state at a step boundary. The shards then stay as they are through the next passes."""
         progress = self._state.progress

@@ -196,6 +196,7 @@ class Driver:
             self._client.trouble if self._client else "",
             self._process.location,
             self._donor.requests,
+            self._donor.is_sending,
         )
 
     def _limits(self, effect: Effect) -> tuple[SectionName | None, float]:

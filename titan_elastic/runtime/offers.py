@@ -61,6 +61,11 @@ class Offers:
     def __len__(self) -> int:
         return len(self._offers)
 
+    @property
+    def is_sending(self) -> bool:
+        with self._changed:
+            return any(offer.sending for offer in self._offers)
+
     def offer(self, step: int, keys: tuple[str, ...], tensors: Mapping[str, torch.Tensor], note: Any) -> None:
         """Adds an offer, which a receiver can ask for by any of its `keys`. `note` is JSON that goes with it."""
         device = device_of(tensors.values())
