@@ -152,6 +152,7 @@ class Serving:
     requests: int = 0
     sent_at: float = -math.inf
     """When some rank was last seen sending."""
+    committed_at: float = -math.inf
     most_members: int = 0
     fullest_steps: deque[float] = field(default_factory=lambda: deque(maxlen=9))
     """The seconds of the last steps that had that many."""

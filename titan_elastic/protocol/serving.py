@@ -40,6 +40,7 @@ def serve_followers(ledger: Ledger, parent: str | None = None) -> Procedure[None
 
 def note_step(ledger: Ledger, members: int, seconds: float) -> None:
     known = ledger.serving
+    known.committed_at = ledger.now
     if members > known.most_members:
         known.most_members = members
         known.fullest_steps.clear()
@@ -47,7 +48,7 @@ def note_step(ledger: Ledger, members: int, seconds: float) -> None:
         known.fullest_steps.append(seconds)
 
 
-def linger(ledger: Ledger, plan: Plan, began: float) -> Procedure[None]:
+def linger(ledger: Ledger, plan: Plan) -> Procedure[None]:
     """Lets transfers go on before the optimizer runs, until the step has lasted as long as the whole group's did.
 
     On a slow link fewer members take shorter steps, in which the link could not carry a step's gradients to a follower.
@@ -56,7 +57,7 @@ def linger(ledger: Ledger, plan: Plan, began: float) -> Procedure[None]:
     if not known.followers or plan.passengers or len(plan.busy) >= known.most_members:
         return
     pace = statistics.median(known.fullest_steps)
-    while ledger.now < min(began + pace, known.sent_at + _REPLAY_SHARE * pace) and not ledger.replica_exit:
+    while ledger.now < min(known.committed_at + pace, known.sent_at + _REPLAY_SHARE * pace) and not ledger.replica_exit:
         yield from sleep(ledger, pace / 50)
 
 

@@ -63,7 +63,7 @@ class Stepper:
             if trip not in reported:
                 ledger.record(events.GUARD_TRIPPED, None, **trip_fields(method.next_step(), trip, agreed.verdict))
         if agreed.verdict.action == "apply":
-            yield from serving.linger(ledger, plan, began)
+            yield from serving.linger(ledger, plan)
             yield from self._commit(plan, agreed, began)
         else:
             yield from self._skip(plan, agreed.verdict)
