@@ -87,7 +87,7 @@ def test_a_signal_to_all_with_the_lighthouse_gone_leaves_one_whole_checkpoint(ne
     job.start_all()
     job.wait_for("step.committed", step=3)
     job.lighthouse.kill()
-    job.wait_for("quorum.waiting", step=lambda step: step >= 3)
+    job.wait_for("run.warning", message=lambda message: "lighthouse" in message)
     job.stop()
     last = job.surviving()[-1].step
     assert [event["step"] for event in job.events("checkpoint.saved", step=last)] == [last]

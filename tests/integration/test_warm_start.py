@@ -15,7 +15,7 @@ from titan_elastic.config import environment
 from titan_elastic.runtime.state import xxh3_of
 
 SOAK, SLOW = pytest.mark.soak, pytest.mark.slow
-COLD = {environment.COLD: "1"}
+COLD = {"fault_tolerance.warm_up": False}
 AVERAGED = {"ema.decays": [0.9]}
 EXPERTS = SMALL | {"model.name": "deepseek_v3", "model.flavor": "debugmodel"}
 TENSOR, PIPELINE = ({f"parallelism.{kind}_parallel_degree": 2} for kind in ("tensor", "pipeline"))
@@ -191,7 +191,7 @@ def test_the_first_step_works_out_and_compiles_nothing(new_job, ranks, more, hoo
 def test_the_throwaway_step_leaves_no_trace(new_job, ranks, more):
     hooks = [("draw_random_numbers",), (first_layers, 2)]
     options = {"size": 2, "ranks": ranks, "settings": NO_CHECKPOINTS | {"training.steps": 4} | more, "hooks": hooks}
-    warm, cold = new_job("warm", **options).run(hooks=[(note_traces,)]), new_job("cold", **options).run(environ=COLD)
+    warm, cold = new_job("warm", **options).run(hooks=[(note_traces,)]), new_job("cold", **options).run(settings=COLD)
     assert notes(warm, "traces") == [[]] * 2 * ranks
     for name in ("loss", "digest", "reads", "batches", "lr", "total_tokens"):
         first, second = ([each[name] for each in job.events("step.committed", replica=1)] for job in (warm, cold))

@@ -26,19 +26,6 @@ def pair(gpu, monkeypatch):
         yield donor, receiver
 
 
-@pytest.fixture
-def full_gpu(monkeypatch):
-    """Has room for one more tensor."""
-
-    def clone(tensor, real=torch.Tensor.clone):
-        if not next(room, False):
-            raise torch.OutOfMemoryError
-        return real(tensor)
-
-    room = iter([True])
-    monkeypatch.setattr(torch.Tensor, "clone", clone)
-
-
 def heal(donor, receiver):
     """Heals between two steps of each."""
     receiver.step()
@@ -160,34 +147,17 @@ def test_a_piece_that_arrived_before_the_donor_moved_on_is_kept_current(gpu, pai
     assert receiver.values() == donor.values()
 
 
-@pytest.mark.parametrize("full", [False, True], ids=["on the device", "in host memory"])
-def test_a_stash_brings_the_receivers_state_back_after_a_cut_heal(gpu, pair, monkeypatch, request, full):
-    (donor, receiver), emptied = pair, []
-    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(threading.current_thread().name))
+def test_a_stash_in_host_memory_brings_the_receivers_state_back_after_a_cut_heal(gpu, pair, monkeypatch):
+    donor, receiver = pair
     before, size, strided = receiver.values(), bytes_on_device(receiver), receiver.own["turned"].nbytes
-    if full:
-        request.getfixturevalue("full_gpu")
     with gpu.counting(receiver.device) as stashed:
         assert receiver.run(receiver.healer.stash) is None
     heal_that_is_cut(donor, receiver, monkeypatch)
     with gpu.counting(receiver.device) as restored:
         receiver.run(receiver.healer.unstash)
     assert receiver.values() == before and receiver.progress == at_step(5)
-    assert +stashed.to_host == ({"pageable": size} if full else {})
-    assert sum(restored.to_device.values()) == (size if full else 0) and restored.to_device["pageable"] <= 2 * strided
-    assert len(emptied) == 1  # NCCL cannot use what the copies, or the attempt at them, left in torch's cache.
-
-
-def test_a_heal_that_ends_well_frees_the_stash(gpu, pair):
-    donor, receiver = pair
-    donor.serve()
-    receiver.run(receiver.healer.stash)
-    receiver.fetch_pieces(donor)
-    with gpu.counting(receiver.device) as during:
-        receiver.install_from(donor)
-    with gpu.counting(receiver.device) as after:
-        assert receiver.values() == donor.values()
-    assert during.peak["device"] == 2 * bytes_on_device(receiver) > after.peak["device"]
+    assert +stashed.to_host == {"pageable": size}
+    assert sum(restored.to_device.values()) == size and restored.to_device["pageable"] <= 2 * strided
 
 
 def test_a_receiver_that_is_told_to_stop_half_way_gets_its_state_back(gpu, pair):

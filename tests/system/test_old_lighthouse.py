@@ -82,7 +82,7 @@ def test_a_job_outlasts_an_old_lighthouse_that_takes_the_place_of_its_own(serve,
         job.start()
         job.wait_for_members([0])
     with serve(old=True):
-        job.wait_for("quorum.waiting", reason=lambda reason: "too old" in reason)
+        job.wait_for("run.warning", message=lambda message: "too old" in message)
     with serve(old=False):
         job.wait_for_members([0])
         job.stop()

@@ -61,9 +61,11 @@ class FaultTolerance(Section):
     start_timeout_seconds: Annotated[float, Field(ge=0, le=1e7)] = 60
     """How long the first step waits for the whole group."""
     quorum_timeout_seconds: Seconds = 900
-    """How long a replica waits for the lighthouse, or for enough members, before it saves and exits."""
+    """How long a replica waits for enough members, or for a lighthouse that it needs, before it saves and exits."""
     heal_timeout_seconds: Seconds = 600
-    """Deadline of one heal."""
+    """Deadline of one transfer of a heal."""
+    warm_up: bool = True
+    """Take a throwaway step before joining, and put off initialising weights that a heal may replace."""
     heartbeat_timeout_ms: Annotated[int, Field(ge=100, le=10**7)] | None = None
     """The lighthouse's heartbeat timeout. Unset: 400 under the launcher, else torchft's 5000."""
     keep_gradients: bool = True

@@ -55,7 +55,7 @@ def poll(ledger: Ledger, seconds: float) -> Procedure[Quorum | None]:
     found: Quorum = reply.result
     if found.name != known.name and found.number != known.number + 1:
         ledger.audited = None  # Others may have trained in a quorum that it missed.
-    known.request, known.name, known.number, known.warned = None, found.name, found.number, False
+    known.request, known.name, known.number, known.warnings = None, found.name, found.number, ()
     return found
 
 
@@ -92,10 +92,11 @@ def _has_a_better_rival(ledger: Ledger, present: Sequence[MemberState]) -> bool:
 def _warn_of_an_outage(ledger: Ledger) -> None:
     known, trouble = ledger.admissions, ledger.waits.lighthouse_trouble
     overdue = ledger.now > known.asked_at + _OVERDUE_SECONDS + 2 * ledger.usual_step_seconds
-    if (trouble or overdue) and not known.warned:
-        known.warned = True
+    reason = trouble or ("it does not answer" if overdue and not known.warnings else "")
+    if reason and reason not in known.warnings:
+        known.warnings += (reason,)
         message = (
-            f"The lighthouse at {ledger.setup.lighthouse} gives no quorum ({trouble or 'it does not answer'}). "
+            f"The lighthouse at {ledger.setup.lighthouse} gives no quorum ({reason}). "
             "Training goes on, and no replica can join until it does"
         )
         ledger.record(events.RUN_WARNING, message=message)

@@ -69,18 +69,15 @@ class DirectRound:
     def _lead(self) -> Procedure[Quorum | None]:
         ledger, me = self._ledger, self._state
         missing = [state for state in self._view.states if state.incarnation != me.incarnation]
-        if me.job_exit and (followers := list(ledger.serving.expected.values())):
-            # One that missed the end would take its donors for dead, and found the job again.
-            ledger.serving.expected.clear()
-            yield from ask(ledger, Gather(followers, _LAST_CALL_SECONDS))
         while True:
             awaited = [state.incarnation for state in missing if state.incarnation not in self.absent]
             came = [me, *(yield from ask(ledger, Gather(awaited, self._tick())))]
             here = {state.incarnation for state in came}
             missing = [state for state in self._view.states if state.incarnation not in here]
-            if not (pending := [state for state in missing if state.incarnation not in self.absent]):
+            if pending := [state for state in missing if state.incarnation not in self.absent]:
+                yield from self._look_for(pending)
+            elif not (yield from self._call_the_followers(came)):
                 break
-            yield from self._look_for(pending)
         if not self._view.is_majority(here, self._dead):
             if self._view.is_majority(self.absent, self._dead):
                 ledger.audited = None  # They may have gone on without it.
@@ -89,6 +86,16 @@ class DirectRound:
         found = Quorum(me.quorum if unchanged else fingerprint(me.incarnation, me.round), came)
         ledger.notices.append(Announce(found))
         return found
+
+    def _call_the_followers(self, came: Sequence[MemberState]) -> Procedure[bool]:
+        """Waits once for the followers, if the job ends. They would take their donors for dead, and found it again."""
+        ledger = self._ledger
+        if not (ledger.serving.expected and any(state.job_exit for state in came)):
+            return False
+        followers, ledger.serving.expected = list(ledger.serving.expected.values()), {}
+        seconds = min(_LAST_CALL_SECONDS + ledger.usual_step_seconds, 0.8 * ledger.peer_timeout)
+        yield from ask(ledger, Gather(followers, 0.0 if any(state.hurried for state in came) else seconds))
+        return True
 
     def _tick(self) -> float:
         """Gives the time until the next look at the absent, which is short while that may soon show a death."""

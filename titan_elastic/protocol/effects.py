@@ -209,10 +209,7 @@ class Serve(HealEffect, frozen=True):
 
 
 class Stash(HealEffect, frozen=True):
-    """Copies the state to the side, before a heal overwrites it. Answers with None, or a `Failure`."""
-
-    on_host: bool
-    """The device's memory is needed for the steps that this replica will follow."""
+    """Copies the state into host memory, before a heal overwrites it. Answers with None, or a `Failure`."""
 
 
 class Unstash(HealEffect, frozen=True):

@@ -27,7 +27,7 @@ def follow(ledger: Ledger, plan: Plan) -> Procedure[None]:
         _got_no_nearer(ledger, donors, "it was not in time for a step as a passenger")
     try:
         if not (copy and copy.held and (copy.step < donors[0].step or copy.lineage == donors[0].lineage)):
-            copy = yield from pieces.begin(ledger, donors[0], follows=True)
+            copy = yield from pieces.begin(ledger, donors[0])
         while (yield from _follow_one_step(ledger, copy, donors, trains=plan.action == "train")):
             pass
     except Setback as setback:
@@ -65,7 +65,7 @@ def _follow_one_step(ledger: Ledger, copy: PartialCopy, donors: States, *, train
     """Says whether to go on. Unless the members' plan `trains`, they need not offer anything yet."""
     yield from admissions.keep_asking(ledger)
     ledger.check_time_limit()
-    job_ends = copy.step >= ledger.settings.training.steps or (copy.progress and copy.progress.job_exit)
+    job_ends = copy.step + 1 >= ledger.settings.training.steps or (copy.progress and copy.progress.job_exit)
     if ledger.replica_exit or ledger.heals.needs_pause or job_ends:
         return False
     held, turn, problem = copy.held, copy.step % len(donors), ""
@@ -74,7 +74,10 @@ def _follow_one_step(ledger: Ledger, copy: PartialCopy, donors: States, *, train
     if copy.held != held:
         ledger.heals.fruitless = 0
     if copy.whole and copy.step >= donors[0].step:
-        return False
+        # If the members have stepped meanwhile, it has missed their round, and would be two behind at the next.
+        if late := (yield from pieces.replay_next(copy, donors, 0.0)):
+            _got_no_nearer(ledger, donors, "the members take their steps faster than it can")
+        return late
     stepped = yield from pieces.replay_next(copy, donors, _PATIENCE_SECONDS)
     if problem and copy.held == held and (stepped or trains):
         _got_no_nearer(ledger, donors, problem)

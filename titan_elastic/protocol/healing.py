@@ -24,7 +24,7 @@ def heal_with_a_pause(ledger: Ledger, plan: Plan) -> Procedure[None]:
     donor = plan.donors[ledger.me.incarnation]
     try:
         if not (yield from _finish_copy(ledger, plan, donor)):
-            yield from _fill((yield from pieces.begin(ledger, donor, follows=False)), donor, ledger.peer_timeout)
+            yield from _fill((yield from pieces.begin(ledger, donor)), donor, ledger.peer_timeout)
     except Setback as setback:
         yield from _failed(ledger, plan, donor, str(setback))
     else:  # The transfer has a checksum, so what arrived is what the donor examined.

@@ -205,7 +205,8 @@ class Admissions:
     """That quorum objected to this replica, or showed a better rival."""
     needs_lighthouse: bool = False
     """So did the one before it, and the next round is to be the lighthouse's."""
-    warned: bool = False
+    warnings: tuple[str, ...] = ()
+    """The reasons that it has given for the present outage."""
 
 
 class Ledger:

@@ -241,7 +241,8 @@ def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collectio
     dead = [entry.incarnation for entry, each in found if isinstance(each, Failure) and each.kind == "dead"]
     if view and not view.is_majority(view.voters.difference(here), dead):
         return None
-    return next((_waiting_for(entry, entry.step) for entry in moving if entry.incarnation not in dead), None)
+    why = ", and may be training with no lighthouse (fault_tolerance.start_timeout_seconds, quorum_timeout_seconds)"
+    return next((_waiting_for(entry, entry.step) + why for entry in moving if entry.incarnation not in dead), None)
 
 
 def _may_be_going_on(ledger: Ledger, entry: RosterEntry) -> bool:

@@ -29,13 +29,13 @@ class Setback(Exception):
     """The heal cannot go on as it is."""
 
 
-def begin(ledger: Ledger, holder: MemberState, *, follows: bool) -> Procedure[PartialCopy]:
+def begin(ledger: Ledger, holder: MemberState) -> Procedure[PartialCopy]:
     """Begins a copy of that holder's state, with nothing in it. Raises Setback."""
     heals = ledger.heals
     serving.stop(ledger)
     heals.began = ledger.now if heals.began is None else heals.began
     if not heals.overwritten and ledger.has_state and ledger.digest != UNSOUND:
-        _raise_first_failure((yield Stash(on_host=follows)))
+        _raise_first_failure((yield Stash()))
         heals.stashed = True
     # Gradients that it kept are overwritten too. With no state, it can no longer pass for a holder of step 0.
     ledger.move_to(ledger.progress if ledger.has_state else ledger.progress.replace(lineage=""))

@@ -12,7 +12,9 @@ from titan_elastic.protocol.waiting import sleep
 
 KEPT_UPDATES = 3
 """A follower that falls further behind has to begin again."""
-_REPLAY_SHARE = 0.2
+_MOST_SLOWDOWN = 3
+"""The whole group may have been slow only because of the member that has gone."""
+_REPLAY_SHARE = 0.25
 """Of a step: for how long a follower may be silent between two transfers, while it runs its optimizer."""
 
 
@@ -56,9 +58,10 @@ def linger(ledger: Ledger, plan: Plan) -> Procedure[None]:
     known = ledger.serving
     if not known.followers or plan.passengers or len(plan.busy) >= known.most_members:
         return
-    pace = statistics.median(known.fullest_steps)
-    while ledger.now < min(known.committed_at + pace, known.sent_at + _REPLAY_SHARE * pace) and not ledger.replica_exit:
-        yield from sleep(ledger, pace / 50)
+    own = ledger.now - known.committed_at
+    until = known.committed_at + min(statistics.median(known.fullest_steps), _MOST_SLOWDOWN * own)
+    while ledger.now < min(until, known.sent_at + _REPLAY_SHARE * own) and not ledger.replica_exit:
+        yield from sleep(ledger, own / 25)
 
 
 def serve(ledger: Ledger, parent: str | None = None) -> Procedure[None]:

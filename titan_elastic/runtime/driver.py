@@ -225,7 +225,7 @@ class Driver:
             case effects.Serve():
                 return self._donor.serve(effect)
             case effects.Stash():
-                return self._healer.stash(on_host=effect.on_host)
+                return self._healer.stash()
             case effects.Unstash():
                 return self._healer.unstash()
             case effects.FetchPieces():

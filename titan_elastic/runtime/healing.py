@@ -1,8 +1,7 @@
 """Carries out the receiver's side of a heal, on one rank."""
 
-import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,11 +49,11 @@ class Healer:
         self._update: Any = None
         self._record: dict[str, Any] = {}
 
-    def stash(self, *, on_host: bool = False) -> Failure | None:
-        self._let_go()
+    def stash(self) -> Failure | None:
+        self._stash = None
         try:
             record = self._state.record()
-            self._stash = _copy_aside(self._state.tensors(), on_host=on_host), record
+            self._stash = {name: passing_copy(each) for name, each in self._state.tensors().items()}, record
         except _TROUBLE as error:
             return Failure("peer", f"there is no room for a copy of its own state: {brief(error)}")
         return None
@@ -66,7 +65,7 @@ class Healer:
         else:  # Only tensors have changed. Under DiLoCo a load would also reset what is this replica's own.
             own = self._state.tensors()
             copy_all(list(own.values()), [self._stash[0][name] for name in own])
-        self._let_go()
+        self._stash = None
 
     def fetch_pieces(self, order: FetchPieces) -> Pieces:
         """Takes a share from each donor. The largest pieces go first: later, the steps' gradients leave less time."""
@@ -120,7 +119,7 @@ class Healer:
 
     def install(self) -> Progress:
         self._state.load(self._state.tensors(), self._record)
-        self._let_go()
+        self._stash = None
         return self._state.progress
 
     def _pieces(self) -> tuple[dict[str, Tensors], Tensors]:
@@ -151,18 +150,3 @@ class Healer:
         with self._fetcher.writing_on(device_of(tensors)):
             others = [in_kept_thread(call, "fetch") for call in calls[1:]]
             return [calls[0](), *(each.result() for each in others)]
-
-    def _let_go(self) -> None:
-        """Frees the stash. NCCL connects next, and cannot use memory that stays in torch's cache."""
-        had_one, self._stash = self._stash is not None, None
-        # A stash in host memory was tried on the device first, and filled its cache.
-        if had_one and (device := self._peers.computes_on).type != "cpu":
-            torch.get_device_module(device).empty_cache()
-
-
-@torch.no_grad()
-def _copy_aside(tensors: Mapping[str, torch.Tensor], *, on_host: bool) -> Tensors:
-    """Copies each tensor where it lies, or all into host memory if asked to or if the device has no room for them."""
-    with contextlib.suppress(torch.OutOfMemoryError):
-        return {name: passing_copy(each) if on_host or each.is_cpu else each.clone() for name, each in tensors.items()}
-    return {name: passing_copy(each) for name, each in tensors.items()}

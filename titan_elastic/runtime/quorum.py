@@ -140,4 +140,7 @@ class QuorumClient:
             heartbeat_interval=min(self.heartbeat_timeout / 10, 0.1),
             device=self._device,
         )
+        if self._closed:  # Its heartbeats would hold up admissions until the process ends.
+            self._manager.shutdown(wait=False)
+            raise InterruptedError("closed")
         return self._manager

@@ -159,6 +159,7 @@ class ElasticTrainer(Trainer):
 
     def train(self) -> None:
         if warm_up.is_worthwhile(self._process) and (batch := self.dataloader.made_up_batch()) is not None:
+            logger.info("Taking a throwaway step. fault_tolerance.warm_up = false turns that off")
             began = time.monotonic()
             with self._process.monitor.section("setup"):
                 self._warm_up(batch)

@@ -21,7 +21,8 @@ def is_worthwhile(process: Process) -> bool:
     """Says whether other replicas could be training while this one starts. It is the same on every rank."""
     size = group_size(process.settings)
     others_suffice = not size or process.settings.fault_tolerance.min_replica_size < size
-    return bool(process.lighthouse) and others_suffice and not environment.starts_cold()
+    wanted = process.settings.fault_tolerance.warm_up and not environment.starts_cold()
+    return bool(process.lighthouse) and others_suffice and wanted
 
 
 def prepare_for_forks() -> None:

@@ -30,8 +30,6 @@ from titan_elastic.titan.state import EMA, OUTER, RANDOM, TrainingState, local
 class Checkpoints(Saver):
     _overwrote = False
     """Whether the load under way has begun to change the state."""
-    _spoiled = False
-    """Whether one that failed had."""
 
     def __init__(self, process: Process, state: TrainingState, ranks: Ranks, below: str = "") -> None:
         super().__init__(process, state, ranks, directory_of_run(process.settings, below))
@@ -48,10 +46,8 @@ class Checkpoints(Saver):
         try:
             self._start_afresh(order.era, waits) if isinstance(order, StartAfresh) else self._load_step(order, waits)
         except (Damage, Outage) as error:
-            self._spoiled |= self._overwrote
             failure = Failure("damaged" if isinstance(error, Damage) else "storage", str(error))
             return Loaded(None, failure=failure, spoiled=self._overwrote)
-        self._spoiled = False
         return Loaded(self._state.progress, time.time())
 
     def _find(self, step: int, waits: StorageWait) -> tuple[Checkpoint, str]:
@@ -148,7 +144,7 @@ class Checkpoints(Saver):
         finally:
             self._overwrote = reader.overwriting
         for name, tensor in local(absent).items():
-            if self._spoiled and name.startswith(OUTER):  # It may hold values of a checkpoint that was passed over.
+            if name.startswith(OUTER):  # It may hold values of a heal or a load that broke off.
                 tensor.zero_()
         return list(absent)
 

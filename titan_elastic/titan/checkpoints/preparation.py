@@ -9,7 +9,7 @@ import torch
 
 from titan_elastic.job.background import in_kept_thread
 from titan_elastic.runtime.devices import SideStream
-from titan_elastic.runtime.state import all_finite
+from titan_elastic.runtime.state import all_finite, local_part
 from titan_elastic.titan.checkpoints.dcp import Stage
 from titan_elastic.titan.state import TrainingState, local
 
@@ -21,6 +21,10 @@ class Preparation:
 
     def __init__(self, state: TrainingState, stream: SideStream, stage: Stage | None) -> None:
         began, tensors = time.monotonic(), state.distributed()
+        # A forward pass may write to a buffer, as running statistics do.
+        parts = state.engine.model_parts
+        buffers = {local_part(buffer).data_ptr() for part in parts for buffer in part.buffers()}
+        tensors |= {name: each.clone() for name, each in tensors.items() if local_part(each).data_ptr() in buffers}
         shards = local(tensors)
         self._stream = stream
         if stage:
