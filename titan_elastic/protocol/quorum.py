@@ -75,11 +75,12 @@ class _Exchange:
         leader = ledger.view.states[0] if ledger.view else None
         if leader and not found and not ledger.is_in_view and (problem := ledger.links.problem_with([leader])):
             self._unreached = f"it sits out, since it {problem}"
+            yield from self._keep_deadlines(self._unreached, tell=True)
         return found
 
     def _while_meeting(self) -> Procedure[None]:
         yield from admissions.keep_asking(self._ledger)
-        yield from self._keep_deadlines("waiting for the members' next round", tell=False)
+        yield from self._keep_deadlines(self._unreached or "waiting for the members' next round", tell=False)
 
     def _ask_lighthouse(self) -> Procedure[Quorum | None]:
         """Gives a quorum to plan from, or None once the lighthouse has shown members that go on by themselves."""
