@@ -158,3 +158,10 @@ def donors_never_linger(patch):
 
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
 del MUTANTS["_nothing"]
+ONLY_SLOWER = {
+    "the_barrier_waits_for_one_that_missed_the_quorum",
+    "the_dead_count_as_voters",
+    "every_heal_pauses",
+    "donors_never_linger",
+}
+"""These cost time during a fault, which only scenarios hold the job to."""

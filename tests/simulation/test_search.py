@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import ROOT
 from tests.simulation.faults import WEIGHTS
-from tests.simulation.mutants import MUTANTS
+from tests.simulation.mutants import MUTANTS, ONLY_SLOWER
 from tests.simulation.schedules import draw, parse
 from tests.simulation.search import run, search, shrink, story
 from titan_elastic.protocol.plans import Action
@@ -31,18 +31,14 @@ def test_a_seed_replays_exactly_in_another_process_and_from_its_text():
 
 
 def test_a_failing_schedule_shrinks_to_its_cause(monkeypatch):
-    MUTANTS["the_barrier_waits_for_one_that_missed_the_quorum"](monkeypatch.setattr)
-    text = "job replicas=4 ranks=2 method=diloco\nkill step=2 replica=1\nlose_quorum_reply step=16\nwrong_clock step=9"
+    MUTANTS["every_round_is_the_lighthouses"](monkeypatch.setattr)
+    text = "job replicas=4 ranks=2\nfolder_error step=2\nkill_lighthouse step=9 seconds=12\nwrong_clock step=19"
     small = shrink(parse(text))
-    assert ([fault.kind for fault in small.faults], small.job.replicas, small.job.ranks) == (
-        ["lose_quorum_reply"],
-        2,
-        1,
-    )
+    assert ([fault.kind for fault in small.faults], small.job.replicas, small.job.ranks) == (["kill_lighthouse"], 2, 1)
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("mutant", MUTANTS)
+@pytest.mark.parametrize("mutant", [name for name in MUTANTS if name not in ONLY_SLOWER])
 def test_the_random_search_finds_the_bug_when_its_fix_is_taken_out(mutant, monkeypatch):
     for seed in range(50_000):
         schedule = draw(seed, WEIGHTS)

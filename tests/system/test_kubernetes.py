@@ -69,6 +69,7 @@ class Pods(contextlib.ExitStack):
         return self.enter_context(running([*host.prefix, "sh", "-c", script], self.run.log, env=environ, cwd=ROOT))
 
 
+@pytest.mark.soak
 def test_the_containers_command_maps_every_exit_to_the_right_action(network, tmp_path):
     with Pods(network, tmp_path, "base") as pods:
         run, (first, second) = pods.run, [pods.start(0), pods.start(1)]

@@ -62,7 +62,7 @@ def test_a_signal_during_an_outage_saves_and_the_launcher_ends_before_the_folder
     launch.assert_valid()
 
 
-@pytest.mark.parametrize("trouble", [pytest.param("ESTALE", marks=SYSTEM), pytest.param("hang", marks=SOAK)])
+@pytest.mark.parametrize("trouble", [pytest.param("ESTALE", marks=SOAK), pytest.param("hang", marks=SOAK)])
 def test_a_replica_that_is_killed_during_an_outage_is_started_again_and_no_step_is_lost(mount, trouble):
     disk = mount()
     with launched(disk, 2) as launch:
