@@ -14,7 +14,7 @@ from tests.mounts import Disk
 from tests.programs import get, need, running
 
 SMALL = {"training.seq_len": 32, "training.local_batch_size": 1, "training.steps": FOREVER}
-SOAK, SYSTEM = pytest.mark.soak, pytest.mark.system
+SOAK = pytest.mark.soak
 
 
 @contextlib.contextmanager
@@ -62,7 +62,8 @@ def test_a_signal_during_an_outage_saves_and_the_launcher_ends_before_the_folder
     launch.assert_valid()
 
 
-@pytest.mark.parametrize("trouble", [pytest.param("ESTALE", marks=SOAK), pytest.param("hang", marks=SOAK)])
+@SOAK
+@pytest.mark.parametrize("trouble", ["ESTALE", "hang"])
 def test_a_replica_that_is_killed_during_an_outage_is_started_again_and_no_step_is_lost(mount, trouble):
     disk = mount()
     with launched(disk, 2) as launch:
