@@ -13,6 +13,7 @@ from titan_elastic.protocol.effects import Procedure, RestoreSecret
 from titan_elastic.protocol.exits import Objection
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState, admit
+from titan_elastic.protocol.outside import is_far_ahead
 from titan_elastic.protocol.requests import AskLighthouse, Quorum
 from titan_elastic.protocol.waiting import wait
 
@@ -79,10 +80,9 @@ def _look_for_rivals(ledger: Ledger, states: Sequence[MemberState]) -> None:
 def _has_a_better_rival(ledger: Ledger, present: Sequence[MemberState]) -> bool:
     if not (ledger.view and ledger.is_in_view):
         return False
-    own, ours = ledger.progress, ledger.view.incarnations
+    ours = ledger.view.incarnations
     outside = [state for state in present if state.incarnation not in ours and state.has_state]
-    ahead = (state for state in outside if (state.era, state.step) > (own.era, own.step + ledger.rules.stride))
-    if any(state.digest != UNSOUND and not state.disputed for state in ahead):
+    if any(is_far_ahead(ledger, state) and state.digest != UNSOUND and not state.disputed for state in outside):
         return True
     # Two views see the same states, so exactly one of them gives way.
     in_views = [state for state in present if state.in_view and state.in_background]

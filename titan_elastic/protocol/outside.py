@@ -83,7 +83,7 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     return findings
 
 
-def is_far_ahead(ledger: Ledger, other: RosterEntry | Presence) -> bool:
+def is_far_ahead(ledger: Ledger, other: RosterEntry | Presence | MemberState) -> bool:
     """One step ahead is a replica that committed what the others rejected. Doing that step again beats any wait."""
     own = ledger.progress
     return (other.era, other.step) > (own.era, own.step + ledger.rules.stride)
@@ -230,8 +230,6 @@ def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collectio
         if not view.is_majority(view.voters.difference(here), dead=()):
             return None
     elif ledger.has_state:
-        return None
-    if not absent:
         return None
     moving = [entry for entry in absent if _may_be_going_on(ledger, entry)]
     if not moving:

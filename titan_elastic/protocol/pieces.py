@@ -4,7 +4,7 @@ The copy is not the replica's state until it is whole and installed. What the re
 """
 
 from titan_elastic.history import events
-from titan_elastic.protocol import copies, inventory, serving
+from titan_elastic.protocol import copies, inventory, saving, serving
 from titan_elastic.protocol.effects import (
     Digest,
     FetchPieces,
@@ -20,7 +20,6 @@ from titan_elastic.protocol.effects import (
 from titan_elastic.protocol.ledger import Ledger, PartialCopy
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.plans import Plan, States
-from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.restoring import restore_own
 
@@ -80,8 +79,7 @@ def replay_next(copy: PartialCopy, donors: States, patience: float) -> Procedure
 
 
 def own_digest() -> Procedure[str]:
-    of_ranks = yield Digest()
-    return fingerprint(of_ranks) if all(of_ranks) else UNSOUND
+    return saving.digest_of_replica((yield Digest()))
 
 
 def fetch_record(copy: PartialCopy, donors: States, detour: str, patience: float) -> Procedure[set[str]]:

@@ -66,10 +66,11 @@ class _Exchange:
                 return found
             if found := (yield from self._ask_lighthouse()):
                 return found
+            self._state = ledger.member_state()  # It is a guest now.
 
     def _meet(self) -> Procedure[Quorum | None]:
         ledger = self._ledger
-        ledger.waits.asks_lighthouse, self._state = False, ledger.member_state()
+        ledger.waits.asks_lighthouse = False
         attempt = DirectRound(ledger, self._state, self._while_meeting)
         found, self._unreached = (yield from attempt.hold()), ""
         leader = ledger.view.states[0] if ledger.view else None

@@ -17,7 +17,11 @@ def take_digest(ledger: Ledger) -> Procedure[None]:
 
 
 def note_digest(ledger: Ledger, of_ranks: list[str | None]) -> None:
-    ledger.digest = fingerprint(of_ranks) if all(of_ranks) else UNSOUND
+    ledger.digest = digest_of_replica(of_ranks)
+
+
+def digest_of_replica(of_ranks: list[str | None]) -> str:
+    return fingerprint(of_ranks) if all(of_ranks) else UNSOUND
 
 
 def drain(ledger: Ledger) -> Procedure[None]:

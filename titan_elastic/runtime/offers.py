@@ -58,9 +58,6 @@ class Offers:
         """Of the latest offer, withdrawn or not."""
         server.handlers[op] = self._serve
 
-    def __len__(self) -> int:
-        return len(self._offers)
-
     @property
     def is_sending(self) -> bool:
         with self._changed:
