@@ -11,6 +11,7 @@ BENCHMARKS = {
     "stalls": "stalls.on_loopback",
     "following": "stalls.at_a_rejoin",
     "kills": "kills.against_peers",
+    "goodput": "kills.taking_turns",
     "heals": "heals.against_peers",
     "link": "steps.over_a_slow_link",
     "cut": "cuts.one_link",

@@ -1,3 +1,4 @@
+import math
 import os
 import statistics
 
@@ -24,6 +25,14 @@ def spread(values, unit="s"):
 def paired(ours, peers):
     """Ratios within each repeat, since the machine's speed drifts."""
     return spread([None if None in pair else pair[0] / pair[1] for pair in zip(ours, peers, strict=True)], "x")
+
+
+def with_interval(ratios):
+    """The geometric mean of ratios that were each taken within a pair."""
+    logs = [math.log(each) for each in ratios]
+    mean, margin = statistics.fmean(logs), 1.96 * statistics.stdev(logs) / math.sqrt(len(logs))
+    low, middle, high = (math.exp(mean + each) for each in (-margin, 0, margin))
+    return f"{middle:.3f} (95% interval {low:.3f} to {high:.3f}, n={len(logs)})"
 
 
 def ratio(ours, peers):

@@ -3,12 +3,15 @@
 import contextlib
 import time
 
+import numpy
+
 from benchmarks import systems
-from benchmarks.figures import REPEATS, paired, spread
+from benchmarks.figures import REPEATS, paired, spread, with_interval
 from benchmarks.steps import step_seconds
 from tests.harness import wait_until
 
 WINDOW_SECONDS = 15
+_RETURN = ("replica.started", "replica.healed", "step.committed")
 KINDS = ["ours", *systems.PEERS]
 
 
@@ -43,6 +46,36 @@ def under_kills(kind, folder, period):
                 wait_until(lambda: system.crashed or first(1), "the victim", 45, 0.2)
             found |= {"next commit": first(0), "victim back": None if system.crashed else first(1)}
         return found | {"crashed": system.crashed}
+
+
+def _batches_by(steps, moment):
+    """Counts the batches committed, and the part of the step under way that has passed."""
+    return numpy.interp(moment, [step.time for step in steps], numpy.cumsum([step.members for step in steps]))
+
+
+def taking_turns(scratch):
+    """One job has windows with and without kills in turn, so that each is compared with its neighbours."""
+    windows, kills = [], []
+    with systems.start("ours", scratch / "ours") as ours:
+        step_seconds(ours, 1)
+        for period in [None, *[15, None, 5, None] * REPEATS]:
+            windows.append((period, began := time.time()))
+            for number in range(WINDOW_SECONDS // period if period else 0):
+                time.sleep(max(began + number * period - time.time(), 0))
+                kills.append(time.time())
+                ours.kill()
+            time.sleep(began + WINDOW_SECONDS - time.time())
+        time.sleep(1)
+        steps, events = ours.steps(), {name: ours.job.events(name, replica=1) for name in _RETURN}
+    batches = [_batches_by(steps, began + WINDOW_SECONDS) - _batches_by(steps, began) for _, began in windows]
+    for period in (15, 5):
+        places = [place for place, (each, _) in enumerate(windows) if each == period]
+        shares = [2 * batches[place] / (batches[place - 1] + batches[place + 1]) for place in places]
+        print(f"goodput, a kill every {period} s: {with_interval(shares)}")
+    for name, found in events.items():
+        print(
+            f"a kill to {name}: {spread([min(e['time'] - at for e in found if e['time'] > at + 0.1) for at in kills])}"
+        )
 
 
 def against_peers(scratch):

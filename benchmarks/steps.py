@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import json
-import math
 import signal
 import statistics
 import time
@@ -11,7 +10,7 @@ import time
 import psutil
 
 from benchmarks import systems
-from benchmarks.figures import REPEATS, paired, spread
+from benchmarks.figures import REPEATS, paired, spread, with_interval
 from benchmarks.slow_link import SlowLink
 from tests.collector import Collector
 from tests.harness import wait_until
@@ -55,11 +54,8 @@ def taking_turns(scratch):
         _signal(plain, signal.SIGSTOP)
         turns = [[_turn(system) for system in (ours, plain)] for _ in range(8 * REPEATS)]
         assert not ours.job.events("step.rejected") and not ours.crashed
-    logs = [math.log(mine / theirs) for mine, theirs in turns]
-    mean, margin = statistics.fmean(logs), 1.96 * statistics.stdev(logs) / math.sqrt(len(logs))
     print(f"ours: {spread([mine for mine, _ in turns])}; plain, unchunked: {spread([theirs for _, theirs in turns])}")
-    low, middle, high = (math.exp(mean + each) for each in (-margin, 0, margin))
-    print(f"ours / plain: {middle:.3f} (95% interval {low:.3f} to {high:.3f})")
+    print(f"ours / plain: {with_interval([mine / theirs for mine, theirs in turns])}")
 
 
 def _signal(system, number):

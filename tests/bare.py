@@ -25,20 +25,19 @@ from titan_elastic.runtime.driver import Driver
 from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.reduction import Contribution
-from titan_elastic.runtime.state import all_finite, digest_of, gradients_of
+from titan_elastic.runtime.state import digest_of, gradients_of
 
 
 class State:
     def __init__(self, width, device):
         torch.manual_seed(0)
         self.model = torch.nn.Sequential(*(torch.nn.Linear(width, width, device=device) for _ in range(4)))
-        self.progress = Progress(lineage=self.digest())
+        self.progress = Progress(lineage=self.digest(self.tensors()))
 
     def tensors(self):
         return self.model.state_dict()
 
-    def tensors_to_overwrite(self):
-        return self.tensors()
+    steady_tensors = tensors_to_overwrite = tensors
 
     def record(self):
         return {"progress": self.progress.model_dump()}
@@ -47,11 +46,8 @@ class State:
         self.model.load_state_dict(tensors)
         self.progress = Progress.model_validate(record["progress"])
 
-    def digest(self):
-        return digest_of(self.tensors().items())
-
-    def is_finite(self):
-        return all_finite(self.tensors().values())
+    def digest(self, tensors):
+        return digest_of(tensors.items())
 
     def parameters(self):
         return list(self.model.parameters())

@@ -8,7 +8,8 @@ import torch
 from tests.harness import PATIENCE
 from titan_elastic.config.schema import Settings
 from titan_elastic.job.peer_server import PeerServer
-from titan_elastic.protocol.effects import FetchPieces, FetchRecord, FetchUpdate, Replay, Serve
+from titan_elastic.methods.replay import GradientReplayer
+from titan_elastic.protocol.effects import FetchPieces, FetchRecord, FetchUpdate, Forward, Replay
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.runtime.devices import take_device
@@ -24,8 +25,23 @@ def at_step(step):
     return Progress(step=step, lineage=f"after {step}")
 
 
+class _Momentum(GradientReplayer):
+    def __init__(self, rank):
+        pieces = {name: [name, f"momentum.{name}"] for name in rank.weights}
+        super().__init__(rank.weights, pieces, SimpleNamespace(accept=lambda alone: None))
+        self._rank = rank
+
+    def note(self, *, alone):
+        return {"rate": 1 / (self._rank.progress.step + 1)}
+
+    def step(self, step, note):
+        for name, weight in self._rank.weights.items():
+            if weight.grad is not None:
+                weight.sub_(self._rank.own[f"momentum.{name}"].mul_(0.5).add_(weight.grad), alpha=note["rate"])
+
+
 class Rank:
-    """Is its own `State` and `Replayer`. Every rank begins with other values."""
+    """Is its own `State`. Every rank begins with other values."""
 
     def __init__(self, device, step=0):
         self.device, self.progress = torch.device(device), at_step(step)
@@ -47,7 +63,8 @@ class Rank:
             timeout=PATIENCE,
             connect_timeout=PATIENCE,
         )
-        self.donor, self.healer = Donor(process, self, peers, self), Healer(process, self, peers, None, self)
+        self._replayer = _Momentum(self)
+        self.donor, self.healer = (side(process, self, peers, self._replayer) for side in (Donor, Healer))
 
     def _make_tensors(self):
         shapes = {"large": (70, 70), "small": (5,), "none": (0, 3), "scale": ()}
@@ -68,43 +85,31 @@ class Rank:
         copy_all(list(self.own.values()), [tensors[name] for name in self.own])
         self.progress = Progress.model_validate(record["progress"])
 
-    def parameters(self):
-        return self.weights
-
-    def pieces(self, tensors):
-        return {name: [name, f"momentum.{name}"] for name in self.weights}
-
-    def note(self):
-        return {"rate": 1 / self.progress.step}
-
-    def replay(self, step, note):
-        for name, weight in self.weights.items():
-            if weight.grad is not None:
-                weight.sub_(self.own[f"momentum.{name}"].mul_(0.5).add_(weight.grad), alpha=note["rate"])
-
     def run(self, call, *arguments):
         return self._thread.submit(call, *arguments).result(PATIENCE)
 
-    def step(self, unused=()):
+    def step(self, unused=(), *, forwards=False):
         """Writes every tensor on the training stream, and does not wait for that."""
 
         def step():
-            self.progress = at_step(self.progress.step + 1)
+            after = at_step(self.progress.step + 1)
             for name, weight in self.weights.items():
-                weight.grad = None if name in unused else torch.full_like(weight, self.progress.step)
-            self.replay(self.progress.step, self.note())
+                weight.grad = None if name in unused else torch.full_like(weight, after.step)
+            if forwards:
+                self.donor.forward(Forward(after, alone=True))
+                self.donor.stop_serving()
+            self._replayer.step(after.step, self._replayer.note(alone=True))
             self.own["random"].add_(1)
+            self.progress = after
 
         self.run(step)
 
-    def serve(self, parent=None):
-        self.run(self.donor.serve, Serve("its digest", parent))
+    def serve(self):
+        self.run(self.donor.serve)
 
     def step_and_forward(self, unused=()):
-        parent = self.progress.lineage
-        self.run(self.donor.stop_serving)
-        self.step(unused)
-        self.serve(parent)
+        self.step(unused, forwards=True)
+        self.serve()
 
     def values(self):
         return self.run(lambda: {name: tensor.tolist() for name, tensor in self.own.items()})
@@ -119,15 +124,20 @@ class Rank:
 
     def follow(self, *donors, after, held=WEIGHTS):
         assert self.fetch_update(*donors, after=after, held=held) == at_step(after + 1)
-        self.run(self.healer.replay, Replay(after + 1, reduced=False))
+        self.run(self.healer.replay, Replay(after, reduced=False))
 
-    def fetch_record(self, *donors):
-        at = donors[0].progress
-        return self.run(self.healer.fetch_record, FetchRecord(_states(donors), at.step, at.lineage, 0.0))
+    def fetch_ahead(self, donor, after):
+        self.run(
+            self.healer.fetch_ahead, FetchUpdate(_states([donor]), after, at_step(after).lineage, WEIGHTS, PATIENCE)
+        )
 
-    def install_from(self, *donors):
-        assert self.fetch_record(*donors) == ["its digest"] * len(donors)
-        assert self.run(self.healer.install) == donors[0].progress
+    def fetch_record(self, donor):
+        at = donor.progress
+        return self.run(self.healer.fetch_record, FetchRecord(*_states([donor]), at.step, at.lineage, 0.0))
+
+    def install_from(self, donor):
+        assert self.fetch_record(donor) == donor.progress
+        assert self.run(self.healer.install) == donor.progress
 
     def close(self):
         self.server.close()

@@ -12,6 +12,7 @@ from titan_elastic.config.load import load_settings
 from titan_elastic.config.resolve import resolve, share_tokens
 from titan_elastic.history import events
 from titan_elastic.methods.committed import CommittedState
+from titan_elastic.methods.replay import GradientReplayer, OuterReplayer
 from titan_elastic.methods.semisync import OuterReduction
 from titan_elastic.methods.synchronous import SynchronousReduction
 from titan_elastic.protocol.effects import Apply, Computed, Offer, Stepped
@@ -24,26 +25,15 @@ from titan_elastic.runtime.driver import Driver
 from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.reduction import Contribution
-from titan_elastic.runtime.state import all_finite, digest_of
+from titan_elastic.runtime.state import digest_of
 
 
-class Replayer:
-    def __init__(self, model, optimizer):
-        self.model, self.optimizer = model, optimizer
+class Replayer(GradientReplayer):
+    def __init__(self, replica):
+        super().__init__(dict(replica.model.named_parameters()), replica.pieces(), replica.reduction)
+        self.optimizer = replica.optimizer
 
-    def parameters(self):
-        return dict(self.model.named_parameters())
-
-    def pieces(self, tensors):
-        return {
-            name: [name, *(each for each in tensors if each.startswith(f"optimizer.{name}."))]
-            for name in self.parameters()
-        }
-
-    def note(self):
-        return {}
-
-    def replay(self, step, note):
+    def step(self, step, note):
         self.optimizer.step()
 
 
@@ -60,20 +50,31 @@ class Synchronous:
         self.origin = Origin(self.ranks.rank, "", str(self.device), ["batch"])
         peers = Peers(self.process, self.ranks, self.device)
         self.reduction = self.new_reduction(peers)
-        self.progress = Progress(lineage=fingerprint(self.ranks.gather(self.digest())))
+        self.progress = Progress(lineage=fingerprint(self.ranks.gather(self.digest(self.tensors()))))
         self.driver = Driver(self.process, self, None, self.ranks, peers, self.reduction, self.origin, self.replayer())
 
     def new_reduction(self, peers):
         return SynchronousReduction(peers, self.settings, self)
 
     def replayer(self):
-        return Replayer(self.model, self.optimizer)
+        return Replayer(self)
+
+    def pieces(self):
+        names = list(self.tensors())
+        return {
+            name: [
+                each for each in names if each in (name, f"momentum.{name}") or each.startswith(f"optimizer.{name}.")
+            ]
+            for name, _ in self.model.named_parameters()
+        }
 
     def tensors(self):
         return tensors_of(self.model, self.optimizer)
 
     def tensors_to_overwrite(self):
         return self.tensors()
+
+    steady_tensors = tensors_to_overwrite
 
     def record(self):
         return {"progress": self.progress.model_dump()}
@@ -84,11 +85,8 @@ class Synchronous:
                 tensor.copy_(tensors[name])
         self.progress = Progress.model_validate(record["progress"])
 
-    def digest(self):
-        return digest_of(self.tensors().items(), device=self.device)
-
-    def is_finite(self):
-        return all_finite(self.tensors().values(), device=self.device)
+    def digest(self, tensors):
+        return digest_of(tensors.items(), device=self.device)
 
     def parameters(self):
         return list(self.model.parameters())
@@ -125,7 +123,7 @@ class DiLoCo(Synchronous):
         return OuterReduction(peers, self.process, self.device)
 
     def replayer(self):
-        return None
+        return OuterReplayer(self.committed, self.pieces(), self.reduction, self.settings)
 
     def live(self):
         return tensors_of(self.model, self.optimizer)
@@ -138,8 +136,8 @@ class DiLoCo(Synchronous):
         super().load(tensors, record)
         self.committed.restart_own()
 
-    def digest(self):
-        shared = [(name, tensor) for name, tensor in self.tensors().items() if not name.startswith("optimizer.")]
+    def digest(self, tensors):
+        shared = [(name, tensor) for name, tensor in tensors.items() if not name.startswith("optimizer.")]
         return digest_of(shared, device=self.device)
 
     def compute(self, order):

@@ -13,9 +13,19 @@ from tests.integration.test_models import SMALL, first_layers
 SLOW, SOAK = pytest.mark.slow, pytest.mark.soak
 LATE = {"training.steps": FOREVER, "fault_tolerance.digest_interval": 100, "fault_tolerance.start_timeout_seconds": 0}
 EXPERTS = SMALL | {"model.name": "deepseek_v3", "model.flavor": "debugmodel"}
+LOCAL_SGD = {"fault_tolerance.semi_sync_method": "local_sgd", "fault_tolerance.sync_steps": 2}
+DILOCO = LOCAL_SGD | {"fault_tolerance.semi_sync_method": "diloco"}
+STREAMING = DILOCO | {
+    "fault_tolerance.sync_steps": 4,
+    "fault_tolerance.num_fragments": 2,
+    "fault_tolerance.fragment_sync_delay": 1,
+    "fault_tolerance.fragment_update_alpha": 0.5,
+    "fault_tolerance.should_quantize": True,
+}
+TIED = SMALL | {"model.name": "qwen3", "model.flavor": "debugmodel"}
 
 
-def lockstep(folder):
+def lockstep(folder, stride=1):
     """A hook: once a newcomer has begun to fetch, the members take each step only after its fetch of the last.
 
     That stands in for steps that are long against a transfer, whatever else the machine is doing.
@@ -24,7 +34,8 @@ def lockstep(folder):
 
     def during(self, step, *more, original=Injector.during, **named):
         if Path(folder, "following").exists():
-            wait_until(lambda: Path(folder, f"at-{step - 1}").exists() or not Path(folder, "following").exists(), "it")
+            fetched = Path(folder, f"at-{(step - 1) // stride * stride}")
+            wait_until(lambda: fetched.exists() or not Path(folder, "following").exists(), "it")
         return original(self, step, *more, **named)
 
     Injector.during = during
@@ -38,9 +49,9 @@ def narrow_link(folder, steps, then=None):
 
     fetches, going_on = [], Path(folder, "following")
 
-    def follow(ledger, plan, original=following.follow):
+    def follow(*arguments, original=following.follow):
         going_on.touch()
-        yield from original(ledger, plan)
+        yield from original(*arguments)
         going_on.unlink(missing_ok=True)
 
     def fetch(self, address, transfer, original=Fetcher.fetch):
@@ -73,7 +84,9 @@ def long_steps(seconds):
 
 
 def start_members(job, ids):
-    members = [job.start(replica, hooks=[(long_steps, 0.3), (lockstep, job.scratch)]) for replica in ids]
+    stride = job.settings.get("fault_tolerance.sync_steps", 1) // job.settings.get("fault_tolerance.num_fragments", 1)
+    hooks = [(long_steps, 0.3 / stride), (lockstep, job.scratch, stride)]
+    members = [job.start(replica, hooks=hooks) for replica in ids]
     job.wait_for_members(list(ids))
     return members
 
@@ -86,7 +99,10 @@ def start_members(job, ids):
         pytest.param(1, 1, EXPERTS, id="experts", marks=SLOW),
         pytest.param(2, 1, {"fault_tolerance.keep_gradients": False}, id="reduced in place", marks=SOAK),
         pytest.param(2, 1, {"fault_tolerance.global_batch": "fixed"}, id="fixed batch", marks=SOAK),
-        pytest.param(1, 1, SMALL | {"model.name": "qwen3", "model.flavor": "debugmodel"}, id="tied", marks=SOAK),
+        pytest.param(1, 1, TIED, id="tied", marks=SOAK),
+        pytest.param(2, 1, STREAMING, id="streaming DiLoCo"),
+        pytest.param(1, 2, DILOCO | TIED, id="sharded and tied DiLoCo", marks=SOAK),
+        pytest.param(1, 1, LOCAL_SGD | EXPERTS, id="LocalSGD with experts", marks=SOAK),
         pytest.param(1, 2, {"parallelism.tensor_parallel_degree": 2}, id="tensor", marks=SOAK),
         pytest.param(1, 2, {"parallelism.pipeline_parallel_degree": 2}, id="pipeline", marks=SOAK),
         pytest.param(1, 1, {"training.dtype": "bfloat16"}, id="bfloat16", marks=SOAK),
@@ -99,10 +115,33 @@ def test_a_newcomer_gets_the_members_bits_over_several_steps_while_they_train(ne
     everyone = job.wait_for_members(list(range(members + 1)))
     job.stop()
     (healed,) = job.events("replica.healed", replica=members)
-    assert not healed["paused"] and healed["followed"] >= 4 and healed["step"] == everyone["step"] - 1
+    assert not healed["paused"] and healed["followed"] >= 4
+    assert healed["step"] == everyone["step"] - everyone.get("steps", 1)
     assert [len(digests) for digests in job.digests()[everyone["step"]].values()] == [1] * ranks
     assert not job.events("heal.failed") and not job.events("step.rejected")
     job.assert_valid()
+
+
+@SLOW
+def test_a_passenger_waits_out_passes_that_are_longer_than_a_collectives_deadline(new_job):
+    job = new_job(size=2, settings=LATE | {"fault_tolerance.process_group_timeout_ms": 1000})
+    job.start(0, hooks=[(long_steps, 2.2)])
+    job.wait_for_members([0])
+    job.start(1)
+    assert not job.wait_for("replica.healed")["paused"]
+    assert not job.events("heal.failed")
+
+
+def test_a_passenger_does_not_dilute_the_outer_gradient(new_job):
+    job = new_job(size=2, settings=LATE | DILOCO | {"fault_tolerance.digest_interval": 2})
+    start_members(job, [0])
+    job.start(1)
+    job.wait_for_members([0, 1])
+    job.stop()
+    (healed,) = job.events("replica.healed")
+    alone = new_job("alone", size=2, settings=job.settings | {"resilience.exit_interval": healed["step"]})
+    alone.start(0).finish()
+    assert not healed["paused"] and job.digests()[healed["step"]] == alone.digests()[healed["step"]]
 
 
 def test_a_newcomer_that_freezes_in_its_heal_costs_the_members_no_step_and_heals_when_it_wakes(new_job):

@@ -111,7 +111,7 @@ def test_several_donors_each_send_a_share_at_once(gpu, pair, monkeypatch):
         monkeypatch.setattr(fetching, "_fill", fill)
         with gpu.counting(donor.device) as one, gpu.counting(second.device) as other:
             assert receiver.fetch_pieces(donor, second).got == WEIGHTS
-        receiver.install_from(donor, second)
+        receiver.install_from(second)
     assert receiver.values() == donor.values()
     assert 0 < other.to_host["pinned"] == bytes_on_device(donor) - one.to_host["pinned"] < bytes_on_device(donor)
 

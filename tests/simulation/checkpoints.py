@@ -71,11 +71,14 @@ class Checkpointer:
 
     def prepare(self, order):
         self._process.trainer.require_own_tensors()
-        self.is_staging = order.stage
+        self.is_staging = True
+        yield 0.001
+
+    def drop_copy(self, _):
+        self.is_staging = False
         yield 0.001
 
     def drain(self, _=None):
-        self.is_staging = False
         while self.saving:
             yield self._deadline - self._world.scheduler.now, self._task
 

@@ -1,6 +1,9 @@
 """A model of both sides of a heal. Each piece of a rank's state has the number that the rank's weights had."""
 
+import math
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from tests.simulation.oracle import Violation
 from tests.simulation.trainer import State, updated
@@ -15,7 +18,6 @@ PIECES = ("a", "b", "c", "d")
 class Offer(NamedTuple):
     progress: Progress
     state: State
-    digest: str | None
 
 
 class Healer:
@@ -27,29 +29,47 @@ class Healer:
         self.on_offer = None
         self.withdrawals = self.requests = 0
         self.offered_step = -1
-        self.sends_until = 0.0
+        self._sends = {}
+        """By kind and step, until when it is being sent."""
+        self._awaited = []
+        """The lineages after which receivers wait for an update."""
+        self.forwarded_step = -1
         self.updates = {}
         """By the lineage that each follows, the progress after it and its gradient."""
         self._pieces = {}
         """By piece and rank, the weights, and whether a flipped bit has come into them."""
         self._has_stash = False
-        self._update = self._record = None
+        self._update = self._record = self._ahead = None
 
-    def serve(self, order):
+    def sending(self):
+        now, awaited = self._world.scheduler.now, (self.updates.get(lineage) for lineage in self._awaited)
+        steps = [step for (_, step), until in self._sends.items() if now < until] if self._sends else []
+        return min(steps + [found[0].step for found in awaited if found], default=None)
+
+    def serve(self, _):
         trainer = self._trainer
         trainer.require_own_tensors()
-        if order.digest:
+        if self._process.node.plan.action == "heal":
             self._world.oracle.serving(self._process)
-        self.on_offer, self.offered_step = Offer(trainer.progress, trainer.state, order.digest), trainer.progress.step
-        if order.parent is not None:
-            kept = [*self.updates.items(), (order.parent, (trainer.progress, trainer.last_update))]
-            self.updates = dict(kept[-KEPT_UPDATES:])
+        self.on_offer, self.offered_step = Offer(trainer.progress, trainer.state), trainer.progress.step
         self._world.network.changed.fire()
         self._world.faults.enter(self._process, "serve")
         yield 0.001
 
+    def forward(self, order):
+        update = order.progress, self._trainer.reduced_update(alone=order.alone)
+        self.updates = dict([*self.updates.items(), (self._trainer.progress.lineage, update)][-KEPT_UPDATES:])
+        self.forwarded_step = order.progress.step
+        self._world.network.changed.fire()
+        self._world.faults.enter(self._process, "serve")
+        yield 0.001
+
+    def board(self, _):
+        yield 0.001
+
     def stop_serving(self):
-        self.on_offer, self.withdrawals, self.sends_until = None, self.withdrawals + 1, 0.0
+        self.on_offer, self.withdrawals = None, self.withdrawals + 1
+        self._sends = {what: until for what, until in list(self._sends.items())[-2:] if what[0] == "update"}
         self._world.network.changed.fire()
 
     def stash(self, _):
@@ -61,6 +81,7 @@ class Healer:
         if not self._has_stash:
             raise Violation("overwritten", f"{self._process.name} has no stash")
         self._has_stash = self._trainer.overwritten = False
+        self._trainer.forget_digest()
         yield 0.05
 
     def weights(self):
@@ -84,7 +105,10 @@ class Healer:
     def _fetch_from(self, donor, pieces, order, got):
         world, theirs = self._world, donor.healer
         ranks = yield from self._wait_for(
-            donor, order, lambda: theirs.on_offer and theirs.on_offer.progress.lineage == order.lineage, order.step
+            donor,
+            order,
+            lambda: theirs.on_offer and theirs.on_offer.progress.lineage == order.lineage,
+            lambda: theirs.offered_step > order.step,
         )
         withdrawals, offer = theirs.withdrawals, theirs.on_offer
         if not ranks or not offer or offer.progress.lineage != order.lineage:
@@ -92,7 +116,7 @@ class Healer:
         for piece in pieces:
             for rank in ranks:
                 self._pieces.pop((piece, rank), None)
-            done_at = world.scheduler.now + self._seconds(donor, 1 / len(PIECES))
+            done_at = world.scheduler.now + self._seconds(donor, ("state", order.step), 1 / len(PIECES))
             while world.scheduler.now < done_at and theirs.withdrawals == withdrawals:
                 yield done_at - world.scheduler.now, world.network.changed
             ranks = [rank for rank in ranks if world.network.dial(self._process, donor, rank) == "answered"]
@@ -103,26 +127,52 @@ class Healer:
                 self._pieces[piece, rank] = offer.state.weights[rank], offer.state.flipped
                 got[rank].add(piece)
 
+    def fetch_ahead(self, order):
+        update = replace(order.update, donors=order.update.donors[:1])
+        self._ahead = update, self._world.scheduler.spawn(self._fetch_update(update), self._process)
+        yield 0.0
+
     def fetch_update(self, order):
-        world, answers = self._world, {}
-        assert not self._process.settings.fault_tolerance.semi_sync_method
         self._world.faults.enter(self._process, "heal")
+        (begun, task), self._ahead = self._ahead or (None, None), None
+        if begun and (begun.lineage, begun.held) == (order.lineage, order.held):
+            has_begun = order.lineage in self._world.processes[begun.donors[0].incarnation].healer.updates
+            while has_begun and not task.done:
+                yield math.inf, task
+            if task.done and all(isinstance(answer, Progress) for answer in task.result[0]):
+                answers, self._update = task.result
+                return answers
+        answers, self._update = yield from self._fetch_update(order)
+        return answers
+
+    def _fetch_update(self, order):
+        world, answers, update = self._world, {}, None
         for state in order.donors:
             donor = world.processes[state.incarnation]
             theirs = donor.healer
-            ranks = yield from self._wait_for(donor, order, lambda t=theirs: order.lineage in t.updates, order.step + 1)
+            theirs._awaited.append(order.lineage)
+            try:
+                ranks = yield from self._wait_for(
+                    donor,
+                    order,
+                    lambda t=theirs: order.lineage in t.updates,
+                    lambda t=theirs: t.updates and t.forwarded_step > order.step + 1,
+                )
+            finally:
+                theirs._awaited.remove(order.lineage)
             if ranks and (found := theirs.updates.get(order.lineage)):
-                yield self._seconds(donor, len(order.held) / len(PIECES) / 3)
+                yield self._seconds(donor, ("update", found[0].step), len(order.held) / len(PIECES) / 3)
                 if order.lineage in theirs.updates and donor.alive and world.bad_donors[donor.replica] <= 0:
                     answers |= dict.fromkeys(ranks, found[0])
-                    self._update = found[1], order.held
-            elif ranks and max(theirs.offered_step, state.step) <= order.step:
+                    update = found[1], order.held
+            elif ranks and max(theirs.forwarded_step, state.step) <= order.step:
                 answers = dict.fromkeys(ranks) | answers
             if len(answers) == len(self._ranks):
                 break
-        return [answers.get(rank, Failure("peer", "no donor has the next step")) for rank in self._ranks]
+        return [answers.get(rank, Failure("peer", "no donor has the next step")) for rank in self._ranks], update
 
     def replay(self, order):
+        self._trainer.forget_digest()
         update, held = (self._trainer.reduced_update(), PIECES) if order.reduced else self._update
         self._pieces = {
             (piece, rank): (updated([weights], update if piece in held else 0)[0], flipped)
@@ -131,31 +181,31 @@ class Healer:
         yield 0.005
 
     def fetch_record(self, order):
-        digests = []
-        for state in reversed(order.donors):
-            donor = self._world.processes[state.incarnation]
+        donor = self._world.processes[order.donor.incarnation]
 
-            def is_offered(theirs=donor.healer):
-                offer = theirs.on_offer
-                return offer and offer.digest and offer.progress.lineage + offer.progress.detour == order.state
+        def is_offered():
+            offer = donor.healer.on_offer
+            return offer and offer.progress.lineage + offer.progress.detour == order.state
 
-            ranks = yield from self._wait_for(donor, order, is_offered, order.step)
-            if len(ranks) < len(self._ranks) or not is_offered():
-                return [Failure("peer", "the donor does not offer that state")] * len(self._ranks)
-            self._record = donor.healer.on_offer
-            digests.append(self._record.digest)
-        return [digests] * len(self._ranks)
+        self._trainer.forget_digest()
+        ranks = yield from self._wait_for(donor, order, is_offered, lambda: donor.healer.offered_step > order.step)
+        if len(ranks) < len(self._ranks) or not is_offered():
+            return Failure("peer", "the donor does not offer that state")
+        self._record = donor.healer.on_offer
+        return self._record.progress
 
     def install(self, _):
         yield 0.05
         state = State(self.weights(), self._record.state.cursors, any(flipped for _, flipped in self._pieces.values()))
-        if state.weights != self._record.state.weights:
+        theirs = self._record.state
+        spoiled_since = self._process.node.plan.passengers and (theirs.flipped or None in theirs.weights)
+        if state.weights != theirs.weights and not spoiled_since:
             raise Violation("one model", f"{self._process.name} installs weights that are not its donor's")
         self._has_stash = False
         self._trainer.replace(self._record.progress, state)
         return self._trainer.progress
 
-    def _wait_for(self, donor, order, is_there, step):
+    def _wait_for(self, donor, order, is_there, is_past):
         """Gives the ranks that reach the donor, once that has what is asked for, is past it, or has had its time."""
         world, process, theirs = self._world, self._process, donor.healer
         reach = world.liveness_timeout
@@ -164,16 +214,16 @@ class Healer:
         theirs.requests += 0 in ranks
         deadline = world.scheduler.now + order.patience
         while ranks and donor.alive and not is_there() and world.scheduler.now < deadline and not process.stop:
-            if theirs.offered_step > step:
+            if is_past():
                 break
             yield deadline - world.scheduler.now, world.network.changed, process.poked
         return ranks if donor.alive else []
 
-    def _seconds(self, donor, share):
+    def _seconds(self, donor, what, share):
         """Gives the time that a transfer takes, for which the donor then counts as sending."""
         world = self._world
         seconds = share * (
             world.job.heal_seconds * (0.5 + world.random() / 2) + 5 * world.network.delay(self._process, donor)
         )
-        donor.healer.sends_until = world.scheduler.now + seconds
+        donor.healer._sends[what] = world.scheduler.now + seconds
         return seconds

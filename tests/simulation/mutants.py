@@ -4,6 +4,7 @@ import math
 
 from msgspec.structs import replace
 
+from tests.simulation.healer import Healer
 from tests.simulation.storage import MemoryStore
 from titan_elastic.protocol import (
     admissions,
@@ -23,6 +24,7 @@ from titan_elastic.protocol import (
     voting,
     waiting,
 )
+from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.views import View
 from titan_elastic.storage.directory import CheckpointDirectory
@@ -145,15 +147,34 @@ def a_heal_keeps_no_stash(patch):
 
 
 def a_follower_trusts_its_copy(patch):
-    def agree(*arguments, original=pieces.fetch_record):
-        yield from original(*arguments)
-        return {(yield from pieces.own_digest())}
+    def agree(ledger, plan, *more, original=voting.exchange, **named):
+        agreed = yield from original(ledger, plan, *more, **named)
+        if ledger.me in plan.passengers and isinstance(agreed, voting.Agreed):
+            return agreed._replace(digest=(yield from pieces.own_digest()))
+        return agreed
 
-    patch(pieces, "fetch_record", agree)
+    patch(voting, "exchange", agree)
 
 
 def donors_never_linger(patch):
     patch(serving, "linger", _nothing)
+
+
+def no_round_at_the_barrier(patch):
+    original = plans._with_followers
+    patch(plans, "_with_followers", lambda *given: replace(original(*given), boarding=False))
+
+
+def every_digest_blocks(patch):
+    patch(Ledger, "may_examine_beside", False)
+
+
+def the_exchange_compares_no_digests(patch):
+    patch(plans.Plan, "examines", property(lambda plan: bool(plan.writers or plan.passengers or plan.boarding)))
+
+
+def a_follower_never_fetches_ahead(patch):
+    patch(Healer, "fetch_ahead", _nothing)
 
 
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
@@ -163,5 +184,8 @@ ONLY_SLOWER = {
     "the_dead_count_as_voters",
     "every_heal_pauses",
     "donors_never_linger",
+    "no_round_at_the_barrier",
+    "every_digest_blocks",
+    "a_follower_never_fetches_ahead",
 }
 """These cost time during a fault, which only scenarios hold the job to."""

@@ -77,6 +77,7 @@ class Connection:
         self.group = group
         self._count = 0
         self.connected = False
+        self.patience = 0.0
 
     def give_up(self):
         self.group.gave_up.add(self._process)
@@ -121,7 +122,7 @@ class Connection:
             group.collectives.append({})
         notes = group.collectives[number]
         notes[me] = kind, note
-        deadline = world.scheduler.now + world.job.timeout
+        deadline = world.scheduler.now + world.job.timeout + self.patience * (kind != "connect")
         while number not in group.complete:
             if len(notes) == len(group.members) and self._all_reach_one_another(dialling=kind == "connect"):
                 world.oracle.collective({kind for kind, _ in notes.values()})

@@ -539,7 +539,8 @@ class Oracle:
         if not self._finishers:
             raise Violation("liveness", "every process has ended, and none finished the run")
         last = max(process.trainer.progress.step for process in self._finishers)
-        if world.job.interval and last and not world.faults.has("lose_file"):
+        # A later launch that has no word of the end sets that checkpoint aside, and would have saved its own.
+        if world.job.interval and last and not (world.faults.has("lose_file") or self.cancelled_a_holder):
             ends = {process.trainer.progress.lineage for process in self._finishers}
             last = world.storage.finished_at or last
             if not any(f.step == last and f.manifest.lineage in ends for f in self._whole(world.storage.disks)):

@@ -186,7 +186,8 @@ class Process(Owner):
             progress=first,
             continues=True,
             allocation_age=self._scheduler.now - self.launch.allocated_at[self.replica],
-            can_follow=not self.settings.fault_tolerance.semi_sync_method,
+            can_follow=True,
+            captures=world.job.captures,
         )
         self.node = Node(setup, self._scheduler.now + self._clock)
         self._world.scheduler.later(RESTORE_SECONDS, lambda: self.alive and self.keep_identity())
@@ -204,10 +205,15 @@ class Process(Owner):
             effects.Digest: trainer.digest,
             effects.Connect: trainer.connect,
             effects.Serve: self.healer.serve,
+            effects.Forward: self.healer.forward,
+            effects.Board: self.healer.board,
+            effects.Examine: trainer.examine,
+            effects.DropCopy: checkpointer.drop_copy,
             effects.Stash: self.healer.stash,
             effects.Unstash: self.healer.unstash,
             effects.FetchPieces: self.healer.fetch_pieces,
             effects.FetchUpdate: self.healer.fetch_update,
+            effects.FetchAhead: self.healer.fetch_ahead,
             effects.Replay: self.healer.replay,
             effects.FetchRecord: self.healer.fetch_record,
             effects.Install: self.healer.install,
@@ -257,7 +263,7 @@ class Process(Owner):
                 self._trouble,
                 self.location,
                 self.healer.requests,
-                self._scheduler.now < self.healer.sends_until,
+                self.healer.sending(),
             )
             for rank in range(len(self.origins))
         ]
@@ -273,13 +279,14 @@ class Process(Owner):
                 self._world.oracle.adopting(self)
                 self.generation, self.holds_state = generation, True
                 self.adopt(progress)
-            case effects.JoinGroup(name, members):
+            case effects.JoinGroup(name, members, patience):
                 groups = self._world.groups
                 if name not in groups:
                     groups[name] = Group(self._scheduler, [self._world.processes[m.incarnation] for m in members])
                 if not self.connection or self.connection.group is not groups[name]:
                     self.leave_group()
                     self.connection = Connection(self._world, self, groups[name])
+                self.connection.patience = patience
             case effects.Record(event, fields, rank):
                 self.emit(event, rank, **fields)
             case effects.LeaveGroup():

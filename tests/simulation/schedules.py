@@ -36,6 +36,9 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     save_timeout: float = 1800.0
     validates: bool = False
     digest_interval: int = 100
+    digest_seconds: float = 0.01
+    captures: bool = False
+    """The trainer captures a CUDA graph in its first steps."""
     timeout: float = 10.0
     heartbeat_timeout: float = 0.4
     quorum_timeout: float = 900.0
@@ -103,6 +106,8 @@ def settings_of(job):
             job,
             seed=0,
             heal_seconds=0.0,
+            digest_seconds=0.0,
+            captures=False,
             reduce_seconds=0.0,
             ranks=1,
             step_seconds=0.0,
@@ -168,6 +173,7 @@ def draw(seed, kinds):
         reduce_seconds=pick([0.0, 0.0, 0.2 * min(step_seconds, 4.0)]),
         heal_seconds=pick([0.1, 1.0, 1.0, 2 * min(step_seconds, 4.0), 8.0]),
         batches=30 if rng.random() < 0.05 else 0,
+        captures=rng.random() < 0.2,
     )
     faults, step, replica = [], 0, 0
     for kind in rng.choices(list(kinds), list(kinds.values()), k=pick([3, 3, 4, 4, 5, 6])):

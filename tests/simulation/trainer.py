@@ -57,7 +57,8 @@ class Trainer:
         self.state = State(tuple(range(ranks)), (0,) * world.job.replicas)
         self.overwritten = False
         """A heal has written to the tensors, so `state` says only what they were."""
-        self.last_update = None
+        self._examined = None
+        """The digests that are being taken beside the passes, and when they are done."""
         self._own = None
         self._swapped = []
         self._reduced = False
@@ -76,7 +77,7 @@ class Trainer:
 
     def replace(self, progress, state):
         self._world.oracle.replacing(self._process, progress, state)
-        self.progress, self.state, self.overwritten = progress, state, False
+        self.progress, self.state, self.overwritten, self._examined = progress, state, False, None
 
     def spoil(self, rank):
         self._change_weights(rank, lambda _: None)
@@ -91,7 +92,10 @@ class Trainer:
         self.state = self.state._replace(weights=(*weights[:rank], change(weights[rank]), *weights[rank + 1 :]))
 
     def overwrite(self):
-        self.overwritten, self._own = True, None
+        self.overwritten, self._own, self._examined = True, None, None
+
+    def forget_digest(self):
+        self._examined = None
 
     def require_own_tensors(self):
         if self.overwritten:
@@ -103,9 +107,17 @@ class Trainer:
         yield 0.01
         return Loaded(self.progress)
 
+    def examine(self, _=None):
+        self._examined = self._examined or (self._digests(), self._world.scheduler.now + self._world.job.digest_seconds)
+        yield 0.0
+
     def digest(self, _=None):
-        yield 0.01
-        return self._digests()
+        if not self._examined:
+            yield self._world.job.digest_seconds
+            return self._digests()
+        (digests, done_at), self._examined = self._examined, None
+        yield max(done_at - self._world.scheduler.now, 0.0)
+        return digests
 
     def _digests(self):
         of_ranks = self._process.healer.weights() if self.overwritten else self.state.weights
@@ -192,7 +204,9 @@ class Trainer:
             self._process.leave_group()
         return [failure] * self._ranks
 
-    def reduced_update(self):
+    def reduced_update(self, *, alone=False):
+        if alone:
+            return update_of([self._own])
         if not self._reduced:
             raise Violation("one model", f"{self._process.name} replays gradients that were not reduced")
         return update_of(self._swapped)
@@ -224,8 +238,7 @@ class Trainer:
         contributions = [self._own] if alone else self._swapped
         self._world.oracle.applying(process, order, contributions, reduced=alone or self._reduced)
         yield 0.005
-        self.last_update = update_of(contributions)
-        weights = updated(self.state.weights, self.last_update)
+        weights, self._examined = updated(self.state.weights, update_of(contributions)), None
         self.state = State(weights, self._advanced(contributions), self.state.flipped)
         while self.after_optimizer:
             self.after_optimizer.pop()()
@@ -258,6 +271,8 @@ class Trainer:
             )
             process.write(rank, line)
         self._world.committed(process, order)
+        if order.digest:
+            digests = yield from self.digest() if order.digest == "now" else self.examine()
         if self._world.job.validates and before // VALIDATION_INTERVAL < step // VALIDATION_INTERVAL:
             yield from self._validate()
         return digests

@@ -86,6 +86,26 @@ def test_sigkill_of_a_process_tree_loses_no_line_and_no_output(tmp_path, caller)
     assert [event["step"] for event in read_history(tmp_path)] == list(range(50))
 
 
+@pytest.mark.parametrize(
+    ("end", "digest"),
+    [("late.set_result({'digest': 'd'})", "d"), ("late.set_exception(MemoryError())", None), ("os._exit(1)", None)],
+)
+@pytest.mark.parametrize("padding", [0, 100_000])
+def test_a_line_keeps_its_place_while_it_waits_for_a_late_field(tmp_path, caller, end, digest, padding):
+    process = caller(
+        f"""
+        from concurrent.futures import Future
+        history.emit("first", late := Future(), padding="." * {padding})
+        history.emit("second")
+        assert not spool.flush(0.1)
+        {end}
+        """
+    )
+    finish(process)
+    lines = [json.loads(line) for path in (tmp_path / "history").iterdir() for line in path.read_text().splitlines()]
+    assert [(line["event"], line.get("digest")) for line in lines] == [("first", digest), ("second", None)]
+
+
 def test_a_mark_waits_for_the_history_and_another_folder_does_not(tmp_path, caller):
     run = tmp_path / "run"
     run.mkdir()

@@ -247,6 +247,31 @@ def test_a_parameter_that_had_no_gradient_at_the_donor_takes_no_step_at_the_foll
     assert follower.values() == donor.values()
 
 
+def test_an_update_that_is_fetched_ahead_travels_once_and_as_soon_as_it_is_offered(new_rank):
+    donor, follower = new_rank(), new_rank()
+    donor.serve()
+    follower.fetch_pieces(donor)
+    follower.fetch_ahead(donor, after=0)
+    wait_until(lambda: donor.donor.requests == 2, "the request")
+    assert donor.donor.sending is None
+    donor.step_and_forward()
+    wait_until(lambda: follower.run(lambda: follower.weights["small"].grad.tolist()) == [1.0] * 5, "the gradients")
+    follower.follow(donor, after=0)
+    assert donor.donor.requests == 2
+    follower.install_from(donor)
+    assert follower.values() == donor.values()
+
+
+def test_a_fetch_ahead_that_has_been_stopped_writes_nothing(new_rank):
+    donor, follower = new_rank(), new_rank()
+    follower.fetch_ahead(donor, after=0)
+    wait_until(lambda: donor.donor.requests, "the request")
+    follower.run(follower.healer.stop_fetching)
+    donor.step_and_forward()
+    wait_until(lambda: donor.donor.sending is None, "the end of the transfer")
+    assert not follower.weights["large"].grad.any()
+
+
 def test_an_update_comes_from_the_next_donor_if_the_first_has_stopped_forwarding(new_rank):
     first, second, follower = new_rank(), new_rank(), new_rank()
     first.step_and_forward()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+U = TypeVar("U")
 _Inbox = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any], str]]
 _idle: list[_Inbox] = []
 """The inboxes of the kept threads that have nothing to do."""
@@ -37,6 +38,13 @@ def in_kept_thread(call: Callable[[], T], name: str) -> Future[T]:
         threading.Thread(target=_serve_calls, args=(inbox,), daemon=True).start()
     inbox.put((call, future, name))
     return future
+
+
+def then(future: Future[T], convert: Callable[[T], U]) -> Future[U]:
+    """Gives a future for the converted result of another. It fails if that one does."""
+    converted: Future[U] = Future()
+    future.add_done_callback(lambda done: _settle(lambda: convert(done.result()), converted))
+    return converted
 
 
 def _serve_calls(inbox: _Inbox) -> None:

@@ -94,6 +94,7 @@ class Injector:
         """Carries out a fault, and gives the factor for the loss. With no `step`, another rank records the fault."""
         if step is not None:
             self._history.emit(events.FAULT_INJECTED, step=step, kind=fault.kind, fault=str(fault))
+        self._history.wait_for_late_fields()
         if fault.kind in _SIGNALS:
             signal.raise_signal(_SIGNALS[fault.kind])
         elif fault.kind == "raise":

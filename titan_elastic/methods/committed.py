@@ -4,6 +4,7 @@ It lies in host memory, pinned for a GPU, and the model with its inner optimizer
 be given up, and a heal or a save in the middle of one sees committed state only.
 """
 
+import threading
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 
@@ -30,7 +31,7 @@ class CommittedState:
         buffers: Collection[str],
         device: torch.device,
     ) -> None:
-        self._device = device
+        self.device = device
         self._firsts = firsts = _first_names(live, fragments)
         unique = {name: live[name] for name in dict.fromkeys(firsts.values())}
         weights = [name for name in unique if name in fragments]
@@ -56,6 +57,7 @@ class CommittedState:
         self._apart: dict[str, torch.Tensor] = {}
         """Own weights that a load brought though the settings keep none. They last until the next outer step."""
         self._copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._copying = threading.Lock()
         self._outer = OuterOptimizer(settings, self._shared, self.momentum, self.errors, device)
         for zeros in (*self.momentum.values(), *self.errors.values()):
             zeros.zero_()
@@ -64,7 +66,7 @@ class CommittedState:
     def start_from(self, live: Tensors) -> None:
         """Commits the working copy as it is, with its weights as the shared ones. Only for a state at step 0."""
         self._copies.clear()
-        copy_and_wait([(kept, live[name]) for name, kept in (*self._shared.items(), *self._own.items())], self._device)
+        copy_and_wait([(kept, live[name]) for name, kept in (*self._shared.items(), *self._own.items())], self.device)
 
     def own(self) -> dict[str, torch.Tensor]:
         """Gives the committed form of the working copy. Its weights may be the shared ones themselves."""
@@ -84,13 +86,22 @@ class CommittedState:
         self._copies.clear()
         self._apart = {}
         self._outer.step(self._names(interval.fragments), mean, live, interval.alpha)
-        copy_and_wait([(kept, live[name]) for name, kept in self._own.items()], self._device)
+        copy_and_wait([(kept, live[name]) for name, kept in self._own.items()], self.device)
+
+    def follow(self, interval: Interval, mean: Mean) -> None:
+        """Takes an outer step that others have computed. It changes only the shared weights and the momentum."""
+        self._copies.clear()
+        self._outer.step_shared(self._names(interval.fragments), mean)
+
+    def sizes(self, interval: Interval) -> dict[str, int]:
+        """Gives the number of values of each weight in an interval's outer gradient, in their order."""
+        return self._outer.sizes(self._names(interval.fragments))
 
     def rewind(self, live: Tensors) -> None:
         """Resets the working copy to the last outer step, or to what has been loaded since."""
         self._copies.clear()
         unique = self._shared | self._own | self._apart
-        copy_and_wait([(live[name], kept) for name, kept in unique.items()], self._device)
+        copy_and_wait([(live[name], kept) for name, kept in unique.items()], self.device)
 
     def restart_own(self) -> None:
         """Has this replica's own weights start again from the shared ones, with no error. Call `rewind` afterwards."""
@@ -103,19 +114,20 @@ class CommittedState:
     def share_weights_of(self, live: Tensors) -> None:
         """Makes the working copy's weights the shared ones."""
         self._copies.clear()
-        copy_and_wait([(shared, live[name]) for name, shared in self._shared.items()], self._device)
+        copy_and_wait([(shared, live[name]) for name, shared in self._shared.items()], self.device)
 
     def show_shared(self, live: Tensors) -> None:
         """Puts the shared weights into the working copy, until the next `rewind`."""
-        copy_and_wait([(live[name], shared) for name, shared in self._shared.items()], self._device)
+        copy_and_wait([(live[name], shared) for name, shared in self._shared.items()], self.device)
 
     def frozen(self, tensor: torch.Tensor) -> torch.Tensor:
         """Gives a copy of one of this state's tensors, for a save that goes on beside training.
 
         Saves of the same state share their copies, and a copy is freed when the last of them drops it.
         """
-        if (copy := self._copies.get(id(tensor))) is None:
-            copy = self._copies[id(tensor)] = passing_copy(tensor)
+        with self._copying:
+            if (copy := self._copies.get(id(tensor))) is None:
+                copy = self._copies[id(tensor)] = passing_copy(tensor)
         return copy
 
     def _names(self, fragments: Sequence[int]) -> list[str]:

@@ -1,6 +1,6 @@
 """The values of one sync, as one flat run of float32 in host memory, and the arithmetic that all devices do alike."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,18 +36,33 @@ class Flat:
     def buckets(self) -> list[torch.Tensor]:
         return [bucket for block in self.blocks for bucket in block.split(BUCKET_ELEMENTS)]
 
+    def zero_(self) -> "Flat":
+        for block in self.blocks:
+            block.zero_()
+        return self
+
     def pieces(self, sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
         """Gives the pieces of each block, for tensors of these sizes that lie end to end."""
-        tensors, name, done, size = iter(sizes.items()), "", 0, 0
-        for block in self.blocks:
-            pieces, filled = [], 0
-            while filled < len(block):
-                if done == size:
-                    (name, size), done = next(tensors), 0
-                count = min(size - done, len(block) - filled)
-                pieces.append(Piece(name, slice(done, done + count), slice(filled, filled + count)))
-                done, filled = done + count, filled + count
-            yield pieces
+        return _pieces(self.blocks, sizes)
+
+    def parts(self, sizes: Mapping[str, int]) -> dict[tuple[str, int], torch.Tensor]:
+        """Gives views of the values, by tensor and by their start in it. They are cut alike on every device."""
+        buckets = self.buckets()
+        found = zip(buckets, _pieces(buckets, sizes), strict=True)
+        return {(each.name, each.in_tensor.start): bucket[each.in_block] for bucket, pieces in found for each in pieces}
+
+
+def _pieces(blocks: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
+    tensors, name, done, size = iter(sizes.items()), "", 0, 0
+    for block in blocks:
+        pieces, filled = [], 0
+        while filled < len(block):
+            if done == size:
+                (name, size), done = next(tensors), 0
+            count = min(size - done, len(block) - filled)
+            pieces.append(Piece(name, slice(done, done + count), slice(filled, filled + count)))
+            done, filled = done + count, filled + count
+        yield pieces
 
 
 def divide_(values: torch.Tensor, divisor: int) -> torch.Tensor:

@@ -49,7 +49,7 @@ class OuterOptimizer:
 
     @torch.no_grad()
     def gradient(self, names: Sequence[str], own: Tensors) -> Gradient:
-        device, sizes = self._device, self._sizes(names)
+        device, sizes = self._device, self.sizes(names)
         flat, own, norms = Flat(sum(sizes.values()), device), _flattened(names, own), []
         for block, pieces in zip(flat.blocks, flat.pieces(sizes), strict=True):
             values = block if device.type == "cpu" else torch.empty(len(block), dtype=block.dtype, device=device)
@@ -67,10 +67,8 @@ class OuterOptimizer:
     def step(self, names: Sequence[str], mean: Mean, own: Tensors, alpha: float) -> None:
         """Applies the mean to the shared weights, and moves this replica's own towards them. The mean is used up."""
         device, flattened = self._device, _flattened(names, own)
-        for number, pieces in enumerate(mean.total.pieces(self._sizes(names))):
-            updates = fetch(mean.total.blocks[number], device)
-            if mean.members > 1:
-                divide_(updates, mean.members)
+        for number, pieces in enumerate(mean.total.pieces(self.sizes(names))):
+            updates = self._divided(mean, number)
             error = fetch(mean.error.blocks[number], device) if mean.error else None
             for piece in pieces:
                 shared, weights = self._descend(piece, updates[piece.in_block]), flattened[piece.name][piece.in_tensor]
@@ -82,6 +80,22 @@ class OuterOptimizer:
         for name in names:
             if not own[name].is_contiguous():
                 own[name].copy_(flattened[name].view(own[name].shape))
+
+    @torch.no_grad()
+    def step_shared(self, names: Sequence[str], mean: Mean) -> None:
+        """Does to the shared weights and the momentum what `step` does, and leaves this replica's own state alone."""
+        for number, pieces in enumerate(mean.total.pieces(self.sizes(names))):
+            updates = self._divided(mean, number)
+            for piece in pieces:
+                self._descend(piece, updates[piece.in_block])
+        Event(self._device).synchronize()
+
+    def sizes(self, names: Sequence[str]) -> dict[str, int]:
+        return {name: len(self._shared[name]) for name in names}
+
+    def _divided(self, mean: Mean, block: int) -> torch.Tensor:
+        updates = fetch(mean.total.blocks[block], self._device)
+        return divide_(updates, mean.members) if mean.members > 1 else updates
 
     def _descend(self, piece: Piece, update: torch.Tensor) -> torch.Tensor:
         """Updates a piece of the shared weights, and gives it, on the device.
@@ -110,9 +124,6 @@ class OuterOptimizer:
             stored.zero_()
         else:
             put(stored, torch.zeros(len(stored), dtype=stored.dtype, device=self._device))
-
-    def _sizes(self, names: Sequence[str]) -> dict[str, int]:
-        return {name: len(self._shared[name]) for name in names}
 
 
 def _flattened(names: Sequence[str], tensors: Tensors) -> dict[str, torch.Tensor]:

@@ -31,11 +31,11 @@ class _Attempt:
     The training thread builds it, since allocating pinned memory may wait for the whole device.
     """
 
-    def __init__(self, peers: Peers, gradient: Flat, *, quantize: bool) -> None:
+    def __init__(self, peers: Peers, gradient: Flat, contributors: int, *, quantize: bool) -> None:
         self._peers = peers
         self._gradient = gradient
         size, device = gradient.size, gradient.device
-        self._mean = Mean(Flat(size, device), len(peers.members), Flat(size, device) if quantize else None)
+        self._mean = Mean(Flat(size, device), contributors, Flat(size, device) if quantize else None)
         largest = max(map(len, gradient.buckets()), default=0)
         self._quantized = QuantizedSum(peers, device, largest) if quantize else None
 
@@ -69,6 +69,7 @@ class OuterReduction(Reduction):
         self._stream = SideStream(device)
         self._gradient: Flat | None = None
         self._offered: Mean | None = None
+        self._passengers = 0
         self._early: Future[Mean | PeerFailure] | None = None
         self._cancelled = threading.Event()
         self._leave_by: float | None = None
@@ -77,7 +78,7 @@ class OuterReduction(Reduction):
         """Takes the outer gradient. With `overlap` it is reduced at once, and the result waits for the verdict."""
         self._gradient, members = gradient, self._peers.members
         if overlap:
-            attempt = self._new_attempt()
+            attempt = self._new_attempt(len(members))
             self._early = in_background(lambda: self._reduce_early(attempt, members), "outer-gradient")
 
     def forget(self) -> None:
@@ -89,22 +90,29 @@ class OuterReduction(Reduction):
         if isinstance(early := self._join(), PeerFailure):
             raise early
         self._offered = early
-        return Exchanged(self._swap(order.state, None if order.abstain else self.own), reduced=early is not None)
+        offers = self._swap(order.state, None if order.abstain else self.own)
+        self._passengers = len(offers) - len(self._swapped)
+        return Exchanged(offers, reduced=early is not None)
 
     def reduce(self) -> None:
         if self._offered is None:
             with self._stream.current():
-                self._offered = self._new_attempt().run(self._check_wanted)
+                self._offered = self._new_attempt(len(self._peers.members) - self._passengers).run(self._check_wanted)
 
     def accept(self, *, alone: bool) -> None:
-        assert self._gradient
-        self._offered = Mean(self._gradient) if alone else self._offered
+        if alone and self._gradient:
+            self._offered = Mean(self._gradient)
         self._gradient = None
+
+    @property
+    def mean(self) -> Mean:
+        """Is there between `accept` and `take_mean`."""
+        assert self._offered
+        return self._offered
 
     def take_mean(self) -> Mean:
         """Gives the mean of the outer gradients, once, after `accept`."""
-        assert self._offered
-        mean, self._offered = self._offered, None
+        mean, self._offered = self.mean, None
         return mean
 
     def settle(self) -> None:
@@ -112,9 +120,10 @@ class OuterReduction(Reduction):
         self._join()
         self._cancelled.clear()
 
-    def _new_attempt(self) -> _Attempt:
+    def _new_attempt(self, contributors: int) -> _Attempt:
         assert self._gradient
-        return _Attempt(self._peers, self._gradient, quantize=self._process.settings.fault_tolerance.should_quantize)
+        quantize = self._process.settings.fault_tolerance.should_quantize
+        return _Attempt(self._peers, self._gradient, contributors, quantize=quantize)
 
     def _join(self) -> Mean | PeerFailure | None:
         """Waits for the reduction in the background. Each of its own waits has a deadline, or can be cancelled."""

@@ -21,6 +21,7 @@ class SynchronousReduction(Reduction):
         self._usual_tokens = 1
         self._own_tokens = 0
         """In the last exchange. A passenger has none."""
+        self._accepted = False
 
     def rehearsal(self) -> contextlib.AbstractContextManager[None]:
         return self._mean.rehearsal(1) if self._mean else super().rehearsal()
@@ -36,7 +37,7 @@ class SynchronousReduction(Reduction):
 
     def exchange(self, order: Exchange) -> Exchanged:
         own, mean = None if order.abstain else self.own, self._mean
-        self._own_tokens = own.offer.tokens if own else 0
+        self._own_tokens, self._accepted = own.offer.tokens if own else 0, False
         if not mean:
             return Exchanged(self._swap(order.state, own), reduced=False)
         self._usual_tokens = self._count_usual_tokens()
@@ -63,7 +64,8 @@ class SynchronousReduction(Reduction):
                 raise
 
     def accept(self, *, alone: bool) -> None:
-        if self._mean and not alone:
+        if self._mean and not (alone or self._accepted):
+            self._accepted = True
             self._mean.hand_back(self._usual_tokens / self._tokens(), in_place=self.captured)
 
     def _tokens(self) -> int:

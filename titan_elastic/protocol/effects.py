@@ -5,7 +5,7 @@ carried out before the effect that it travels with.
 """
 
 from collections.abc import Generator
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from msgspec import Struct
 
@@ -50,8 +50,8 @@ class Report(Struct, gc=False):
     location: Location = Location()
     requests: int = 0
     """How often it has been asked for its state or its gradients."""
-    sending: bool = False
-    """It is sending either."""
+    sending: int | None = None
+    """The earliest step of which it is sending either."""
 
 
 class Effect(Struct, frozen=True):
@@ -153,12 +153,13 @@ class Reduce(Effect, frozen=True):
 class Apply(Effect, frozen=True):
     """Runs the optimizer, adopts `progress`, enters it in the roster, and records the commit with `fields`.
 
-    With `digest` it answers as `Digest` does.
+    The record gets any `digest`. For one that is taken "now" it answers as `Digest` does, and for one "beside" the next
+    passes it goes on as `Examine` does.
     """
 
     progress: Progress
     fields: dict[str, Any]
-    digest: bool
+    digest: Literal["", "now", "beside"]
     recorded_by_all: bool
     """Otherwise rank 0 alone records it."""
     alone: bool
@@ -176,12 +177,19 @@ class Digest(Effect, frozen=True):
     """Answers with a hash of the rank's state, or None if that is not finite."""
 
 
-class PrepareSave(Effect, frozen=True):
-    """Begins work that goes on beside the next passes: a digest, which the next `Digest` gives, and with `stage` a
-    copy of the state for a save. A `Save` or a `Drain` must follow such a copy before the state changes.
-    """
+class Examine(Effect, frozen=True):
+    """Begins a digest that goes on beside the next passes, unless one has begun. The next `Digest` gives it."""
 
-    stage: bool
+
+class PrepareSave(Effect, frozen=True):
+    """Begins to copy state for saves, beside the next passes. `DropCopy` must follow before the state changes."""
+
+    writes: bool
+    """This replica is to save the job's state. Otherwise only that of `SaveOwn` is copied."""
+
+
+class DropCopy(Effect, frozen=True):
+    """Waits for what `PrepareSave` began, and lets go of all that no save has taken."""
 
 
 class CheckLinks(Effect, frozen=True):
@@ -202,10 +210,12 @@ class HealEffect(Effect, frozen=True):
 class Serve(HealEffect, frozen=True):
     """Offers the state where it lies, until `StopServing`."""
 
-    digest: str | None
-    """Of the replica, if the state has been examined."""
-    parent: str | None = None
-    """If given, the step just taken from that lineage is offered too, with the last few, until `StopForwarding`."""
+
+class Forward(HealEffect, frozen=True):
+    """Offers the gradients of the `Apply` that must follow, and those of the last few, until `StopForwarding`."""
+
+    progress: Progress
+    alone: bool
 
 
 class Stash(HealEffect, frozen=True):
@@ -250,18 +260,30 @@ class FetchUpdate(HealEffect, frozen=True):
     patience: float
 
 
-class Replay(HealEffect, frozen=True):
-    """Runs the optimizer for a step that this replica did not compute."""
+class FetchAhead(HealEffect, frozen=True):
+    """Begins that fetch in the background. The next `FetchUpdate` takes it over, and any other work ends it."""
 
-    step: int
+    update: FetchUpdate
+
+
+class Replay(HealEffect, frozen=True):
+    """Runs the optimizer for the commit that follows step `after`, and that this replica did not compute."""
+
+    after: int
     reduced: bool
     """The gradients are those of the last `Exchange`, and not of `FetchUpdate`."""
 
 
-class FetchRecord(HealEffect, frozen=True):
-    """Gets what the pieces leave out of an examined state. Answers with each donor's digest, or a `Failure`."""
+class Board(HealEffect, frozen=True):
+    """Makes ready to join the reduction that follows step `after`, with nothing to add."""
 
-    donors: tuple[MemberState, ...]
+    after: int
+
+
+class FetchRecord(HealEffect, frozen=True):
+    """Gets what the pieces leave out of a state. Answers with its `Progress`, or a `Failure`."""
+
+    donor: MemberState
     step: int
     state: str
     """Its lineage and detour."""
@@ -359,6 +381,8 @@ class JoinGroup(Notice, frozen=True):
     for_all_ranks: ClassVar[bool] = True
     group: str
     members: tuple[MemberState, ...]
+    patience: float = 0.0
+    """Is added to the deadlines of that step's collectives, in which a passenger waits out the members' passes."""
 
 
 class LeaveGroup(Notice, frozen=True):

@@ -3,51 +3,51 @@
 It fetches pieces of the state during their passes, and takes each of their steps on the pieces that it has.
 """
 
-from collections.abc import Sequence
-
 from titan_elastic.history import events
-from titan_elastic.protocol import admissions, guards, healing, pieces, voting
-from titan_elastic.protocol.effects import JoinGroup, Offer, Procedure, Replay
+from titan_elastic.protocol import admissions, healing, pieces, voting
+from titan_elastic.protocol.effects import Board, Examine, FetchAhead, FetchUpdate, Procedure, Replay
 from titan_elastic.protocol.ledger import Ledger, PartialCopy
+from titan_elastic.protocol.methods import Method
 from titan_elastic.protocol.pieces import Setback
 from titan_elastic.protocol.plans import Plan, States
+from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import Stage
-from titan_elastic.protocol.waiting import wait_for_peers
 
 _PATIENCE_SECONDS = 1.0
 """For a donor to offer what is due. After that the follower goes to the members' next round, to see what they do."""
 
 
-def follow(ledger: Ledger, plan: Plan) -> Procedure[None]:
+def follow(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
     """Follows the members until the copy is whole and current, or until it needs another round."""
     heals, donors = ledger.heals, plan.followers[ledger.me.incarnation]
     ledger.leave_group()
     copy = heals.copy
-    if plan.action == "train" and copy and copy.whole and copy.step < donors[0].step:
+    if plan.action == "train" and not plan.boarding and copy and copy.whole and copy.step < donors[0].step:
         _got_no_nearer(ledger, donors, "it was not in time for a step as a passenger")
     try:
         if not (copy and copy.held and (copy.step < donors[0].step or copy.lineage == donors[0].lineage)):
             copy = yield from pieces.begin(ledger, donors[0])
-        while (yield from _follow_one_step(ledger, copy, donors, trains=plan.action == "train")):
+        copy.donors = donors
+        while (yield from _follow_one_step(ledger, method, copy, trains=plan.action == "train")):
             pass
     except Setback as setback:
         heals.copy = None
         _note_setback(ledger, donors, str(setback))
 
 
-def join_as_passenger(ledger: Ledger, plan: Plan) -> Procedure[None]:
+def join_as_passenger(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
     """Takes the members' step with them, and adds nothing to it. That brings this replica level, with no transfer left.
 
-    The last forwarded step arrives during their passes.
+    Its copy counts only if it has the digest that they compare in that step.
     """
     heals, donors = ledger.heals, plan.followers[ledger.me.incarnation]
     copy = heals.copy
     assert copy
-    ledger.group = plan.group
-    ledger.notices.append(JoinGroup(plan.group, plan.in_group))
+    copy.donors, began = donors, ledger.now
+    voting.join_group(ledger, plan)
     try:
-        if (yield from _take_step(ledger, plan, copy)):
-            yield from _confirm(ledger, plan, copy)
+        if (yield from _take_step(ledger, plan, method, copy)):
+            yield from _install(ledger, plan, copy, _PATIENCE_SECONDS + min(ledger.now - began, ledger.peer_timeout))
     except Setback as setback:
         ledger.leave_group()
         ledger.view = ledger.view and ledger.view.of_voters()
@@ -61,22 +61,27 @@ def join_as_passenger(ledger: Ledger, plan: Plan) -> Procedure[None]:
             yield from healing.check_links(ledger, plan.busy)
 
 
-def _follow_one_step(ledger: Ledger, copy: PartialCopy, donors: States, *, trains: bool) -> Procedure[bool]:
+def _follow_one_step(ledger: Ledger, method: Method, copy: PartialCopy, *, trains: bool) -> Procedure[bool]:
     """Says whether to go on. Unless the members' plan `trains`, they need not offer anything yet."""
     yield from admissions.keep_asking(ledger)
     ledger.check_time_limit()
-    job_ends = copy.step + 1 >= ledger.settings.training.steps or (copy.progress and copy.progress.job_exit)
-    if ledger.replica_exit or ledger.heals.needs_pause or job_ends:
+    is_last = method.step_after(copy.step) >= ledger.settings.training.steps
+    if ledger.replica_exit or ledger.heals.needs_pause or is_last or (copy.progress and copy.progress.job_exit):
         return False
-    held, turn, problem = copy.held, copy.step % len(donors), ""
+    donors, held, problem = copy.donors, copy.held, ""
     if not copy.whole and copy.step >= donors[0].step:
+        turn = copy.step // ledger.rules.stride % len(donors)
         problem = yield from pieces.fetch_pieces(copy, donors[turn:] + donors[:turn], _PATIENCE_SECONDS)
     if copy.held != held:
         ledger.heals.fruitless = 0
     if copy.whole and copy.step >= donors[0].step:
-        # If the members have stepped meanwhile, it has missed their round, and would be two behind at the next.
+        # If the members have agreed on their next step, it has missed their round, or would begin it a step behind.
         if late := (yield from pieces.replay_next(copy, donors, 0.0)):
             _got_no_nearer(ledger, donors, "the members take their steps faster than it can")
+        elif not ledger.rules.has_intervals:
+            # Otherwise the link would have to carry those gradients in the same step as its reduction.
+            patience = _PATIENCE_SECONDS + 2 * max(state.step_seconds for state in donors)
+            yield FetchAhead(FetchUpdate(donors, copy.step, copy.lineage, copy.held, patience))
         return late
     stepped = yield from pieces.replay_next(copy, donors, _PATIENCE_SECONDS)
     if problem and copy.held == held and (stepped or trains):
@@ -84,52 +89,47 @@ def _follow_one_step(ledger: Ledger, copy: PartialCopy, donors: States, *, train
     return stepped
 
 
-def _take_step(ledger: Ledger, plan: Plan, copy: PartialCopy) -> Procedure[bool]:
-    """Says whether the members' verdict was to apply the step. Raises Setback."""
-    donors, settings = plan.followers[ledger.me.incarnation], ledger.settings
+def _take_step(ledger: Ledger, plan: Plan, method: Method, copy: PartialCopy) -> Procedure[bool]:
+    """Says whether the members' verdict was to apply the step, which it then has. Raises Setback."""
     if problem := (yield from voting.connect_early(ledger, plan)):
         raise Setback(problem)
-    try:
-        yield from pieces.replay_next(copy, donors, _PATIENCE_SECONDS)
-        if copy.lineage != donors[0].lineage:
-            raise Setback("it missed a step")
-    except Setback:
-        ledger.heals.copy = None
-        raise
-    before = copy.progress
-    assert before
-    if not voting.is_brief(ledger, plan):
-        deadline = ledger.now + 2 * max(state.step_seconds for state in plan.busy)
-        yield from wait_for_peers(ledger, plan.busy, lambda: bool(ledger.replica_exit) or ledger.now > deadline)
+    before = yield from _draw_level(ledger, copy)
+    yield Examine()
+    yield Board(copy.step)
     ledger.stage = Stage.DONE
-
-    def judge(offers: Sequence[Offer]) -> guards.Verdict:
-        measures = [offer.measure for offer in offers]
-        return guards.judge(before.step + 1, measures, before.guards, settings.resilience, settings.guards)
-
-    if isinstance(agreed := (yield from voting.exchange(ledger, plan, before, judge, abstain=True)), str):
+    if isinstance(agreed := (yield from voting.exchange(ledger, plan, method, before, abstain=True)), str):
         raise Setback(agreed)
     if not agreed or agreed.verdict.action != "apply":
         return False
-    copy.step, copy.progress, copy.replayed = before.step + 1, None, copy.replayed + 1
+    if (yield from pieces.own_digest()) != agreed.digest:
+        ledger.heals.copy = None
+        raise Setback("its digest is not that of the members")
+    yield Replay(copy.step, reduced=True)
+    copy.step, copy.progress, copy.replayed = method.step_after(before.step), None, copy.replayed + 1
     copy.lineage = voting.next_lineage(before, copy.step, plan)
     return True
 
 
-def _confirm(ledger: Ledger, plan: Plan, copy: PartialCopy) -> Procedure[None]:
-    """Applies the step, and takes the copy for its state if all its donors have the same digest. Raises Setback."""
-    donors, began = plan.followers[ledger.me.incarnation], ledger.now
-    yield Replay(copy.step, reduced=True)
-    digest = yield from pieces.own_digest()
+def _draw_level(ledger: Ledger, copy: PartialCopy) -> Procedure[Progress]:
+    """Brings the copy to the state that the members' step begins from, and gives its progress. Raises Setback."""
     try:
-        theirs = yield from pieces.fetch_record(copy, donors, "", _PATIENCE_SECONDS + ledger.now - began)
-    except Setback as setback:
-        _got_no_nearer(ledger, donors, str(setback))
-        return  # A donor is validating, or has died. The copy is as good as before.
-    if theirs != {digest}:
+        if copy.step < copy.donors[0].step:
+            yield from pieces.replay_next(copy, copy.donors, _PATIENCE_SECONDS)
+        if copy.lineage != copy.donors[0].lineage:
+            raise Setback("it missed a step")
+        return copy.progress or (yield from pieces.fetch_record(copy, copy.donors, "", _PATIENCE_SECONDS))
+    except Setback:
         ledger.heals.copy = None
-        raise Setback("its digest is not that of its donors")
-    yield from pieces.install(ledger, plan, donors[0], digest)
+        raise
+
+
+def _install(ledger: Ledger, plan: Plan, copy: PartialCopy, patience: float) -> Procedure[None]:
+    try:
+        yield from pieces.fetch_record(copy, copy.donors, "", patience)
+    except Setback as setback:  # A donor is validating, or has died. The copy is as good as before.
+        _got_no_nearer(ledger, copy.donors, str(setback))
+    else:
+        yield from pieces.install(ledger, plan, copy.donors[0], None)
 
 
 def _got_no_nearer(ledger: Ledger, donors: States, problem: str) -> None:

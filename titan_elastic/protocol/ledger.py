@@ -57,6 +57,8 @@ class Setup(NamedTuple):
     """Seconds of the time limit that have passed."""
     can_follow: bool = False
     """Its trainer can forward a step's gradients, and replay those of others."""
+    captures: bool = False
+    """Its trainer captures its passes in a CUDA graph."""
 
 
 @dataclass
@@ -108,6 +110,8 @@ class PartialCopy:
     """Received by each rank."""
     progress: Progress | None = None
     """Known after a step that a donor forwarded."""
+    donors: tuple[MemberState, ...] = ()
+    """Those that it follows."""
     held: frozenset[str] = frozenset()
     whole: bool = False
     replayed: int = 0
@@ -134,6 +138,10 @@ class Heals:
     commits: int = 0
     """Since its last heal."""
 
+    def clear_copy(self) -> None:
+        """Notes that the tensors are the replica's state again, or have become that."""
+        self.copy, self.began, self.overwritten, self.stashed = None, None, False, False
+
     @property
     def needs_pause(self) -> bool:
         """Says whether the link, or this replica, has turned out too slow or too unreliable to follow the members."""
@@ -142,8 +150,8 @@ class Heals:
 
 @dataclass
 class Serving:
-    offered: tuple[int, str | None] | None = None
-    """The version and the digest of the state that is on offer."""
+    offered: int | None = None
+    """The version of the state that is on offer."""
     followers: set[str] = field(default_factory=set)
     expected: dict[int, str] = field(default_factory=dict)
     """By replica, the incarnation that follows any member, and so attends few rounds."""
@@ -151,7 +159,8 @@ class Serving:
     """The step at which it last heard from one of them."""
     requests: int = 0
     sent_at: float = -math.inf
-    """When some rank was last seen sending."""
+    """When some rank was last seen sending state, or the gradients of a committed step."""
+    is_sending: bool = False
     committed_at: float = -math.inf
     most_members: int = 0
     fullest_steps: deque[float] = field(default_factory=lambda: deque(maxlen=9))
@@ -222,6 +231,8 @@ class Ledger:
             milestone_interval=settings.checkpoint.milestone_interval,
             save_last=not settings.resilience.disable_last_saving,
             stride=stride(settings),
+            has_intervals=bool(ft.semi_sync_method),
+            delays_syncs=ft.fragment_sync_delay > 0,
         )
         self.peer_timeout = ft.process_group_timeout_ms / 1000
         self.connect_timeout = connect_timeout(ft)
@@ -241,7 +252,7 @@ class Ledger:
         self.generation = self.fenced_by = ""
         self.digest: str | None = None
         """Of the whole replica, where one was taken since its state last changed."""
-        self.disputed = self.healed = self.ready = False
+        self.disputed = self.healed = self.ready = self.examines = False
         self.audited: str | None = None
         """The last quorum in which its state was audited, if it has been in every quorum since."""
         self.blind_audits, self.audit_waits = 0, False
@@ -282,7 +293,7 @@ class Ledger:
         self.membership = Membership(self.notices)
         self.eviction = EvictionPolicy(settings, setup.ranks, self.notices)
         self._saves_early = settings.checkpoint.enable_first_step_checkpoint or bool(minutes or rolls_back(settings))
-        self._stages = settings.checkpoint.async_mode != "disabled" and not ft.semi_sync_method
+        self._stages = settings.checkpoint.async_mode != "disabled"
         self.me = self.member_state()
         """As the last quorum saw it."""
 
@@ -295,6 +306,10 @@ class Ledger:
         return self.view is not None and self.setup.incarnation in self.view.incarnations
 
     @property
+    def may_examine_beside(self) -> bool:
+        return not self.setup.captures or len(self.step_seconds) >= _FIRST_STEPS
+
+    @property
     def usual_step_seconds(self) -> float:
         return statistics.median(self.step_seconds) if self.step_seconds else 0.0
 
@@ -303,11 +318,13 @@ class Ledger:
 
     def absorb(self, reports: list[Report], now: float) -> None:
         """Takes in what the ranks have noticed."""
-        first, self.now, self.linked = reports[0], now, True
+        first, self.now, self.linked, self.serving.is_sending = reports[0], now, True, False
         for report in reports:
             self.linked &= report.linked
             self.died_in_group |= report.died
-            self.serving.sent_at = now if report.sending else self.serving.sent_at
+            if report.sending is not None:
+                self.serving.is_sending = True
+                self.serving.sent_at = now if report.sending <= self.progress.step else self.serving.sent_at
             self.replica_exit = self.replica_exit or report.stop
             self.hurried |= report.stop is not None
         self.saves.in_flight, self.waits.lighthouse_trouble = first.saving, first.lighthouse_trouble
@@ -347,14 +364,14 @@ class Ledger:
             known.seconds_before_exit = max(known.seconds_before_exit, seconds)
 
     def move_to(self, progress: Progress) -> None:
-        self.progress, self.rejections, self.ready = progress, 0, False
+        self.progress, self.rejections, self.ready, self.examines = progress, 0, False, False
         self.version += 1
 
     def replace_state(self, progress: Progress, digest: str | None = None) -> None:
         """Notes a heal or a load. What was known of the former state no longer holds."""
         self.move_to(progress)
         self.digest, self.disputed, self.job_exit, self.running = digest, False, None, False
-        self.heals.copy, self.heals.began, self.heals.overwritten, self.heals.stashed = None, None, False, False
+        self.heals.clear_copy()
 
     def adopt(self) -> None:
         """Tells the ranks and the roster that this replica holds the job's state."""
@@ -422,6 +439,7 @@ class Ledger:
             wants_rollback=progress.wants_rollback,
             rewind=self.rewind,
             digest=self.digest,
+            examines=self.examines,
             disputed=self.disputed,
             healed=self.healed,
             fenced_by=self.fenced_by if self.fenced_by > self.generation else "",

@@ -9,7 +9,7 @@ from titan_elastic.protocol.exits import Exit, Objection
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
-VERSION = 5
+VERSION = 6
 """Of the protocol. Raise it with any change after which two releases could plan differently from the same states, or
 compute unlike digests."""
 UNSOUND = "unsound"
@@ -67,6 +67,8 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     wants_rollback: bool = False
     rewind: Rewind = Rewind()
     digest: str | None = None
+    examines: bool = False
+    """A digest of its last commit is under way, or has yet to be compared."""
     disputed: bool = False
     """Its digest was one of several with no majority, so it is trusted only once another replica confirms it."""
     healed: bool = False

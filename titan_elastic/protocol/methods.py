@@ -13,6 +13,7 @@ from titan_elastic.protocol.intervals import next_interval
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND
 from titan_elastic.protocol.plans import Plan
+from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import Peer, SayFarewell, Stage
 from titan_elastic.protocol.waiting import ask, wait_for_peers
 
@@ -27,9 +28,12 @@ class Method(ABC):
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
 
-    @abstractmethod
     def next_step(self) -> int:
-        """Gives the number that the next commit will have."""
+        return self.step_after(self._ledger.progress.step)
+
+    @abstractmethod
+    def step_after(self, step: int) -> int:
+        """Gives the number of the commit that follows that one."""
 
     @abstractmethod
     def work(self, plan: Plan) -> Procedure[Offer | None]:
@@ -44,7 +48,7 @@ class Method(ABC):
         """Waits until the members can exchange their offers. Gives the reason why they cannot, if there is one."""
 
     @abstractmethod
-    def judge(self, offers: Sequence[Offer]) -> guards.Verdict: ...
+    def judge(self, before: Progress, offers: Sequence[Offer]) -> guards.Verdict: ...
 
     @abstractmethod
     def outlives(self, verdict: guards.Verdict) -> bool:
@@ -83,8 +87,8 @@ class Synchronous(Method):
     """0 where its gradients are kept from an earlier attempt."""
     _share_seconds = 0.0
 
-    def next_step(self) -> int:
-        return self._ledger.progress.step + 1
+    def step_after(self, step: int) -> int:
+        return step + 1
 
     def work(self, plan: Plan) -> Procedure[Offer | None]:
         ledger, self._shares = self._ledger, self._shares_in(plan)
@@ -109,11 +113,9 @@ class Synchronous(Method):
             yield from wait_for_peers(ledger, others, lambda: ledger.now >= deadline)
         return None
 
-    def judge(self, offers: Sequence[Offer]) -> guards.Verdict:
+    def judge(self, before: Progress, offers: Sequence[Offer]) -> guards.Verdict:
         settings, measures = self._ledger.settings, [offer.measure for offer in offers]
-        return guards.judge(
-            self.next_step(), measures, self._ledger.progress.guards, settings.resilience, settings.guards
-        )
+        return guards.judge(before.step + 1, measures, before.guards, settings.resilience, settings.guards)
 
     def outlives(self, verdict: guards.Verdict) -> bool:
         return False
@@ -134,13 +136,13 @@ class SemiSynchronous(Method):
 
     has_own_state = True
 
-    def next_step(self) -> int:
-        return next_interval(self._ledger.progress.step, self._ledger.settings).last
+    def step_after(self, step: int) -> int:
+        return next_interval(step, self._ledger.settings).last
 
     def work(self, plan: Plan) -> Procedure[Offer | None]:
         ledger, ids = self._ledger, [state.replica for state in plan.busy]
         # A member that has its interval behind it has nothing to overlap, and all must make the same calls.
-        overlap = len(ids) > 1 and not any(state.ready for state in plan.busy)
+        overlap = len(ids) > 1 and not plan.boarding and not any(state.ready for state in plan.busy)
         answer, first, longest, told_at = Stepped(ledger.progress.step, 0.0, False), True, 0.0, None
         ledger.in_interval = True
         while isinstance(answer, Stepped):
@@ -186,10 +188,10 @@ class SemiSynchronous(Method):
             return f"replica {state.replica} at {state.address} did not reach the sync: {cause}"
         return None
 
-    def judge(self, offers: Sequence[Offer]) -> guards.Verdict:
-        ledger, measures = self._ledger, [offer.measure for offer in offers]
+    def judge(self, before: Progress, offers: Sequence[Offer]) -> guards.Verdict:
+        settings, measures = self._ledger.settings, [offer.measure for offer in offers]
         reported = [offer.trip for offer in offers if offer.trip]
-        return guards.judge_outer(self.next_step(), measures, reported, ledger.progress.guards, ledger.settings)
+        return guards.judge_outer(self.step_after(before.step), measures, reported, before.guards, settings)
 
     def outlives(self, verdict: guards.Verdict) -> bool:
         """When a guard finds fault with one member, the others keep their inner steps."""

@@ -239,9 +239,9 @@ class Node:
             case "serve":
                 yield from serving.serve(ledger)
             case "follow":
-                yield from following.follow(ledger, plan)
+                yield from following.follow(ledger, plan, self._method)
             case "passenger":
-                yield from following.join_as_passenger(ledger, plan)
+                yield from following.join_as_passenger(ledger, plan, self._method)
         return None
 
     def _may_save_own(self) -> bool:

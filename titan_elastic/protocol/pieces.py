@@ -20,6 +20,7 @@ from titan_elastic.protocol.effects import (
 from titan_elastic.protocol.ledger import Ledger, PartialCopy
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.plans import Plan, States
+from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.restoring import restore_own
 
@@ -48,7 +49,7 @@ def abandon(ledger: Ledger) -> Procedure[None]:
     heals.copy = heals.began = None
     if heals.stashed:
         yield Unstash()
-        heals.stashed = heals.overwritten = False
+        heals.clear_copy()
 
 
 def fetch_pieces(copy: PartialCopy, donors: States, patience: float) -> Procedure[str]:
@@ -64,7 +65,7 @@ def fetch_pieces(copy: PartialCopy, donors: States, patience: float) -> Procedur
 
 
 def replay_next(copy: PartialCopy, donors: States, patience: float) -> Procedure[bool]:
-    """Takes the members' next step on the pieces held. False if they have not taken it. Raises Setback."""
+    """Takes the members' next step on the pieces held. False if they have not agreed on it. Raises Setback."""
     answers = yield FetchUpdate(donors, copy.step, copy.lineage, copy.held, patience)
     _raise_first_failure(answers)
     if not all(answers):
@@ -72,7 +73,7 @@ def replay_next(copy: PartialCopy, donors: States, patience: float) -> Procedure
     if any(progress.lineage != answers[0].lineage for progress in answers):
         raise Setback("the donors took different steps")
     if copy.held:
-        yield Replay(answers[0].step, reduced=False)
+        yield Replay(copy.step, reduced=False)
         copy.replayed += 1
     copy.progress, copy.step, copy.lineage = answers[0], answers[0].step, answers[0].lineage
     return True
@@ -82,11 +83,14 @@ def own_digest() -> Procedure[str]:
     return saving.digest_of_replica((yield Digest()))
 
 
-def fetch_record(copy: PartialCopy, donors: States, detour: str, patience: float) -> Procedure[set[str]]:
-    """Gives the donors' digests. Raises Setback."""
-    answers = yield FetchRecord(donors, copy.step, copy.lineage + detour, patience)
+def fetch_record(copy: PartialCopy, donors: States, detour: str, patience: float) -> Procedure[Progress]:
+    """Gets the rest of the state from the first donor that offers it. Raises Setback."""
+    for donor in donors:
+        answers = yield FetchRecord(donor, copy.step, copy.lineage + detour, patience)
+        if not any(isinstance(answer, Failure) for answer in answers):
+            break
     _raise_first_failure(answers)
-    return {digest for digests in answers for digest in digests}
+    return answers[0]  # type: ignore[no-any-return]
 
 
 def install(ledger: Ledger, plan: Plan, donor: MemberState, digest: str | None) -> Procedure[None]:

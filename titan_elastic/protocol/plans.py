@@ -43,6 +43,9 @@ class Rules(Struct, frozen=True, kw_only=True):
     save_last: bool = True
     stride: int = 1
     """The steps in one commit."""
+    has_intervals: bool = False
+    """The members take inner steps alone, and meet only for a sync."""
+    delays_syncs: bool = False
 
 
 class Plan(Struct, frozen=True):
@@ -58,7 +61,9 @@ class Plan(Struct, frozen=True):
     followers: dict[str, States] = {}
     """By the incarnation of a replica that heals with no pause, its donors. Nobody waits for it."""
     passengers: States = ()
-    """The followers that lack only the last step. They join this step's reduction, and add nothing to it."""
+    """The followers that lack at most the last step. They join this step's reduction, and add nothing to it."""
+    boarding: bool = False
+    """The members hold another round at the end of their sync interval, so that followers can be its passengers."""
     writers: States = ()
     """The members that save the state which this step begins from."""
     leavers: States = ()
@@ -81,6 +86,11 @@ class Plan(Struct, frozen=True):
         if state.incarnation in self.followers:
             return "passenger" if state in self.passengers else "follow"
         return "serve" if state in self.donors.values() else "stand_by"
+
+    @property
+    def examines(self) -> bool:
+        """Says whether the members compare digests of the state that this step begins from, before they take it."""
+        return bool(self.writers or self.passengers or self.boarding) or any(state.examines for state in self.busy)
 
     @property
     def in_group(self) -> States:
@@ -179,8 +189,14 @@ def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> 
     followers = [state for state in _healers(others, members) if _can_follow(state, members, rules)]
     donors = {state.incarnation: donors_to_follow(place, members) for place, state in enumerate(followers)}
     plain = plan.action == "train" and not plan.writers and not any(s.rejections or s.skips for s in plan.holders)
-    passengers = tuple(state for state in followers if plain and 0 <= state.whole_at == members[0].step - 1)
-    return replace(plan, followers=donors, passengers=passengers)
+    plan = replace(plan, followers=donors)
+    if not (plain and followers):
+        return plan
+    if rules.has_intervals and not members[0].ready:
+        # A sync that travels during the last inner steps cannot wait for that round, so there it has to be worth it.
+        return replace(plan, boarding=not rules.delays_syncs or any(state.whole_at >= 0 for state in followers))
+    level = members[0].step if rules.has_intervals else members[0].step - 1
+    return replace(plan, passengers=tuple(state for state in followers if 0 <= state.whole_at == level))
 
 
 def _healers(behind: Sequence[MemberState], members: States) -> list[MemberState]:

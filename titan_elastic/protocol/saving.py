@@ -2,10 +2,11 @@
 
 from titan_elastic.config.resolve import retry_timeout
 from titan_elastic.protocol import saves
-from titan_elastic.protocol.effects import Digest, Drain, MarkFinished, Procedure, Save, SaveOwn
+from titan_elastic.protocol.effects import Digest, Drain, DropCopy, MarkFinished, Procedure, Save, SaveOwn
 from titan_elastic.protocol.exits import FINISHED, Exit, Stop, backoff, diverged, save_failed
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND
+from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.waiting import finished_at, sleep
 
@@ -29,18 +30,22 @@ def drain(ledger: Ledger) -> Procedure[None]:
         yield Drain()
 
 
-def save_or_drop_the_copy(ledger: Ledger, *, agreed: bool) -> Procedure[None]:
-    """Ends what `PrepareSave` began, before the optimizer runs."""
-    if not (agreed and (yield from save(ledger, final=False, last=False, staged=True))):
-        yield Drain()
+def save_the_copy(ledger: Ledger, plan: Plan, *, has_own_state: bool, agreed: bool) -> Procedure[None]:
+    """Ends what `PrepareSave` began, before the optimizer runs. Only a state that the members agree on is saved."""
+    if agreed and has_own_state:
+        yield from save_own(ledger, final=False, last=False)
+    if agreed and ledger.me in plan.writers:
+        yield from save(ledger, final=False, last=False, staged=True)
+    if ledger.me.saves_beside:
+        yield DropCopy()
 
 
-def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False, staged: bool = False) -> Procedure[bool]:
-    """Makes one attempt at a checkpoint, and says so, if one is still owed. `final` waits until it is whole."""
+def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False, staged: bool = False) -> Procedure[None]:
+    """Makes one attempt at a checkpoint, if one is still owed. `final` waits until it is whole."""
     known, settings = ledger.saves, ledger.settings.checkpoint
     yield from drain(ledger)
     if not saves.is_owed(ledger.progress.step, known.saved, exports=last):
-        return False
+        return
     if final and known.final_since is not None:
         yield from sleep(ledger, backoff(known.failures, first=0.25, longest=5))
     failures = known.failures
@@ -64,7 +69,6 @@ def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False, staged
         known.final_since = ledger.now if known.final_since is None else known.final_since
         known.overdue = ledger.now >= known.final_since + retry_timeout(ledger.settings)
         known.hopeless = ledger.now >= known.final_since + retry_timeout(ledger.settings, unhurried_save=True)
-    return True
 
 
 def save_own(ledger: Ledger, *, final: bool, last: bool) -> Procedure[None]:

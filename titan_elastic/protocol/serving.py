@@ -4,10 +4,11 @@ import statistics
 from collections.abc import Sequence
 
 from titan_elastic.history import events
-from titan_elastic.protocol.effects import Procedure, Serve, StopForwarding, StopServing
+from titan_elastic.protocol.effects import Forward, Procedure, Serve, StopForwarding, StopServing
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.plans import Plan
+from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.waiting import sleep
 
 KEPT_UPDATES = 3
@@ -31,13 +32,20 @@ def note_followers(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -
         known.heard_at = ledger.progress.step
 
 
-def serve_followers(ledger: Ledger, parent: str | None = None) -> Procedure[None]:
-    """Offers the state, if anyone follows. Just after a commit, `parent` is the lineage from which that stepped."""
-    known = ledger.serving
-    if known.followers and (ledger.progress.step > known.heard_at + KEPT_UPDATES or ledger.digest == UNSOUND):
+def serve_followers(ledger: Ledger) -> Procedure[None]:
+    """Offers the state, if anyone follows."""
+    known, silent_from = ledger.serving, ledger.serving.heard_at + KEPT_UPDATES * ledger.rules.stride
+    if known.followers and (ledger.progress.step > silent_from or ledger.digest == UNSOUND):
         _forget(ledger, known.followers)
     if known.followers:
-        yield from serve(ledger, parent)
+        yield from serve(ledger)
+
+
+def forward(ledger: Ledger, plan: Plan, progress: Progress) -> Procedure[None]:
+    """Offers the gradients of the step that is about to be applied, if anyone follows who does not have them."""
+    if ledger.serving.followers.difference(state.incarnation for state in plan.passengers):
+        yield Forward(progress, alone=len(plan.in_group) == 1)
+        yield from linger(ledger, plan)
 
 
 def note_step(ledger: Ledger, members: int, seconds: float) -> None:
@@ -56,23 +64,25 @@ def linger(ledger: Ledger, plan: Plan) -> Procedure[None]:
     On a slow link fewer members take shorter steps, in which the link could not carry a step's gradients to a follower.
     """
     known = ledger.serving
-    if not known.followers or plan.passengers or len(plan.busy) >= known.most_members:
+    if plan.passengers or len(plan.busy) >= known.most_members:
         return
     own = ledger.now - known.committed_at
     until = known.committed_at + min(statistics.median(known.fullest_steps), _MOST_SLOWDOWN * own)
-    while ledger.now < min(until, known.sent_at + _REPLAY_SHARE * own) and not ledger.replica_exit:
+    while ledger.now < until and not ledger.replica_exit:
+        if not known.is_sending and ledger.now >= known.sent_at + _REPLAY_SHARE * own:
+            return
         yield from sleep(ledger, own / 25)
 
 
-def serve(ledger: Ledger, parent: str | None = None) -> Procedure[None]:
-    if ledger.serving.offered != (ledger.version, ledger.digest):
-        ledger.serving.offered = ledger.version, ledger.digest
-        yield Serve(ledger.digest, parent)
+def serve(ledger: Ledger) -> Procedure[None]:
+    if ledger.serving.offered != ledger.version:
+        ledger.serving.offered = ledger.version
+        yield Serve()
 
 
 def withdraw(ledger: Ledger) -> None:
     """Must come before anything that changes the tensors."""
-    if ledger.serving.offered:
+    if ledger.serving.offered is not None:
         ledger.serving.offered = None
         ledger.notices.append(StopServing())
 

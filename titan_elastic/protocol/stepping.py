@@ -1,17 +1,17 @@
 """Takes a step with the members of a plan: work, exchange, guard, vote, and then commit or skip."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from titan_elastic.history import events
 from titan_elastic.protocol import admissions, audit, guards, healing, saving, serving, voting
-from titan_elastic.protocol.effects import Apply, JoinGroup, Offer, PrepareSave, Procedure, Skip
+from titan_elastic.protocol.effects import Apply, Examine, Offer, PrepareSave, Procedure, Skip
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.intervals import crosses
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.methods import Method
 from titan_elastic.protocol.plans import Plan
-from titan_elastic.protocol.progress import fingerprint, generation_number
+from titan_elastic.protocol.progress import Progress, fingerprint, generation_number
 from titan_elastic.protocol.voting import Agreed
 
 _REJECTIONS_TO_CHECK_LINKS = 2
@@ -29,33 +29,28 @@ class Stepper:
         self._method = method
         self._work: _Work | None = None
         """Kept after a rejection, so that the same gradients can be reduced again with other members."""
+        self._began: float | None = None
+        """Of a sync interval whose sync waits for one more round."""
         self._phases = {"wait": 0.0}
         self._told_saved_at = 0.0
 
     def take_step(self, plan: Plan, waited: float) -> Procedure[None]:
         """Makes one attempt at the next step, after rounds that took `waited` seconds."""
-        ledger, method, began = self._ledger, self._method, self._ledger.now
+        ledger, method = self._ledger, self._method
+        began, self._began = self._began or ledger.now, None
         self._phases["wait"] += waited
-        ledger.group = plan.group
-        ledger.notices.append(JoinGroup(ledger.group, plan.in_group))
+        voting.join_group(ledger, plan)
         yield from serving.serve_followers(ledger)
         if problem := (yield from voting.connect_early(ledger, plan)):
             yield from self._reject(plan, problem, began)
             return
-        if plan.writers and ledger.me.saves_beside:
-            yield PrepareSave(stage=ledger.me in plan.writers)
-        if not (self._work and self._work.version == ledger.version and method.still_fits(plan)):
-            self._work, ledger.ready = None, False
-            if offer := (yield from method.work(plan)):
-                self._work = _Work(offer, ledger.version)
-            self._phases["compute"] = ledger.now - began
-        yield from admissions.keep_asking(ledger)  # A newcomer that this admits is in time for the next round.
-        if plan.writers:  # The exchange compares the digests, so only a state that all have is saved.
-            yield from saving.take_digest(ledger)
-            self._work = self._work if ledger.sound else None
+        yield from self._work_and_examine(plan)
+        if plan.boarding:
+            self._began = began if ledger.group and (yield from self._meet(plan)) else None
+            return
         agreed = (yield from self._agree(plan)) if ledger.group else None
-        if ledger.me in plan.writers:
-            yield from saving.save_or_drop_the_copy(ledger, agreed=agreed is not None)
+        if plan.writers:
+            yield from saving.save_the_copy(ledger, plan, has_own_state=method.has_own_state, agreed=bool(agreed))
         if not agreed:
             return
         reported = [offer.trip for offer in agreed.offers]
@@ -63,25 +58,51 @@ class Stepper:
             if trip not in reported:
                 ledger.record(events.GUARD_TRIPPED, None, **trip_fields(method.next_step(), trip, agreed.verdict))
         if agreed.verdict.action == "apply":
-            yield from serving.linger(ledger, plan)
             yield from self._commit(plan, agreed, began)
         else:
             yield from self._skip(plan, agreed.verdict)
 
+    def _work_and_examine(self, plan: Plan) -> Procedure[None]:
+        """Does this member's part, unless it has kept that, and beside it what a comparison or a save needs."""
+        ledger, method, began = self._ledger, self._method, self._ledger.now
+        examines = plan.examines and (ledger.digest is None or bool(plan.writers))
+        if examines and ledger.may_examine_beside:
+            yield Examine()
+        if plan.writers and ledger.me.saves_beside:
+            yield PrepareSave(writes=ledger.me in plan.writers)
+        if not (self._work and self._work.version == ledger.version and method.still_fits(plan)):
+            self._work, ledger.ready = None, False
+            if offer := (yield from method.work(plan)):
+                self._work = _Work(offer, ledger.version)
+            self._phases["compute"] = ledger.now - began
+        yield from admissions.keep_asking(ledger)  # A newcomer that this admits is in time for the next round.
+        if examines:
+            yield from saving.take_digest(ledger)
+            if not ledger.sound:
+                self._work, ledger.ready = None, False
+
+    def _meet(self, plan: Plan) -> Procedure[bool]:
+        """Says whether the members are all there. If not, the step is rejected."""
+        arrived = self._ledger.now
+        problem = yield from self._method.meet(plan)
+        self._phases["wait"] += self._ledger.now - arrived
+        if problem:
+            yield from self._reject(plan, problem, arrived)
+        return not problem
+
     def _agree(self, plan: Plan) -> Procedure[Agreed | None]:
         """Gives None where a member abstains, or the step is rejected."""
         ledger, own = self._ledger, self._work and self._work.offer
+        self._phases["reduce"] = 0.0
         if len(plan.in_group) == 1:
-            self._phases["reduce"] = 0.0
-            return Agreed(self._method.judge([own]), [own]) if own else None
-        arrived = ledger.now
-        problem = yield from self._method.meet(plan)
-        self._phases["wait"] += (met := ledger.now) - arrived
-        judge = self._method.judge
-        result = problem or (yield from voting.exchange(ledger, plan, ledger.progress, judge, abstain=not own))
+            return Agreed(self._method.judge(ledger.progress, [own]), [own]) if own else None
+        if not (yield from self._meet(plan)):
+            return None
+        met = ledger.now
+        result = yield from voting.exchange(ledger, plan, self._method, ledger.progress, abstain=not own)
         self._phases["reduce"] = ledger.now - met
         if isinstance(result, str):
-            yield from self._reject(plan, result, arrived if problem else met)
+            yield from self._reject(plan, result, met)
             return None
         return result
 
@@ -138,6 +159,8 @@ class Stepper:
             members=tuple(state.replica for state in plan.busy),
             job_exit=self._exit_after(before.step, step),
         )
+        alone = len(plan.in_group) == 1
+        yield from serving.forward(ledger, plan, progress)
         fields = {
             "members": list(progress.members),
             "loss": mean([offer.measure.loss for offer in agreed.offers], [offer.tokens for offer in agreed.offers]),
@@ -151,26 +174,31 @@ class Stepper:
         }
         if (saved_at := ledger.saves.saved.time) != self._told_saved_at:
             self._told_saved_at = fields["saved_at"] = saved_at
-        digest = (
-            crosses(before.step, step, ledger.ft.digest_interval)
-            or step == settings.training.steps
-            or any(state.healed for state in plan.busy)
-            or bool(plan.passengers)
-        )
+        digest = self._digest_after(plan, progress)
         ledger.move_to(progress)
-        ledger.digest, ledger.healed, self._work, self._phases = None, False, None, {"wait": 0.0}
+        ledger.digest, ledger.examines, ledger.healed = None, digest == "beside", False
+        self._work, self._phases = None, {"wait": 0.0}
         serving.withdraw(ledger)
-        by_all = digest or crosses(before.step, step, settings.history.rank_interval)
-        digests = yield Apply(progress, fields, digest, by_all, alone=len(plan.in_group) == 1)
-        if digest:
+        by_all = bool(digest) or crosses(before.step, step, settings.history.rank_interval)
+        digests = yield Apply(progress, fields, digest, by_all, alone)
+        if digest == "now":
             saving.note_digest(ledger, digests)
-        yield from serving.serve_followers(ledger, before.lineage)
+        yield from serving.serve_followers(ledger)
         for passenger in plan.passengers:
             if plan.followers[passenger.incarnation][0] == ledger.me:
                 serving.record_served(ledger, passenger, 0.0)
         self._after_commit(agreed.offers, began)
         if ledger.me == next(state for state in plan.busy if state.location.folder == ledger.me.location.folder):
             yield from audit.look_for_successor(ledger)
+
+    def _digest_after(self, plan: Plan, progress: Progress) -> Literal["", "now", "beside"]:
+        """Says whether the state that a commit leads to is to be compared, and when its digest is taken."""
+        ledger = self._ledger
+        is_last = progress.step == ledger.settings.training.steps
+        is_due = crosses(ledger.progress.step, progress.step, ledger.ft.digest_interval)
+        if not (is_last or is_due or any(state.healed for state in plan.busy)):
+            return ""
+        return "beside" if ledger.may_examine_beside and not (is_last or progress.job_exit) else "now"
 
     def _after_commit(self, offers: Sequence[Offer], began: float) -> None:
         ledger = self._ledger

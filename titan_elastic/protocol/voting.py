@@ -1,11 +1,12 @@
 """The collectives of one step between replicas, each followed by the vote of this replica's ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from titan_elastic.protocol import guards
-from titan_elastic.protocol.effects import Connect, Exchange, Exchanged, Offer, Procedure, Reduce
+from titan_elastic.protocol.effects import Connect, Exchange, Exchanged, JoinGroup, Offer, Procedure, Reduce
 from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.methods import Method
 from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import Failure
@@ -16,29 +17,37 @@ class Agreed(NamedTuple):
 
     verdict: guards.Verdict
     offers: list[Offer]
+    digest: str = ""
+    """Of the state that the step begins from, where the plan has the members compare that."""
 
 
 def exchange(
-    ledger: Ledger, plan: Plan, progress: Progress, judge: Callable[[Sequence[Offer]], guards.Verdict], *, abstain: bool
+    ledger: Ledger, plan: Plan, method: Method, progress: Progress, *, abstain: bool
 ) -> Procedure[Agreed | str | None]:
     """Gives the reason to reject the step, or None where a member abstains. All ranks take a step, or none does."""
-    state = progress.lineage + progress.detour + (f" {ledger.digest}" if plan.writers else "")
-    answers: list[Exchanged] = yield Exchange(state, abstain)
+    state = progress.lineage + progress.detour
+    shows_digest = plan.examines and ledger.me not in plan.passengers
+    answers: list[Exchanged] = yield Exchange(f"{state}:{ledger.digest}" if shows_digest else state, abstain)
     if problem := find_problem(ledger, answers):
         return problem
-    if any(theirs != state for theirs, _ in answers[0].offers):
-        return "the members' states differ" if plan.writers else "a member is at another step"
+    shown = [each.partition(":") for each in {theirs for theirs, _ in answers[0].offers}]
+    if any(theirs != state for theirs, *_ in shown):
+        return "a member is at another step"
+    if len(digests := [digest for *_, digest in shown if digest]) > 1:
+        return "the members' states differ"
     offers = [offer for _, offer in answers[0].offers if offer]
     if len(offers) < len(plan.busy):
         return None
-    verdict = judge(offers)
+    verdict = method.judge(progress, offers)
     unreduced = verdict.action == "apply" and not all(answer.reduced for answer in answers)
-    return (unreduced and find_problem(ledger, (yield Reduce()))) or Agreed(verdict, offers)
+    return (unreduced and find_problem(ledger, (yield Reduce()))) or Agreed(verdict, offers, *digests)
 
 
-def is_brief(ledger: Ledger, plan: Plan) -> bool:
-    """Says whether a passenger can wait out the members' passes inside a collective."""
-    return max(state.step_seconds for state in plan.busy) < ledger.peer_timeout / 4
+def join_group(ledger: Ledger, plan: Plan) -> None:
+    ledger.group = plan.group
+    waits_for_passes = ledger.me in plan.passengers and not ledger.rules.has_intervals
+    patience = 3 * max(state.step_seconds for state in plan.busy) if waits_for_passes else 0.0
+    ledger.notices.append(JoinGroup(ledger.group, plan.in_group, patience))
 
 
 def connect_early(ledger: Ledger, plan: Plan) -> Procedure[str | None]:
@@ -47,7 +56,7 @@ def connect_early(ledger: Ledger, plan: Plan) -> Procedure[str | None]:
     Gives the reason to reject the step, if there is one.
     """
     is_new = len(plan.in_group) > 1 and ledger.me.group != plan.group
-    if not is_new or ledger.ft.semi_sync_method or (plan.passengers and not is_brief(ledger, plan)):
+    if not is_new or ledger.rules.has_intervals:
         return None
     return find_problem(ledger, (yield Connect()))
 

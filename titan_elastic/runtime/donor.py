@@ -7,22 +7,22 @@ import torch
 
 from titan_elastic.job.background import brief
 from titan_elastic.job.process import Process
-from titan_elastic.protocol.effects import Serve
+from titan_elastic.protocol.effects import Forward
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.serving import KEPT_UPDATES
 from titan_elastic.runtime.host_memory import copy_and_wait, host_tensors
 from titan_elastic.runtime.offers import Offers
 from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.staging import device_of
-from titan_elastic.runtime.state import Replayer, State, local_part
+from titan_elastic.runtime.state import Replayer, State
 
 logger = logging.getLogger(__name__)
 STATE, UPDATE = "state", "update"
 
 
-def examined(state: str) -> str:
-    """Names the offer of a lineage and detour that comes with its digest."""
-    return f"examined {state}"
+def of_record(state: str) -> str:
+    """Names an offer by its lineage and detour. The tensors depend on the first alone, and the record on both."""
+    return f"record {state}"
 
 
 class Donor:
@@ -40,23 +40,33 @@ class Donor:
         return self._states.requests + self._updates.requests
 
     @property
-    def is_sending(self) -> bool:
-        return self._states.is_sending or self._updates.is_sending
+    def sending(self) -> int | None:
+        """Gives the earliest step of which anything is being sent."""
+        return min(self._states.steps_being_sent() + self._updates.steps_being_sent(), default=None)
 
-    def serve(self, order: Serve) -> None:
+    def serve(self) -> None:
         """Offers the state at a step boundary. The shards then stay as they are through the next passes."""
-        progress = self._state.progress
-        if order.parent is not None:
-            try:
-                self._forward(order.parent)
-            except (MemoryError, RuntimeError) as error:  # The follower then gets a pause.
-                logger.warning("The step's gradients cannot be kept for a replica that heals: %s", brief(error))
-                self.stop_forwarding()
-        record, tensors = self._state.record(), self._state.tensors()
-        keys = (progress.lineage, *([examined(progress.lineage + progress.detour)] if order.digest else []))
-        note = {"record": record, "digest": order.digest, "names": fingerprint(sorted(tensors))}
-        self._states.offer(progress.step, keys, tensors, note)
+        progress, record, tensors = self._state.progress, self._state.record(), self._state.tensors()
+        note = {"record": record, "names": fingerprint(sorted(tensors))}
+        self._states.offer(
+            progress.step, (progress.lineage, of_record(progress.lineage + progress.detour)), tensors, note
+        )
         self._process.injector.at("heal", lambda: progress.step)
+
+    def forward(self, order: Forward) -> None:
+        """Offers a copy of the update that the optimizer is about to apply."""
+        assert self._replayer
+        before = self._state.progress
+        tensors, note = self._replayer.update(before.step, alone=order.alone)
+        self._updates.withdraw(keep=KEPT_UPDATES - 1)
+        try:
+            copies = self._copy(tensors)
+        except (MemoryError, RuntimeError) as error:  # The follower then gets a pause.
+            logger.warning("The step's gradients cannot be kept for a replica that heals: %s", brief(error))
+            self.stop_forwarding()
+            return
+        note = {"progress": order.progress.model_dump(), "update": note}
+        self._updates.offer(order.progress.step, (before.lineage,), copies, note)
 
     def stop_serving(self) -> None:
         self._states.withdraw()
@@ -65,17 +75,14 @@ class Donor:
         self._updates.withdraw()
         self._copies.clear()
 
-    def _forward(self, parent: str) -> None:
-        """Offers a copy of the gradients that the optimizer has just used. They are clipped already."""
-        assert self._replayer
-        parameters, progress = self._replayer.parameters(), self._state.progress
-        gradients = {name: local_part(each.grad) for name, each in parameters.items() if each.grad is not None}
-        device = device_of(gradients.values())
-        self._updates.withdraw(keep=KEPT_UPDATES - 1)
-        copies = self._copies.popleft() if len(self._copies) == KEPT_UPDATES else {}
-        if copies.keys() != gradients.keys():
-            copies = host_tensors({name: (each.shape, each.dtype) for name, each in gradients.items()}, device)
-        copy_and_wait(((copies[name], gradient) for name, gradient in gradients.items()), device)
+    def _copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        device, copies = (
+            device_of(tensors.values()),
+            self._copies.popleft() if len(self._copies) == KEPT_UPDATES else {},
+        )
+        layouts = {name: (each.shape, each.dtype) for name, each in tensors.items()}
+        if {name: (each.shape, each.dtype) for name, each in copies.items()} != layouts:
+            copies = host_tensors(layouts, device)
+        copy_and_wait(((copies[name], tensor) for name, tensor in tensors.items()), device)
         self._copies.append(copies)
-        note = {"progress": progress.model_dump(), "step": self._replayer.note(), "names": list(gradients)}
-        self._updates.offer(progress.step, (parent,), copies, note)
+        return copies

@@ -6,12 +6,12 @@ Rank 0 sends each effect to its siblings and gathers their reports, so the ranks
 import contextlib
 import hmac
 import time
-from concurrent.futures import Future
 from typing import Any
 
 from titan_elastic.config.resolve import continues, differences, liveness_timeout
 from titan_elastic.history import events
 from titan_elastic.job import known_peers
+from titan_elastic.job.background import then
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import effects
 from titan_elastic.protocol.deadlines import SectionName
@@ -23,6 +23,7 @@ from titan_elastic.protocol.node import Node
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.runtime.donor import Donor
+from titan_elastic.runtime.examining import Examiner
 from titan_elastic.runtime.healing import Healer
 from titan_elastic.runtime.identity import Identity
 from titan_elastic.runtime.peers import PeerFailure, Peers
@@ -36,6 +37,10 @@ from titan_elastic.runtime.state import Checkpointer, Replayer, State
 
 Order = Compute | InnerStep | Apply | Skip
 """The effects that only the trainer can carry out."""
+_WRITES = Apply | effects.Load | effects.StartAfresh | effects.FetchPieces | effects.Replay | effects.Unstash
+_WRITES |= effects.FetchRecord | effects.Install | effects.RestoreOwn
+"""The effects that change the state's tensors."""
+_NOT_FINITE = "non-finite"
 _TICK_SECONDS = 0.2
 """The longest that rank 0 waits before its siblings and the monitor hear from it."""
 
@@ -86,7 +91,7 @@ class Driver:
         self._reduction = reduction
         self._can_follow = replayer is not None
         self._donor = Donor(process, state, peers, replayer)
-        self._healer = Healer(process, state, peers, reduction, replayer)
+        self._healer = Healer(process, state, peers, replayer)
         self._links = LinkChecker(process.server, peers)
         talks = ranks.leads and process.settings.fault_tolerance.enable
         self._client = QuorumClient(process, peers.computes_on) if talks else None
@@ -98,7 +103,7 @@ class Driver:
         origins = ranks.gather(origin)
         self._node = Node(self._setup(origins), time.monotonic()) if ranks.leads else None
         self._presence = PresenceServer(process.server, self._node.presence()) if self._node else None
-        self._early_digest: Future[str | None] | None = None
+        self._examiner = Examiner(state, peers.computes_on)
         self._generation = ""
         self._order: Order | None = None
         self._ordered_at = 0.0
@@ -111,6 +116,10 @@ class Driver:
             effect = self._next_effect(patience)
             if isinstance(effect, End):
                 raise Stop(effect.why, job_over=effect.job_over)
+            if isinstance(effect, _WRITES):
+                self._examiner.forget()
+            if isinstance(effect, _WRITES | Order):
+                self._healer.stop_fetching()
             if isinstance(effect, Order):
                 self._order, self._ordered_at = effect, time.monotonic()
             else:
@@ -127,14 +136,16 @@ class Driver:
         order, process, before = self._order, self._process, self._state.progress.step
         assert isinstance(order, Apply)
         self._adopt(order.progress)
-        digest = self._digest() if order.digest else None
-        if order.digest:
-            fields["digest"] = digest or "non-finite"
+        digest, late = None, None
+        if order.digest == "now":
+            fields["digest"] = (digest := self._digest()) or _NOT_FINITE
+        elif order.digest:
+            late = then(self._examiner.begin(), lambda found: {"digest": found or _NOT_FINITE})
         if self._ranks.leads or order.recorded_by_all:
             applying = time.monotonic() - self._ordered_at
             phases = {name: round(spent, 4) for name, spent in (order.fields["phases"] | {"apply": applying}).items()}
             timing = {"seconds": round(order.fields["seconds"] + applying, 4), "phases": phases}
-            process.history.emit(events.STEP_COMMITTED, **order.fields | timing, **fields)
+            process.history.emit(events.STEP_COMMITTED, late, **order.fields | timing, **fields)
         process.monitor.committed(order.progress.step)
         process.stops.after_step(before, order.progress.step)
         self.answer(digest)
@@ -161,6 +172,7 @@ class Driver:
             continues=continues(process.settings),
             allocation_age=time.time() - process.stops.started,
             can_follow=self._can_follow,
+            captures=self._reduction.captured,
         )
 
     def _next_effect(self, patience: float) -> Effect:
@@ -196,7 +208,7 @@ class Driver:
             self._client.trouble if self._client else "",
             self._process.location,
             self._donor.requests,
-            self._donor.is_sending,
+            self._donor.sending,
         )
 
     def _limits(self, effect: Effect) -> tuple[SectionName | None, float]:
@@ -206,7 +218,7 @@ class Driver:
             case Await() | effects.CheckLinks():
                 return "other", 0.0
             case effects.Connect() | effects.Exchange() | effects.Reduce():
-                return None, (len(peers.members) + 2) * peers.connect_timeout + 3 * peers.timeout
+                return None, (len(peers.members) + 2) * peers.connect_timeout + 3 * peers.timeout + peers.patience
             case effects.HealEffect():
                 return "heal", settings.fault_tolerance.heal_timeout_seconds + 2 * peers.timeout
         return "checkpoint", settings.checkpoint.timeout_seconds
@@ -220,10 +232,15 @@ class Driver:
                 return self._reduce(effect)
             case effects.Digest():
                 return self._digest()
+            case effects.Examine():
+                self._examiner.begin()
+                return None
             case effects.CheckLinks(peers, timeout):
                 return self._links.check(peers, timeout)
             case effects.Serve():
-                return self._donor.serve(effect)
+                return self._donor.serve()
+            case effects.Forward():
+                return self._donor.forward(effect)
             case effects.Stash():
                 return self._healer.stash()
             case effects.Unstash():
@@ -232,8 +249,12 @@ class Driver:
                 return self._healer.fetch_pieces(effect)
             case effects.FetchUpdate():
                 return self._healer.fetch_update(effect)
+            case effects.FetchAhead(update):
+                return self._healer.fetch_ahead(update)
             case effects.Replay():
                 return self._healer.replay(effect)
+            case effects.Board(after):
+                return self._healer.board(after)
             case effects.FetchRecord():
                 return self._healer.fetch_record(effect)
             case effects.Install():
@@ -245,8 +266,9 @@ class Driver:
             case effects.Save():
                 return self._checkpointer.save(effect)
             case effects.PrepareSave():
-                self._early_digest = self._checkpointer.prepare(effect)
-                return None
+                return self._checkpointer.prepare(effect, self._examiner.begin())
+            case effects.DropCopy():
+                return self._checkpointer.drop_copy()
             case effects.Drain():
                 return self._checkpointer.drain()
             case effects.SaveOwn():
@@ -265,8 +287,8 @@ class Driver:
                 self._adopt(progress)
                 if self._identity:
                     self._identity.generation = generation
-            case effects.JoinGroup(group, members):
-                self._peers.expect(group, members)
+            case effects.JoinGroup(group, members, patience):
+                self._peers.expect(group, members, patience)
                 if self._identity:
                     self._identity.members = members
             case effects.LeaveGroup():
@@ -323,8 +345,5 @@ class Driver:
         return exchanged if self._ranks.leads else exchanged._replace(offers=[])
 
     def _digest(self) -> str | None:
-        early, self._early_digest = self._early_digest, None
         with self._process.monitor.section("checkpoint"):
-            if early and not early.exception():  # Beside the passes it may have run out of memory.
-                return early.result()
-            return self._state.digest() if self._state.is_finite() else None
+            return self._examiner.finish()

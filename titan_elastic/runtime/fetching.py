@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import select
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from titan_elastic.runtime.offers import CHUNK, layout_of
 from titan_elastic.runtime.staging import PinnedBuffers, byte_pieces
 from titan_elastic.runtime.state import as_bytes
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _HEADER_POLL_MS = 0.2, 20
 
 
 class NotOffered(ConnectionError):
@@ -46,6 +47,8 @@ class Transfer:
     note: Any = None
     names: set[str] = field(default_factory=set)
     """Of the tensors that the donor has."""
+    abandoned: bool = False
+    """Another thread may set it."""
 
 
 @dataclass
@@ -85,10 +88,10 @@ class Fetcher:
         deadline = time.monotonic() + self.timeout
         with dial(address, self.server.secret, request, self.stall_timeout, self.source, self.reach) as connection:
             send_json(connection, [list(group) for group in transfer.groups])
-            connection.settimeout(self.stall_timeout + transfer.patience)
+            self._await_header(connection, transfer)
             _read_header(receive_json(connection), transfer)
             connection.settimeout(_POLL_SECONDS)
-            receive = functools.partial(self._receive, connection, deadline)
+            receive = functools.partial(self._receive, connection, transfer, deadline)
             buffers = PinnedBuffers(self._stream.device)
             with self._stream.current(), torch.no_grad():
                 for group in transfer.groups:
@@ -100,14 +103,30 @@ class Fetcher:
                         raise ValueError("the state was damaged on the way")
                     transfer.done += 1
 
+    def _await_header(self, connection: socket.socket, transfer: Transfer) -> None:
+        deadline, poll = time.monotonic() + self.stall_timeout + transfer.patience, select.poll()
+        poll.register(connection, select.POLLIN)
+        while not poll.poll(_HEADER_POLL_MS):
+            self._check_wanted(transfer)
+            if time.monotonic() > deadline:
+                raise TimeoutError("the donor gave no answer for fault_tolerance.process_group_timeout_ms")
+
+    def _check_wanted(self, transfer: Transfer) -> None:
+        if transfer.abandoned or self.cancelled():
+            raise InterruptedError("this replica is stopping")
+
     def _receive(
-        self, connection: socket.socket, deadline: float, see: Callable[[memoryview], object], view: memoryview
+        self,
+        connection: socket.socket,
+        transfer: Transfer,
+        deadline: float,
+        see: Callable[[memoryview], object],
+        view: memoryview,
     ) -> None:
         heard = time.monotonic()
         while view.nbytes:
             now = time.monotonic()
-            if self.cancelled():
-                raise InterruptedError("this replica is stopping")
+            self._check_wanted(transfer)
             if now > deadline:
                 raise TimeoutError("the transfer outlasted fault_tolerance.heal_timeout_seconds")
             if now > heard + self.stall_timeout:

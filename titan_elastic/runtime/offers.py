@@ -30,6 +30,7 @@ def layout_of(tensor: torch.Tensor) -> list[Any]:
 
 @dataclass
 class _Offer:
+    step: int
     keys: tuple[str, ...]
     tensors: Mapping[str, torch.Tensor]
     note: Any
@@ -54,14 +55,17 @@ class Offers:
         self._stream = SideStream(torch.device("cpu"))
         self._changed = threading.Condition()
         self._offers: list[_Offer] = []
+        self._awaited: list[str] = []
         self._step = -1
         """Of the latest offer, withdrawn or not."""
         server.handlers[op] = self._serve
 
-    @property
-    def is_sending(self) -> bool:
+    def steps_being_sent(self) -> list[int]:
+        """An offer counts from the moment at which it is made, if a receiver has been waiting for it."""
         with self._changed:
-            return any(offer.sending for offer in self._offers)
+            return [
+                each.step for each in self._offers if each.sending or any(key in self._awaited for key in each.keys)
+            ]
 
     def offer(self, step: int, keys: tuple[str, ...], tensors: Mapping[str, torch.Tensor], note: Any) -> None:
         """Adds an offer, which a receiver can ask for by any of its `keys`. `note` is JSON that goes with it."""
@@ -69,7 +73,7 @@ class Offers:
         if device.type != "cpu" and device != self._stream.device:
             self._stream = SideStream(device)
         with self._changed:
-            self._offers.append(_Offer(keys, tensors, note, Event(device)))
+            self._offers.append(_Offer(step, keys, tensors, note, Event(device)))
             self._step = step
             self._changed.notify_all()
 
@@ -94,10 +98,12 @@ class Offers:
 
         with self._changed:
             self.requests += 1
+            self._awaited.append(request["key"])
             # The receiver may hear of the plan before its donor does. A withdrawn offer may be from before a rollback.
             self._changed.wait_for(
                 lambda: find() or (self._offers and self._step > request["step"]), request["patience"]
             )
+            self._awaited.remove(request["key"])
             if offer := find():
                 offer.sending.add(connection)
         if not offer:

@@ -64,6 +64,8 @@ class Peers:
         """The incarnation of rank 0, which is the replica's."""
         self.device = device if settings.process_group == "nccl" else torch.device("cpu")
         self.timeout = settings.process_group_timeout_ms / 1000
+        self.patience = 0.0
+        """What the collectives of the present step get beyond that."""
         self.connect_timeout = connect_timeout(settings)
         self._uses_nccl = settings.process_group == "nccl"
         self.computes_on = device
@@ -87,10 +89,10 @@ class Peers:
             return address
         return str(self._server.ask(address, {"op": "counterpart", "rank": self._rank}, timeout))
 
-    def expect(self, group: str, members: Sequence[MemberState]) -> None:
+    def expect(self, group: str, members: Sequence[MemberState], patience: float = 0.0) -> None:
         if group != self.group:
             self.give_up()
-        self.group, self.members = group, tuple(members)
+        self.group, self.members, self.patience = group, tuple(members), patience
 
     def connect(self) -> None:
         if self.connected:
@@ -213,14 +215,13 @@ class Peers:
         return brief(error)
 
     def _begin(self, name: str, options: Any, nbytes: int, *arguments: Any, is_note: bool = False) -> Work:
-        options.timeout = timedelta(seconds=self.timeout + 1)
+        options.timeout = timedelta(seconds=self.timeout + self.patience + 1)
         gloo, nccl = self._gloo, self._nccl
         if not gloo:
             return Work(_given_up, 0)
         try:
-            if not is_note and (
-                gone := self.liveness.why_gone()
-            ):  # A member that has all the notes may rightly be gone.
+            # A member that has all the notes may rightly be gone.
+            if not is_note and (gone := self.liveness.why_gone()):
                 self._broken = self._broken or f"{gone}, during the reduction"
             if not self._broken and nccl and not is_note:
                 self._unconfirmed = True
@@ -240,7 +241,7 @@ class Peers:
         self._await(calls, what, _COLLECTIVE)
 
     def _seconds_for(self, nbytes: int) -> float:
-        return self.timeout * max(nbytes / DEADLINE_BYTES, 1)
+        return self.timeout * max(nbytes / DEADLINE_BYTES, 1) + self.patience
 
     def _await_connecting(self, call: Callable[[], object], what: str) -> None:
         self._await([(call, self.connect_timeout)], what, _CONNECTING)

@@ -57,7 +57,7 @@ class Reduction(ABC):
 
     @abstractmethod
     def accept(self, *, alone: bool) -> None:
-        """Hands the reduced gradients over, after the vote."""
+        """Hands the reduced gradients over, after the vote. A second call does nothing."""
 
     def settle(self) -> None:  # noqa: B027
         """Ends any work in the background, before the group is given up."""

@@ -38,35 +38,42 @@ class State(Protocol):
 
     def load(self, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None: ...
 
-    def digest(self) -> str:
-        """Gives a hash of this rank's part of what all members hold alike."""
+    def steady_tensors(self) -> dict[str, torch.Tensor]:
+        """Gives `tensors`, with copies of those that passes write to."""
 
-    def is_finite(self) -> bool: ...
+    def digest(self, tensors: dict[str, torch.Tensor]) -> str:
+        """Gives a hash of those of the state's tensors that all members hold alike. Any thread may call it."""
 
     def parameters(self) -> list[torch.Tensor]:
         """Gives the parameters that are trained."""
 
 
 class Replayer(Protocol):
-    """Takes the members' optimizer steps on a replica that follows them."""
+    """Hands a member's updates out, and applies them on a follower. `after` is the step before an update."""
 
-    def parameters(self) -> dict[str, torch.Tensor]:
-        """Gives the parameters that are trained, by the names of their pieces. Those are the same on every rank."""
-
-    def pieces(self, tensors: dict[str, torch.Tensor]) -> dict[str, list[str]]:
+    def pieces(self) -> dict[str, list[str]]:
         """Sorts the state's tensors into pieces whose updates depend on no other piece, and gives their names.
 
-        It leaves out those that `replay` does not keep current.
+        The pieces' own names are the same on every rank. It leaves out the tensors that `replay` does not keep current.
         """
 
-    def note(self) -> Any:
-        """Gives what the step just taken depended on beside its gradients, as JSON."""
+    def update(self, after: int, *, alone: bool) -> tuple[dict[str, torch.Tensor], Any]:
+        """Gives the tensors of the update that is about to be applied, and all else that it depends on, as JSON.
 
-    def replay(self, step: int, note: Any) -> None:
-        """Runs the optimizer on the parameters' gradients. A collective of all ranks.
-
-        With no note the gradients are fresh from the reduction, and have yet to be clipped.
+        A collective of all ranks.
         """
+
+    def room_for(self, after: int, held: frozenset[str]) -> dict[str, torch.Tensor]:
+        """Gives the tensors into which to fetch that update of those pieces."""
+
+    def board(self, after: int) -> None:
+        """Makes ready to join the update's reduction, with nothing to add."""
+
+    def replay(self, after: int, note: Any) -> None:
+        """Applies the update that was fetched, or with no note the one just reduced. A collective of all ranks."""
+
+    def rewind(self) -> None:
+        """Undoes what `replay` has done to anything but the state's tensors."""
 
 
 class Checkpointer(Protocol):
@@ -83,8 +90,9 @@ class Checkpointer(Protocol):
     def save(self, order: Save) -> None:
         """Saves a checkpoint, or begins to. It never raises because the storage failed."""
 
-    def prepare(self, order: PrepareSave) -> Future[str | None]:
-        """Gives this rank's digest, or None if its state is not finite."""
+    def prepare(self, order: PrepareSave, digest: Future[str | None]) -> None: ...
+
+    def drop_copy(self) -> None: ...
 
     def drain(self) -> None: ...
 

@@ -13,7 +13,7 @@ import stat
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from titan_elastic.spool.channel import Channel
@@ -29,13 +29,26 @@ def append(path: Path, data: bytes | str) -> None:
     _channel.send(("append", os.path.abspath(path), _encoded(data)))
 
 
-def append_history(run_dir: Path, path: Path, line: bytes, number: int, first: int, *, last: bool) -> None:
+def append_history(
+    run_dir: Path, path: Path, line: bytes, number: int, first: int, *, last: bool, incomplete: bool = False
+) -> Callable[[bytes], None]:
     """Appends a line of history. A later change to a file in `run_dir` is made only once this line is written.
 
     `number` counts the lines of this history, and `first` is the number with which the file began. After its `last`
-    line, the file is compressed.
+    line, the file is compressed. An `incomplete` line waits until the call that is given back has been made, with a few
+    bytes that go before its closing brace, or until this process has died.
     """
-    _channel.send(("history", os.path.abspath(path), line, os.path.abspath(run_dir), number, first, last))
+    ends: list[int] = []
+    with contextlib.suppress(OSError):
+        ends += os.pipe() if incomplete else ()
+    _channel.send(("history", os.path.abspath(path), line, os.path.abspath(run_dir), number, first, last), ends[:1])
+
+    def complete(rest: bytes) -> None:
+        for end in ends[1:]:
+            with contextlib.suppress(OSError), open(end, "wb") as pipe:
+                pipe.write(rest)
+
+    return complete
 
 
 def replace(path: Path, text: bytes | str, mode: int = 0o666) -> None:

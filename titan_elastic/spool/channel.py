@@ -112,7 +112,7 @@ class Channel:
                 with open(new_descriptor("message"), "wb") as memory:
                     memory.write(packet.data)
                     memory.flush()
-                    socket.send_fds(self._ends[0], [IN_SHARED_MEMORY], [memory.fileno()])
+                    socket.send_fds(self._ends[0], [IN_SHARED_MEMORY], [*packet.descriptors, memory.fileno()])
         except OSError:
             return False
         _close(packet)

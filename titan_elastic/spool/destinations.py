@@ -5,6 +5,7 @@ import contextlib
 import errno
 import math
 import os
+import queue
 import re
 import threading
 import time
@@ -18,6 +19,7 @@ _BATCH_BYTES = 1 << 20
 _OVERHEAD_BYTES = 300
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.5
 _IDLE_SECONDS = 5.0
+_REST_SECONDS = 30.0
 _LOST = re.compile(rb',"lost_lines":(\d+)}\n')
 
 
@@ -80,6 +82,8 @@ class Piece(NamedTuple):
     number: int = 0
     first: int = 0
     last: bool = False
+    rest: queue.SimpleQueue[bytes] | None = None
+    """Gets the fields that an incomplete line lacks."""
 
 
 class Log(Destination):
@@ -206,8 +210,15 @@ class History(Log):
         lines = []
         for piece in batch:
             lost, self._next = piece.number - self._next, piece.number + 1
-            lines.append(piece.data[:-2] + b',"lost_lines":%d}\n' % lost if lost > 0 else piece.data)
+            rest = _rest_of(piece) + (b',"lost_lines":%d' % lost if lost > 0 else b"")
+            lines.append(piece.data[:-2] + rest + b"}\n" if rest else piece.data)
         return b"".join(lines)
+
+
+def _rest_of(piece: Piece) -> bytes:
+    with contextlib.suppress(queue.Empty):  # Its process is frozen.
+        return piece.rest.get(timeout=_REST_SECONDS) if piece.rest else b""
+    return b""
 
 
 def _lines_in(path: str) -> int:

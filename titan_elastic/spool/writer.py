@@ -4,6 +4,7 @@ import contextlib
 import marshal
 import math
 import os
+import queue
 import select
 import socket
 import sys
@@ -34,16 +35,20 @@ class Writer:
         self._histories: dict[str, History] = {}
         self._folders: dict[str, Folder] = {}
         self._pipes: dict[int, tuple[Log, str]] = {}
+        self._rests: dict[int, queue.SimpleQueue[bytes]] = {}
+        """By its pipe, where the rest of an incomplete line is awaited."""
         self._flushes: list[tuple[int, socket.socket]] = []
         self._poll = select.poll()
 
     def run(self) -> None:
         self._poll.register(self._messages, select.POLLIN)
         has_callers = True
-        while has_callers or self._pipes:
+        while has_callers or self._pipes or self._rests:
             for descriptor, _ in self._poll.poll():
                 if descriptor in self._pipes:
                     self._copy(descriptor)
+                elif descriptor in self._rests:
+                    self._complete(descriptor)
                 elif descriptor == self._messages.fileno() and not (has_callers := self._receive()):
                     self._poll.unregister(self._messages)
         deadline = time.monotonic() + LINGER_SECONDS
@@ -73,10 +78,10 @@ class Writer:
                     self._logs[path] = Log(path, self._shared)
                 self._add(self._logs[path], Piece(self._ticket, path, data))
             case "history", path, data, run_dir, number, first, last:
-                name = path.rsplit(".", 2)[0]
+                name, rest = path.rsplit(".", 2)[0], self._await_rest(descriptors[0]) if descriptors else None
                 if name not in self._histories:
                     self._histories[name] = History(f"the history in {os.path.dirname(path)}", self._shared, run_dir)
-                self._add(self._histories[name], Piece(self._ticket, path, data, number, first, last))
+                self._add(self._histories[name], Piece(self._ticket, path, data, number, first, last, rest))
             case (("replace" | "update" | "remove") as kind, path, data, mode):
                 after = [each for each in self._histories.values() if path.startswith(each.run_dir + os.sep)]
                 self._folder_for(path, after).add(path, Change(self._ticket, kind, data, mode, after))
@@ -87,6 +92,16 @@ class Writer:
                     self._copy(pipe)
                 self._flushes.append((self._ticket, socket.socket(fileno=descriptors[0])))
                 self._answer_flushes()
+
+    def _await_rest(self, pipe: int) -> queue.SimpleQueue[bytes]:
+        self._rests[pipe] = queue.SimpleQueue()
+        self._poll.register(pipe, select.POLLIN)
+        return self._rests[pipe]
+
+    def _complete(self, pipe: int) -> None:
+        self._rests.pop(pipe).put(os.read(pipe, select.PIPE_BUF))
+        self._poll.unregister(pipe)
+        os.close(pipe)
 
     def _folder_for(self, path: str, histories: list[History]) -> Folder:
         """Gives the queue for a file. A run folder has one for all its files, so that they change in order."""

@@ -46,36 +46,40 @@ class SemiSyncState(TrainingState):
         places = {get_local_tensor(b).data_ptr() for part in self.engine.model_parts for b in part.buffers()} - {0}
         buffers = {name for name, tensor in weights.items() if tensor.data_ptr() in places}
         self._sharding = self.live()
-        self._committed = CommittedState(settings, local(self._sharding), fragments, buffers, self.engine.device)
+        self.committed = CommittedState(settings, local(self._sharding), fragments, buffers, self.engine.device)
 
     def weights_initialised(self) -> None:
         super().weights_initialised()
-        self._committed.start_from(local(self.live()))
+        self.committed.start_from(local(self.live()))
         self.restart_own(Memory())
 
     def weights(self) -> dict[str, torch.Tensor]:
-        return self._sharded(self._committed.shared)
+        return self._sharded(self.committed.shared)
 
     def distributed(self) -> dict[str, torch.Tensor]:
         """Gives every tensor of the state.
 
         This replica's inner optimizer is among them, for a replica that has none of its own.
         """
-        committed = self._committed
+        committed = self.committed
         return self._sharded(committed.own() | committed.shared) | self._sharded(committed.momentum, _MOMENTUM)
+
+    def with_momentum(self, names: list[str]) -> list[str]:
+        """Adds to names of the working copy those of their outer momentum."""
+        return names + [_MOMENTUM + name for name in names if name in self.committed.momentum]
 
     def own(self) -> dict[str, torch.Tensor]:
         """Gives what differs from one replica to another."""
-        return self._sharded(self._committed.own()) | self._sharded(self._committed.errors, _ERROR)
+        return self._sharded(self.committed.own()) | self._sharded(self.committed.errors, _ERROR)
 
     def own_to_load(self, inner: Inner) -> dict[str, torch.Tensor]:
         """Gives the tensors to fill from an `own` that was stored with `inner`. Call `adopt` afterwards."""
-        tensors = self._committed.own_to_load(weights_differ=any(inner.travel.values()))
-        return self._sharded(tensors) | self._sharded(self._committed.errors, _ERROR)
+        tensors = self.committed.own_to_load(weights_differ=any(inner.travel.values()))
+        return self._sharded(tensors) | self._sharded(self.committed.errors, _ERROR)
 
     def frozen(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Gives copies of some of this state's tensors, which no outer step changes."""
-        return {name: dcp.sharded_like(self._committed.frozen(get_local_tensor(t)), t) for name, t in tensors.items()}
+        return {name: dcp.sharded_like(self.committed.frozen(get_local_tensor(t)), t) for name, t in tensors.items()}
 
     def record(self) -> dict[str, Any]:
         return super().record() | {"schedule": self.progress.step, "inner": self._kept_inner.model_dump(mode="json")}
@@ -89,12 +93,12 @@ class SemiSyncState(TrainingState):
         self.restart_own(Memory())
 
     def start_from_model(self) -> None:
-        self._committed.share_weights_of(local(self.live_weights()))
+        self.committed.share_weights_of(local(self.live_weights()))
         super().start_from_model()
 
     def restart_own(self, guards: Memory) -> None:
         """Restarts this replica's own state from the shared weights."""
-        self._committed.restart_own()
+        self.committed.restart_own()
         self.adopt(Inner(guards=guards))
 
     def adopt(self, inner: Inner) -> None:
@@ -107,7 +111,7 @@ class SemiSyncState(TrainingState):
 
         Outliers still count, or a level that has shifted would never be accepted.
         """
-        self._committed.rewind(local(self.live()))
+        self.committed.rewind(local(self.live()))
         guards = self._kept_inner.guards.model_copy(update={"outliers_in_a_row": self.inner.guards.outliers_in_a_row})
         self.inner = Inner(guards=guards, travel=dict(self._kept_inner.travel))
         self.set_step(self.progress.step)
@@ -116,10 +120,10 @@ class SemiSyncState(TrainingState):
         return all_finite(local(self.live()).values())
 
     def outer_gradient(self, interval: Interval) -> Gradient:
-        return self._committed.outer_gradient(interval, local(self.live_weights()))
+        return self.committed.outer_gradient(interval, local(self.live_weights()))
 
     def outer_step(self, interval: Interval, mean: Mean) -> None:
-        self._committed.outer_step(interval, mean, local(self.live()))
+        self.committed.outer_step(interval, mean, local(self.live()))
         for fragment in interval.fragments:
             self.inner.travel[fragment] *= interval.alpha
         self._kept_inner = self.inner.model_copy(deep=True)
@@ -127,7 +131,7 @@ class SemiSyncState(TrainingState):
     @contextlib.contextmanager
     def shared_model(self) -> Iterator[None]:
         """Puts the shared weights into the model for the time of the block. Use it only between two sync intervals."""
-        self._committed.show_shared(local(self.live_weights()))
+        self.committed.show_shared(local(self.live_weights()))
         try:
             yield
         finally:

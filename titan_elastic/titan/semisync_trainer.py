@@ -9,6 +9,7 @@ from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult
 
 from titan_elastic.history import events
+from titan_elastic.methods.replay import OuterReplayer
 from titan_elastic.methods.semisync import OuterReduction
 from titan_elastic.protocol import guards
 from titan_elastic.protocol.effects import Apply, Computed, InnerStep, Offer, Stepped
@@ -20,6 +21,7 @@ from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.reduction import Contribution
 from titan_elastic.titan.checkpoints.semisync import SemiSyncCheckpoints
 from titan_elastic.titan.data.streams import Taken
+from titan_elastic.titan.replay import pieces_of
 from titan_elastic.titan.semisync_state import SemiSyncState
 from titan_elastic.titan.trainer import ElasticTrainer, NotApplied, Pass
 
@@ -62,8 +64,9 @@ class SemiSyncTrainer(ElasticTrainer):
     def _new_reduction(self, peers: Peers) -> OuterReduction:
         return OuterReduction(peers, self._process, self.engine.device)
 
-    def _new_replayer(self) -> None:
-        """Has this replica heal between two sync intervals."""
+    def _new_replayer(self) -> OuterReplayer:
+        pieces = {piece: self.state.with_momentum(names) for piece, names in pieces_of(self.state).items()}
+        return OuterReplayer(self.state.committed, pieces, self._reduction, self._process.settings)
 
     def _carry_out(self, order: Order) -> bool:
         if isinstance(order, InnerStep):

@@ -12,7 +12,7 @@ from titan_elastic.job.process import Process
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.staging import copy_all
-from titan_elastic.runtime.state import all_finite, digest_of, xxh3_of
+from titan_elastic.runtime.state import digest_of, xxh3_of
 from titan_elastic.titan import upstream
 from titan_elastic.titan.data.streams import Streams
 from titan_elastic.titan.initialisers import Initialisers
@@ -95,6 +95,16 @@ class TrainingState:
     def tensors(self) -> dict[str, torch.Tensor]:
         return local(self.distributed())
 
+    def steady(self) -> dict[str, torch.Tensor]:
+        """Gives `distributed`, with copies of the buffers, to which a forward pass may write."""
+        self.require_weights()
+        buffers = {get_local_tensor(each).data_ptr() for part in self.engine.model_parts for each in part.buffers()}
+        tensors = self.distributed()
+        return tensors | {name: t.clone() for name, t in tensors.items() if get_local_tensor(t).data_ptr() in buffers}
+
+    def steady_tensors(self) -> dict[str, torch.Tensor]:
+        return local(self.steady())
+
     def tensors_to_overwrite(self) -> dict[str, torch.Tensor]:
         self._initialisers.discard()
         return self.tensors()
@@ -143,10 +153,6 @@ class TrainingState:
 
     def _compared(self, tensors: dict[str, torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
         return [(name, get_local_tensor(t)) for name, t in tensors.items() if not name.startswith(self.not_compared)]
-
-    def is_finite(self) -> bool:
-        self.require_weights()
-        return all_finite(self.tensors().values(), device=self.engine.device)
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for parameter in self.engine.optim.parameters if parameter.requires_grad]

@@ -34,6 +34,7 @@ from titan_elastic.runtime.driver import Driver, Order
 from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.reduction import Contribution, Reduction
+from titan_elastic.runtime.state import Replayer as AnyReplayer
 from titan_elastic.runtime.state import gradients_of
 from titan_elastic.titan import ON_CPU, initialisers, upstream, warm_up
 from titan_elastic.titan.checkpoints.checkpointer import Checkpoints
@@ -127,8 +128,8 @@ class ElasticTrainer(Trainer):
         self._reduction = self._new_reduction(peers)
         self._reduction.captured = upstream.captures_passes(self.engine)
         self._routing = Routing(self.engine.model_parts)
-        self._replayer = self._new_replayer()
-        self._driver = Driver(process, self.state, checkpoints, ranks, peers, self._reduction, self._me, self._replayer)
+        replayer = self._new_replayer()
+        self._driver = Driver(process, self.state, checkpoints, ranks, peers, self._reduction, self._me, replayer)
         self._measurer = Measurer(self.engine, ranks, process.replica)
         self._token_ranks = data_ranks(process.settings) * process.settings.parallelism.context_parallel_degree
         """The number of ranks whose token counts TorchTitan adds up for its log."""
@@ -237,7 +238,7 @@ class ElasticTrainer(Trainer):
     def _new_reduction(self, peers: Peers) -> Reduction:
         return SynchronousReduction(peers, self._process.settings, self.state)
 
-    def _new_replayer(self) -> Replayer | None:
+    def _new_replayer(self) -> AnyReplayer:
         return Replayer(self.state, self._routing, self._reduction)
 
     def _carry_out(self, order: Order) -> bool:
@@ -282,9 +283,7 @@ class ElasticTrainer(Trainer):
                 raise NotApplied
             contributions.extend(self._accept(order))
             self.metrics_processor.max_loss = max(each.extra["max_loss"] for each in contributions)
-            self._routing.combine(notes := [each.extra["routing"] for each in contributions])
-            if self._replayer:
-                self._replayer.routing_notes = notes
+            self._routing.combine([each.extra["routing"] for each in contributions])
             self.engine.ntokens_seen = order.progress.tokens // self._token_ranks
             parts = [each.extra["loss_part"] for each in contributions]
             loss = mean(parts, [each.offer.tokens for each in contributions])

@@ -121,10 +121,22 @@ def update_without_step(optim: Any, loss: Any) -> None:
         optim._update(loss)
 
 
-def clip_gradients(optim: Any) -> None:
-    """Does the first part of `optim.step`. A collective of all ranks."""
+def clip_gradients(optim: Any) -> Any:
+    """Does the first part of `optim.step`, and gives the norm. A collective of all ranks."""
     arguments = (optim.parameters, optim.config.max_norm)
-    optim.gradient_clipper.clip_grad_norm_(*arguments, parallelism_context=optim.parallelism_context)
+    return optim.gradient_clipper.clip_grad_norm_(*arguments, parallelism_context=optim.parallelism_context)
+
+
+def clip_ahead_of_step(optim: Any) -> None:
+    """Clips the gradients, and has the next `optim.step` leave that out. It then runs with no CUDA graph."""
+    norm, usual = clip_gradients(optim), optim._run_update
+
+    def once(loss: Any) -> Any:
+        optim._run_update = usual
+        with _replaced(optim, "gradient_clipper", SimpleNamespace(clip_grad_norm_=lambda *_, **__: norm)):
+            return optim._update(loss)
+
+    optim._run_update = once
 
 
 def step_optimizers(optim: Any, step: int) -> None:

@@ -97,13 +97,15 @@ class Saver:
         saving = (self._under_way() and not (self._attempt and self._attempt.abandoned)) or self._is_pruning()
         return saving, tuple(self._outcomes.popleft() for _ in range(len(self._outcomes)))
 
-    def prepare(self, order: PrepareSave) -> Future[str | None]:
-        self._prepared = Preparation(self._state, self._stream, self._stage if order.stage else None)
-        return self._prepared.digest
+    def prepare(self, order: PrepareSave, digest: Future[str | None]) -> None:
+        if order.writes:
+            self._prepared = Preparation(self._state.steady(), digest, self._stream, self._stage)
+
+    def drop_copy(self) -> None:
+        self._wait_for_copy()
+        self._prepared = None
 
     def drain(self) -> None:
-        if self._prepared and self._prepared.copy:
-            wait([self._prepared.copy])
         deadline = time.monotonic() + self._settings.timeout_seconds
         self._wait(self._settings.timeout_seconds)
         while self._pruning and self._is_pruning() and time.monotonic() < deadline:
@@ -111,10 +113,8 @@ class Saver:
         self._ranks.gather(None, self._settings.timeout_seconds)
 
     def save(self, order: Save) -> None:
-        copying = time.monotonic()
+        self._wait_for_copy()
         self.drain()
-        if order.staged and self._prepared:
-            self._prepared.seconds += time.monotonic() - copying
         if any(self._ranks.gather(self._under_way())):
             self._failed(self._state.progress, "an earlier save is still stuck in the storage")
         else:
@@ -123,6 +123,12 @@ class Saver:
     def stop_pruning(self) -> None:
         """Keeps pruning that hangs from going on later, when the job may have gone back to an older checkpoint."""
         self._may_prune = False
+
+    def _wait_for_copy(self) -> None:
+        if self._prepared:
+            began = time.monotonic()
+            wait([self._prepared.copy])
+            self._prepared.seconds += time.monotonic() - began
 
     def _prepare_exports(self) -> None:
         """Takes the tokenizer's files as they are now, when the run has just read them."""
@@ -141,7 +147,7 @@ class Saver:
         background, last = order.background, order.last
         model_only, prepared = last and self._settings.last_save_model_only, self._prepared
         if order.staged:
-            assert prepared and prepared.copy
+            assert prepared
             began, tensors = began - prepared.seconds, prepared.copy.result()
             digest = self._digest_now(self._contents()) if prepared.digest.exception() else prepared.digest.result()
         else:

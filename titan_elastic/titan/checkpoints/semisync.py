@@ -1,6 +1,7 @@
 """Under DiLoCo and LocalSGD each replica has state of its own, which it keeps beside the job's checkpoints."""
 
 import time
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ import torch
 from titan_elastic.config.errors import BadInput
 from titan_elastic.history import events
 from titan_elastic.job.process import Process
-from titan_elastic.protocol.effects import Save, SaveOwn
+from titan_elastic.protocol.effects import PrepareSave, Save, SaveOwn
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.titan.checkpoints import dcp
 from titan_elastic.titan.checkpoints.checkpointer import Checkpoints
+from titan_elastic.titan.checkpoints.preparation import Preparation
 from titan_elastic.titan.checkpoints.reader import Reader
 from titan_elastic.titan.checkpoints.saver import stored_name
 from titan_elastic.titan.checkpoints.waiting import Damage, Outage, StorageWait
@@ -28,6 +30,9 @@ class _SharedStage(dcp.Stage):
     def __init__(self, state: SemiSyncState) -> None:
         super().__init__(pinned=False)
         self._state = state
+
+    def allocate(self, tensors: dict[str, torch.Tensor]) -> None:
+        pass
 
     def copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return self._state.frozen(tensors)
@@ -50,6 +55,10 @@ class _OwnParts(_OfCommittedState):
     """Saves and loads a replica's own state. Only an exact resume needs that, so every problem is a warning."""
 
     _usual_seconds = 0.0
+
+    def prepare(self, order: PrepareSave, digest: Future[str | None]) -> None:
+        """Has the state keep copies, which `save_part` then finds."""
+        self._prepared = Preparation(self._contents(), digest, self._stream, self._stage)
 
     def save_part(self, order: SaveOwn) -> None:
         background = self._settings.async_mode != "disabled" and not order.final
@@ -103,6 +112,14 @@ class SemiSyncCheckpoints(_OfCommittedState):
     def __init__(self, process: Process, state: SemiSyncState, ranks: Ranks) -> None:
         super().__init__(process, state, ranks)
         self._parts = _OwnParts(process, state, ranks, f"inner/replica-{process.replica}")
+
+    def prepare(self, order: PrepareSave, digest: Future[str | None]) -> None:
+        super().prepare(order, digest)
+        self._parts.prepare(order, digest)
+
+    def drop_copy(self) -> None:
+        super().drop_copy()
+        self._parts.drop_copy()
 
     def save_own(self, order: SaveOwn) -> None:
         if not (order.last and self._settings.last_save_model_only):

@@ -1,0 +1,128 @@
+"""Each method's `Replayer`: what a member forwards of a step, and how a replica that follows takes that step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from titan_elastic.config.schema import Settings
+from titan_elastic.methods.committed import CommittedState
+from titan_elastic.methods.flat import Flat
+from titan_elastic.methods.outer import Mean
+from titan_elastic.methods.semisync import OuterReduction
+from titan_elastic.protocol.intervals import next_interval
+from titan_elastic.runtime.reduction import Reduction
+from titan_elastic.runtime.state import local_part
+
+Tensors = dict[str, torch.Tensor]
+Pieces = dict[str, list[str]]
+
+
+class GradientReplayer(ABC):
+    """Forwards the clipped gradients of synchronous training. A follower fetches them into its parameters' own."""
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor], pieces: Pieces, reduction: Reduction) -> None:
+        """`parameters` are those that are trained, by the names of their pieces."""
+        self._parameters = parameters
+        self._pieces = pieces
+        self._reduction = reduction
+        self._used: list[str] = []
+        """The parameters that had a gradient in the last forwarded step."""
+
+    def pieces(self) -> Pieces:
+        return self._pieces
+
+    def update(self, after: int, *, alone: bool) -> tuple[Tensors, Any]:
+        self._reduction.accept(alone=alone)
+        self.clip_ahead()
+        gradients = {name: local_part(each.grad) for name, each in self._parameters.items() if each.grad is not None}
+        return gradients, {"used": list(gradients), "step": self.note(alone=alone)}
+
+    def room_for(self, after: int, held: frozenset[str]) -> Tensors:
+        for parameter in self._parameters.values():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        return {name: local_part(each.grad) for name, each in self._parameters.items() if name in held}  # type: ignore[arg-type]
+
+    def board(self, after: int) -> None:  # noqa: B027
+        """Does nothing: the last forwarded gradients are there, and the reduction gives them no weight."""
+
+    def replay(self, after: int, note: Any) -> None:
+        self._used = self._used if note is None else note["used"]
+        for name in self._parameters.keys() - self._used:
+            self._parameters[name].grad = None
+        if note is None:
+            self._reduction.accept(alone=False)
+            self.clip()
+        self.step(after + 1, self.note(alone=False) if note is None else note["step"])
+
+    @abstractmethod
+    def step(self, step: int, note: Any) -> None:
+        """Runs the optimizer on the parameters' gradients, which are clipped."""
+
+    def note(self, *, alone: bool) -> Any:
+        """Gives what the step that has just been judged depends on beside its gradients, as JSON."""
+        return None
+
+    def clip(self) -> None:  # noqa: B027
+        pass
+
+    def clip_ahead(self) -> None:  # noqa: B027
+        """Clips the gradients of a member, whose own optimizer step must then not do so again."""
+
+    def rewind(self) -> None:  # noqa: B027
+        pass
+
+
+class OuterReplayer:
+    """Forwards the sum of the outer gradients of DiLoCo and LocalSGD.
+
+    No replay keeps the inner optimizer's state current. A follower keeps what it got with each weight.
+    """
+
+    def __init__(
+        self, committed: CommittedState, pieces: Pieces, reduction: OuterReduction, settings: Settings
+    ) -> None:
+        self._committed = committed
+        self._pieces = pieces
+        self._reduction = reduction
+        self._settings = settings
+        self._fetched: Flat | None = None
+
+    def pieces(self) -> Pieces:
+        return self._pieces
+
+    def update(self, after: int, *, alone: bool) -> tuple[Tensors, Any]:
+        self._reduction.accept(alone=alone)
+        mean = self._reduction.mean
+        parts = mean.total.parts(self._sizes(after))
+        return {f"{name} {start}": part for (name, start), part in parts.items()}, {"members": mean.members}
+
+    def room_for(self, after: int, held: frozenset[str]) -> Tensors:
+        names = {name for piece in held for name in self._pieces.get(piece, ())}
+        self._fetched = None  # Its memory serves again.
+        self._fetched = self._zeros(after)
+        parts = self._fetched.parts(self._sizes(after))
+        return {f"{name} {start}": part for (name, start), part in parts.items() if name in names}
+
+    def board(self, after: int) -> None:
+        self._fetched = None
+        self._reduction.send(self._zeros(after), overlap=False)
+
+    def replay(self, after: int, note: Any) -> None:
+        if note is None:
+            self._reduction.accept(alone=False)
+            mean = self._reduction.take_mean()
+        else:
+            assert self._fetched
+            mean, self._fetched = Mean(self._fetched, note["members"]), None
+        self._committed.follow(next_interval(after, self._settings), mean)
+
+    def rewind(self) -> None:
+        self._fetched = None
+
+    def _sizes(self, after: int) -> dict[str, int]:
+        return self._committed.sizes(next_interval(after, self._settings))
+
+    def _zeros(self, after: int) -> Flat:
+        return Flat(sum(self._sizes(after).values()), self._committed.device).zero_()
