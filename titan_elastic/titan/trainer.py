@@ -159,7 +159,8 @@ class ElasticTrainer(Trainer):
             process.history.emit(events.RUN_WARNING, message=message)
 
     def train(self) -> None:
-        if warm_up.is_worthwhile(self._process) and (batch := self.dataloader.made_up_batch()) is not None:
+        tokens = warm_up.tokens_needed(self.engine)
+        if warm_up.is_worthwhile(self._process) and (batch := self.dataloader.made_up_batch(tokens)) is not None:
             logger.info("Taking a throwaway step. fault_tolerance.warm_up = false turns that off")
             began = time.monotonic()
             with self._process.monitor.section("setup"):

@@ -4,6 +4,7 @@ A process's first step compiles, connects its ranks and works out shardings. Eve
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from titan_elastic.job.process import Process
 from titan_elastic.runtime.state import gradients_of
 from titan_elastic.titan import ON_CPU, upstream
 
+_FEW_TOKENS = 16
+
 
 def is_worthwhile(process: Process) -> bool:
     """Says whether other replicas could be training while this one starts. It is the same on every rank."""
@@ -23,6 +26,17 @@ def is_worthwhile(process: Process) -> bool:
     others_suffice = not size or process.settings.fault_tolerance.min_replica_size < size
     wanted = process.settings.fault_tolerance.warm_up and not environment.starts_cold()
     return bool(process.lighthouse) and others_suffice and wanted
+
+
+def tokens_needed(engine: Any) -> int | None:
+    """Gives the size of a throwaway batch, or None where it must be the real one's.
+
+    Compiled code, a pipeline's buffers and the shardings of activations depend on that size. A CPU with none does not.
+    """
+    context = engine.parallelism_context
+    if not ON_CPU or context.pp_enabled or context.tp_enabled:
+        return None
+    return math.lcm(_FEW_TOKENS, getattr(engine.config.loss, "num_chunks", 1))
 
 
 def prepare_for_forks() -> None:

@@ -1,5 +1,6 @@
 """Makes one reader's microbatches: by packing its sources' documents, or as TorchTitan's loader hands them over."""
 
+import dataclasses
 import functools
 import json
 from dataclasses import replace
@@ -92,8 +93,8 @@ class Pipelines:
         """Gives a part's seed, which is the one that TorchTitan's mixer would give its source."""
         return int(self._loader.seed + self.positions.parts[number].source)
 
-    def collator(self) -> Any:
-        return self._loader.collator.build(context=self.context)
+    def collator(self, **changes: Any) -> Any:
+        return self._loader.collator.build(context=dataclasses.replace(self.context, **changes))
 
 
 class PackingReader:

@@ -1,6 +1,7 @@
 """The job's data: every reader's place, and the microbatches of the next step. A place moves only on a commit."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -181,16 +182,16 @@ class Streams(BaseDataLoader):
         reading.begin({reader: taken.places[reader] for reader in readers}, count)
         return taken
 
-    def made_up_batch(self) -> Any:
+    def made_up_batch(self, most_tokens: int | None = None) -> Any:
         """Gives a microbatch of random tokens, and reads no data. None where a recipe's collator wants other rows."""
         if not self._launch.is_text:
             return None
         context = self._pipelines.context
-        size, length = context.num_tokens_per_microbatch, context.max_context_length
+        size, length = min(context.num_tokens_per_microbatch, most_tokens or sys.maxsize), context.max_context_length
         tokens = np.random.default_rng(self._data_rank).integers(context.tokenizer.get_vocab_size(), size=size + 1)
         cuts = range(length, size, length)
         rows = zip(np.split(tokens[:-1], cuts), np.split(tokens[1:], cuts), strict=True)
-        collate = self._pipelines.collator()
+        collate = self._pipelines.collator(num_tokens_per_microbatch=size)
         return collate([TextSequence(input_ids=inputs, labels=labels) for inputs, labels in rows])
 
     def note(self, taken: Taken) -> Any:
