@@ -11,6 +11,7 @@ from benchmarks.steps import step_seconds
 from tests.harness import wait_until
 
 WINDOW_SECONDS = 15
+_TURN_SECONDS = 5
 _RETURN = ("replica.started", "replica.healed", "step.committed")
 KINDS = ["ours", *systems.PEERS]
 
@@ -48,34 +49,32 @@ def under_kills(kind, folder, period):
         return found | {"crashed": system.crashed}
 
 
-def _batches_by(steps, moment):
+def _batches_by(steps, moments):
     """Counts the batches committed, and the part of the step under way that has passed."""
-    return numpy.interp(moment, [step.time for step in steps], numpy.cumsum([step.members for step in steps]))
+    return numpy.interp(moments, [step.time for step in steps], numpy.cumsum([step.members for step in steps]))
 
 
 def taking_turns(scratch):
-    """One job has windows with and without kills in turn, so that each is compared with its neighbours."""
-    windows, kills = [], []
+    """One job has windows with a kill and windows with none in turn, so that each is compared with its neighbours."""
+    kills = []
     with systems.start("ours", scratch / "ours") as ours:
         step_seconds(ours, 1)
-        for period in [None, *[15, None, 5, None] * REPEATS]:
-            windows.append((period, began := time.time()))
-            for number in range(WINDOW_SECONDS // period if period else 0):
-                time.sleep(max(began + number * period - time.time(), 0))
-                kills.append(time.time())
-                ours.kill()
-            time.sleep(began + WINDOW_SECONDS - time.time())
-        time.sleep(1)
+        for _ in range(8 * REPEATS):
+            time.sleep(_TURN_SECONDS)
+            kills.append(time.time())
+            ours.kill()
+            time.sleep(_TURN_SECONDS)
+        time.sleep(_TURN_SECONDS + 1)
         steps, events = ours.steps(), {name: ours.job.events(name, replica=1) for name in _RETURN}
-    batches = [_batches_by(steps, began + WINDOW_SECONDS) - _batches_by(steps, began) for _, began in windows]
-    for period in (15, 5):
-        places = [place for place, (each, _) in enumerate(windows) if each == period]
-        shares = [2 * batches[place] / (batches[place - 1] + batches[place + 1]) for place in places]
-        print(f"goodput, a kill every {period} s: {with_interval(shares)}")
+    shares = []
+    for at in kills:
+        before, during, after = numpy.diff(_batches_by(steps, at + _TURN_SECONDS * numpy.arange(-1, 3)))
+        shares.append(2 * during / (before + after))
+    print(f"goodput, a kill every {_TURN_SECONDS} s: {with_interval(shares)}")
+    print(f"with two clean windows after each: {with_interval([(share + 2) / 3 for share in shares])}")
     for name, found in events.items():
-        print(
-            f"a kill to {name}: {spread([min(e['time'] - at for e in found if e['time'] > at + 0.1) for at in kills])}"
-        )
+        seconds = [min(each["time"] - at for each in found if each["time"] > at + 0.1) for at in kills]
+        print(f"a kill to {name}: {spread(seconds)}")
 
 
 def against_peers(scratch):

@@ -6,6 +6,7 @@ import itertools
 import time
 
 import grpc
+import psutil
 
 from benchmarks.figures import REPEATS, spread
 from tests import bare
@@ -16,16 +17,25 @@ from titan_elastic.protocol.members import MemberState, encode
 HEARTBEAT_MS, LIGHT_HEARTBEAT_MS = 1000, 3000
 SETTINGS = NO_CHECKPOINTS | {"training.steps": FOREVER, "fault_tolerance.digest_interval": 1000}
 PATIENCE = 60
+_SECONDS = 10
+
+
+def _processor_seconds(replicas):
+    return [sum(psutil.Process(each.processes[0].pid).cpu_times()[:2]) for each in replicas]
 
 
 def real_replicas(folder, size):
-    """A step's wait for its round, a whole step, and the time from a kill to the next commit."""
+    """A step's wait for its round, a whole step, each replica's processor time in it, and a kill to the next commit."""
     with contextlib.closing(
         Job(folder, size=size, settings=SETTINGS | {"fault_tolerance.heartbeat_timeout_ms": HEARTBEAT_MS})
     ) as job:
-        victim = job.start_all(entry=bare.train)[-1]
-        job.wait_for("step.committed", count=25, replica=0, members=list(range(size)), patience=300)
-        commits, recoveries = job.events("step.committed", replica=0)[5:25], []
+        *_, victim = replicas = job.start_all(entry=bare.train)
+        job.wait_for("step.committed", count=5, replica=0, members=list(range(size)), patience=300)
+        began, before = time.time(), _processor_seconds(replicas)
+        time.sleep(_SECONDS)  # Reading the history meanwhile would take a share of the cores.
+        ended, after = time.time(), _processor_seconds(replicas)
+        commits, recoveries = job.events("step.committed", replica=0, time=lambda at: began < at < ended), []
+        work = [(later - earlier) / len(commits) for earlier, later in zip(before, after, strict=True)]
         for _ in range(REPEATS):
             killed = time.time()
             victim.kill()
@@ -33,7 +43,7 @@ def real_replicas(folder, size):
             victim = job.start(size - 1, entry=bare.train)
             job.wait_for_members(list(range(size)))
     steps = [after["time"] - before["time"] for before, after in itertools.pairwise(commits)]
-    return [event["phases"]["wait"] for event in commits], steps, recoveries
+    return [event["phases"]["wait"] for event in commits], steps, work, recoveries
 
 
 def _field(number, data):
@@ -81,9 +91,10 @@ async def light_clients(folder, size):
 
 def with_size(scratch):
     for size in (2, 4, 8, 16, 32):
-        rounds, steps, recoveries = real_replicas(scratch / str(size), size)
+        rounds, steps, work, recoveries = real_replicas(scratch / str(size), size)
         print(
             f"{size} replicas: step {spread(steps)}; round {spread(rounds)}; recovery {spread(recoveries)}", flush=True
         )
+        print(f"  processor time in a step: the leader {work[0]:.4f} s; the others {spread(work[1:])}", flush=True)
     for size in (10, 32, 100, 320, 1000):
         print(f"{size} light clients: quorum {spread(asyncio.run(light_clients(scratch, size)))}", flush=True)

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import struct
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
@@ -142,15 +141,15 @@ class Peers:
         data = json.dumps(note, separators=(",", ":")).encode()
         while True:
             size = self._note_bytes
-            padded = bytearray((struct.pack("!I", len(data)) + data).ljust(size, b" ")[:size])
+            padded = bytearray((len(data).to_bytes(4, "big") + data).ljust(size, b" ")[:size])
             own = torch.frombuffer(padded, dtype=torch.uint8)
-            gathered = [torch.empty_like(own) for _ in self.members]
-            work = self._begin("allgather", AllgatherOptions(), 0, [gathered], [own], is_note=True)
+            rows = own.new_empty(len(self.members), size)
+            work = self._begin("allgather", AllgatherOptions(), 0, [list(rows.unbind())], [own], is_note=True)
             self._finish([work], "the members")
-            notes = [note.numpy().tobytes() for note in gathered]
-            lengths = [struct.unpack("!I", bytes(note[:4]))[0] for note in notes]
+            notes = [note.tobytes() for note in rows.numpy()]
+            lengths = [int.from_bytes(note[:4], "big") for note in notes]
             if max(lengths) + 4 <= size:
-                return [json.loads(note[4 : 4 + length]) for note, length in zip(notes, lengths, strict=True)]
+                return json.loads(b"[%b]" % b",".join(note[4:].rstrip() for note in notes))  # type: ignore[no-any-return]
             self._note_bytes = 2 * max(lengths) + 4
 
     def confirm(self) -> None:
