@@ -57,12 +57,17 @@ def test_clipping_and_then_stepping_the_optimizers_is_torchtitans_step(max_norm,
         torch.testing.assert_close(bits(ours), bits(theirs), rtol=0, atol=0)
 
 
-def test_the_gradients_that_a_step_leaves_behind_repeat_it_with_no_clipping():
-    donor, follower = new_optim(0.1, averages=True), new_optim(0.1, averages=True)
+def test_gradients_that_are_clipped_ahead_give_the_donor_and_its_follower_torchtitans_step():
+    plain, donor, follower = (new_optim(0.1, averages=True) for _ in range(3))
     for step in STEPS:
+        draw_gradients(plain, step)
+        norm = plain.step(torch.tensor(1.0), current_step=step)
         draw_gradients(donor, step)
-        donor.step(torch.tensor(1.0), current_step=step)
-        for ours, theirs in zip(follower.parameters, donor.parameters, strict=True):
-            ours.grad = theirs.grad.clone()
-        upstream.step_optimizers(follower, step)
-        torch.testing.assert_close(bits(follower), bits(donor), rtol=0, atol=0)
+        if step != STEPS[-1]:  # The last one clips by itself again.
+            upstream.clip_ahead_of_step(donor)
+            for ours, theirs in zip(follower.parameters, donor.parameters, strict=True):
+                ours.grad = theirs.grad.clone()
+            upstream.step_optimizers(follower, step)
+            torch.testing.assert_close(bits(follower), bits(plain), rtol=0, atol=0)
+        assert donor.step(torch.tensor(1.0), current_step=step) == norm
+        torch.testing.assert_close(bits(donor), bits(plain), rtol=0, atol=0)
