@@ -46,6 +46,38 @@ def test_stop_and_resume_at_the_end_of_a_sync_interval_is_exact(new_job):
     job.assert_valid()
 
 
+def copy_only_after_an_interval():
+    """A hook: the copy for a save is held up until the outer step has had its chance to change the state."""
+    import threading
+    import time
+
+    from titan_elastic.titan.semisync_state import SemiSyncState
+
+    has_stepped = threading.Event()
+
+    def outer_gradient(self, interval, original=SemiSyncState.outer_gradient):
+        if self.progress.step:
+            has_stepped.set()
+        return original(self, interval)
+
+    def frozen(self, tensors, original=SemiSyncState.frozen):
+        assert has_stepped.wait(30), "the inner steps wait for the copy"
+        time.sleep(0.5)
+        return original(self, tensors)
+
+    SemiSyncState.outer_gradient, SemiSyncState.frozen = outer_gradient, frozen
+
+
+@pytest.mark.slow
+def test_an_async_save_is_copied_beside_the_inner_steps_and_before_the_outer_step(new_job):
+    settings = semi_sync(sync_steps=2) | {"training.steps": 4, "checkpoint.interval": 2}
+    blocking = new_job("blocking", settings=settings).run()
+    job = new_job(settings=settings | {"checkpoint.async_mode": "async"}).run(hooks=[(copy_only_after_an_interval,)])
+    ours, theirs = job.stored(2), blocking.stored(2)
+    assert ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for name in theirs)
+    assert not job.events("checkpoint.failed") and not job.events("run.warning")
+
+
 def test_a_damaged_inner_state_costs_only_exactness(new_job):
     job = new_job(size=2, settings=semi_sync() | {"training.steps": 12, "resilience.exit_interval": 8}).run()
     next((job.folder / "checkpoint/inner/replica-1/step-8").glob("*.distcp")).write_bytes(b"torn")

@@ -27,7 +27,6 @@ class Checkpointer:
         self._saves = 0
         self._deadline, self._abandoned = math.inf, False
         self.outcomes = []
-        self.is_staging = False
 
     @property
     def saving(self):
@@ -69,13 +68,8 @@ class Checkpointer:
         except Crash:
             self._world.kill(self._process)
 
-    def prepare(self, order):
+    def prepare(self, _):
         self._process.trainer.require_own_tensors()
-        self.is_staging = True
-        yield 0.001
-
-    def drop_copy(self, _):
-        self.is_staging = False
         yield 0.001
 
     def drain(self, _=None):
@@ -83,7 +77,7 @@ class Checkpointer:
             yield self._deadline - self._world.scheduler.now, self._task
 
     def save(self, order):
-        yield STAGE_SECONDS * (order.background and not order.staged)
+        yield STAGE_SECONDS * (order.background and not order.staged and self._world.job.method in ("sync", "fixed"))
         yield from self.drain()
         if self.is_writing:
             self._fail("an earlier save is still stuck in the storage")

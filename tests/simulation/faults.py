@@ -437,6 +437,13 @@ def flip_bit(world, fault):
     yield 0.0
 
 
+@_kind(0.5)
+def bad_replay(world, fault):
+    """A bit flips in the next step that the replica takes as a passenger."""
+    world.bad_replays.add(fault.replica % world.job.replicas)
+    yield 0.0
+
+
 @_kind(1)
 def nan_once(world, fault):
     """A result is not finite at the first try only."""

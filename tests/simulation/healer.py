@@ -57,6 +57,8 @@ class Healer:
         yield 0.001
 
     def forward(self, order):
+        if not order.alone:
+            self._world.oracle.deciding(self._process, order.progress)
         update = order.progress, self._trainer.reduced_update(alone=order.alone)
         self.updates = dict([*self.updates.items(), (self._trainer.progress.lineage, update)][-KEPT_UPDATES:])
         self.forwarded_step = order.progress.step
@@ -65,6 +67,7 @@ class Healer:
         yield 0.001
 
     def board(self, _):
+        self._trainer.overlapped = False
         yield 0.001
 
     def stop_serving(self):
@@ -178,6 +181,10 @@ class Healer:
             (piece, rank): (updated([weights], update if piece in held else 0)[0], flipped)
             for (piece, rank), (weights, flipped) in self._pieces.items()
         }
+        if order.reduced and self._process.replica in self._world.bad_replays:
+            self._world.bad_replays.remove(self._process.replica)
+            self._world.oracle.spoiled()
+            self._pieces = {key: (each and each ^ 1, True) for key, (each, _) in self._pieces.items()}
         yield 0.005
 
     def fetch_record(self, order):
@@ -198,7 +205,9 @@ class Healer:
         yield 0.05
         state = State(self.weights(), self._record.state.cursors, any(flipped for _, flipped in self._pieces.values()))
         theirs = self._record.state
-        spoiled_since = self._process.node.plan.passengers and (theirs.flipped or None in theirs.weights)
+        spoiled_since = self._process.node.plan.passengers and (
+            state.flipped or theirs.flipped or None in theirs.weights
+        )
         if state.weights != theirs.weights and not spoiled_since:
             raise Violation("one model", f"{self._process.name} installs weights that are not its donor's")
         self._has_stash = False

@@ -4,6 +4,7 @@ import math
 
 from msgspec.structs import replace
 
+from tests.simulation import rounds
 from tests.simulation.healer import Healer
 from tests.simulation.storage import MemoryStore
 from titan_elastic.protocol import (
@@ -21,6 +22,7 @@ from titan_elastic.protocol import (
     restoring,
     saving,
     serving,
+    views,
     voting,
     waiting,
 )
@@ -118,7 +120,7 @@ def no_peers_are_noted(patch):
 
 
 def a_minority_goes_on(patch):
-    patch(View, "is_majority", lambda view, some, dead: not view.voters.isdisjoint(some))
+    patch(views, "_is_majority", lambda some, voters: not voters.isdisjoint(some))
 
 
 def the_dead_count_as_voters(patch):
@@ -177,6 +179,19 @@ def a_follower_never_fetches_ahead(patch):
     patch(Healer, "fetch_ahead", _nothing)
 
 
+def a_new_view_counts_at_once(patch):
+    patch(View, "replacing", lambda view, *_: view)
+
+
+def a_silent_guest_counts(patch):
+    patch(rounds, "GUEST_SILENCE_SECONDS", math.inf)
+
+
+def a_passenger_has_a_vote_at_once(patch):
+    original = Ledger.member_state
+    patch(Ledger, "member_state", lambda ledger: replace(original(ledger), on_trial=False))
+
+
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
 del MUTANTS["_nothing"]
 ONLY_SLOWER = {
@@ -186,6 +201,8 @@ ONLY_SLOWER = {
     "donors_never_linger",
     "no_round_at_the_barrier",
     "every_digest_blocks",
+    "a_silent_guest_counts",
+    "a_passenger_has_a_vote_at_once",
     "a_follower_never_fetches_ahead",
 }
 """These cost time during a fault, which only scenarios hold the job to."""

@@ -20,7 +20,7 @@ _SETTLE_SECONDS = 150.0
 _PACE = 0.7
 _SUPERSEDED_SECONDS = 15.0
 _STOP_SECONDS = 30.0
-_SPOILERS = ("nan_weights", "flip_bit")
+_SPOILERS = ("nan_weights", "flip_bit", "bad_replay")
 _ROSTER_TROUBLE = ("folder_error", "folder_full", "folder_hang", "lose_roster_entry", "slow_storage")
 _CHECKPOINT_TROUBLE = ("checkpoint_error", "disk_full", "checkpoint_hang")
 _LIGHTHOUSE_TROUBLE = ("kill_lighthouse", "freeze_lighthouse", "cut_lighthouse")
@@ -64,7 +64,7 @@ class Oracle:
         self._finishers = []
         self.tree = None
         """What `verify` made of the history."""
-        self._donors_tried = {}
+        self._donors_tried, self._decided = {}, {}
         self.ended_for_good = self._two_jobs = self._has_two_secrets = False
         self.cancelled_a_holder = False
         """The operator has ended a replica that missed the end of the run, and that was training the rest again."""
@@ -198,12 +198,18 @@ class Oracle:
         if _is_healthy(process) and not has_stash and process.node._ledger.digest != UNSOUND:
             raise Violation("healthy", f"{process.name} writes over its state, and has kept no copy")
 
+    def deciding(self, process, progress):
+        """A donor has decided on a step once it forwards that."""
+        if self._decided.get(process) is not progress and process.connection.sees_a_loss():
+            raise Violation("late commit", f"{process.name} commits a step that it can see its members gave up")
+        self._decided[process] = progress
+
     def applying(self, process, order, contributions, *, reduced):
         state, members = process.trainer.state, order.fields["members"]
         if not reduced or [each.offer.measure.replica for each in contributions] != members:
             raise Violation("one model", f"{process.name} applies gradients that are not the mean of {members}")
-        if not order.alone and process.connection.sees_a_loss():
-            raise Violation("late commit", f"{process.name} commits a step that it can see its members gave up")
+        if not order.alone:
+            self.deciding(process, order.progress)
         if len(members) < self._world.job.min_members:
             raise Violation("members", f"{process.name} commits with {members}, below min_replica_size")
         shares = sorted(share for each in contributions for share, _ in each.reads)

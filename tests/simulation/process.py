@@ -208,7 +208,6 @@ class Process(Owner):
             effects.Forward: self.healer.forward,
             effects.Board: self.healer.board,
             effects.Examine: trainer.examine,
-            effects.DropCopy: checkpointer.drop_copy,
             effects.Stash: self.healer.stash,
             effects.Unstash: self.healer.unstash,
             effects.FetchPieces: self.healer.fetch_pieces,
@@ -325,6 +324,7 @@ class Process(Owner):
 
     def _await(self, effect):
         request = effect.request
+        self.rounds.remind()
         if request is None:
             yield effect.seconds, self.poked
             return None

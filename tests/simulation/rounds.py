@@ -3,11 +3,11 @@
 import math
 
 from tests.simulation.scheduler import Signal
-from titan_elastic.protocol.requests import Failure
+from titan_elastic.protocol.requests import GUEST_SILENCE_SECONDS, Failure
 
 
 class _Attendance(Signal):
-    __slots__ = ("leader", "process", "quorum", "state", "withdrawn")
+    __slots__ = ("heard_at", "leader", "process", "quorum", "state", "withdrawn")
 
 
 class Rounds:
@@ -30,7 +30,7 @@ class Rounds:
         answer = yield from me.dial(leader.incarnation, 0, world.job.timeout)
         if answer != "answered" or own.withdrawn or not leader.node or leader.secret != me.secret:
             return Failure("peer", answer)
-        leader.rounds._waiting[me] = own
+        leader.rounds._waiting[me], own.heard_at = own, self._scheduler.now
         leader.rounds._arrived.fire()
         while not own.withdrawn:
             if self._network.carries(me, leader):
@@ -42,6 +42,10 @@ class Rounds:
                     break
             yield math.inf, own, self._network.changed
         return Failure("peer", "the connection closed")
+
+    def remind(self):
+        if (own := self._own) and self._network.carries(self._process, own.leader):
+            own.heard_at = self._scheduler.now
 
     def withdraw(self):
         """A leader that is cut off does not learn of it."""
@@ -59,7 +63,12 @@ class Rounds:
                 if self._network.carries(self._process, process):
                     del self._waiting[process]
             if self._scheduler.now >= deadline or all(processes[name] in self._waiting for name in request.awaited):
-                self._gathered = dict(self._waiting)
+                since = self._scheduler.now - GUEST_SILENCE_SECONDS
+                self._gathered = {
+                    process: each
+                    for process, each in self._waiting.items()
+                    if each.state.in_view or process.incarnation in request.awaited or each.heard_at > since
+                }
                 return [each.state for each in self._gathered.values()]
             yield deadline - self._scheduler.now, self._arrived
 

@@ -151,7 +151,7 @@ def draw(seed, kinds):
     rng = random.Random(seed)
     pick = rng.choice
     replicas, method = pick([2, 2, 2, 2, 3, 3, 3, 3, 3, 4, 4, 5, 6, pick([7, 8])]), pick(["sync", "sync", *_METHODS])
-    interval, step_seconds = pick([4, 8, 8, 12, 12, 500, 500, 0]), pick([0.3, 1.0, 4.0, 4.0, 15.0, 40.0])
+    interval, step_seconds = pick([pick([1, 4, 4]), 8, 8, 12, 12, 500, 500, 0]), pick([0.3, 1.0, 4.0, 4.0, 15.0, 40.0])
     job = Job(
         seed=seed,
         replicas=replicas,
@@ -173,6 +173,7 @@ def draw(seed, kinds):
         reduce_seconds=pick([0.0, 0.0, 0.2 * min(step_seconds, 4.0)]),
         heal_seconds=pick([0.1, 1.0, 1.0, 2 * min(step_seconds, 4.0), 8.0]),
         batches=30 if rng.random() < 0.05 else 0,
+        digest_seconds=pick([0.01, 0.01, 0.1]),
         captures=rng.random() < 0.2,
     )
     faults, step, replica = [], 0, 0

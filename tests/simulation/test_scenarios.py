@@ -23,6 +23,7 @@ def lines(path, word):
 def facts(world):
     """Gives the plans and events that were reached, the members of each surviving step, and each heal and rollback."""
     tree, found = world.oracle.tree, set(world.reached)
+    found |= {fact.partition(" (")[0] for fact in found}
     found |= {f"step {commit.step} by {' '.join(map(str, commit.members))}" for commit in tree.surviving()}
     found |= {f"{e['replica']} heals from {e['donor']}" for e in tree.named("replica.healed")}
     found |= {f"{e['replica']} heals with {'a' if e['paused'] else 'no'} pause" for e in tree.named("replica.healed")}
@@ -30,6 +31,7 @@ def facts(world):
     found |= {f"{e['replica']} exits: {e['reason']}" for e in tree.named("run.exited")}
     for each in tree.named("run.exited"):
         found |= {f"{each['replica']} exits within {limit} s" for limit in range(10, 200, 10) if each["time"] <= limit}
+    found |= {f"{e['replica']} rejects step {e['step']}" for e in tree.named("step.rejected")}
     found |= {f"{e['replica']} is refused" for e in tree.named("replica.refused")}
     found |= {f"{e['replica']} saves step {e['step']}" for e in tree.named("checkpoint.saved")}
     found |= {f"no commit takes {limit / 10:g} s" for limit in range(1, 600) if world.oracle.longest_gap() < limit / 10}

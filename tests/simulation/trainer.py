@@ -64,7 +64,7 @@ class Trainer:
         self._reduced = False
         self._inner = []
         self._next_batch = 0
-        self._overlapped = False
+        self.overlapped = False
         self.after_optimizer = []
         """Faults that wait for the next step."""
         self.bad_first_try = None
@@ -153,7 +153,7 @@ class Trainer:
         step = self.progress.step + len(self._inner)
         if step < interval.last and not (trip or spoiled):
             return Stepped(step, seconds, step >= interval.sends_after, self._transient())
-        self._overlapped = order.overlap and interval.sends_after < interval.last
+        self.overlapped = order.overlap and interval.sends_after < interval.last
         offer = self._offer(not spoiled, len(self._inner), seconds * len(self._inner))._replace(trip=trip)
         self._own = Contribution(offer, self.state, self._inner, {share: self._next_batch})
         return Computed(offer, self._transient())
@@ -193,8 +193,8 @@ class Trainer:
             return [notes] * self._ranks
         self._swapped = [contribution for _, contribution in notes if contribution]
         semi_sync = process.settings.fault_tolerance.semi_sync_method
-        self._reduced = self._overlapped if semi_sync else self._world.job.keep_gradients
-        self._overlapped = False
+        self._reduced = self.overlapped if semi_sync else self._world.job.keep_gradients
+        self.overlapped = False
         answer = Exchanged([(state, each and each.offer) for state, each in notes], self._reduced)
         return (yield from self._unless_lost([answer] * self._ranks, now=self._reduced))
 
@@ -233,8 +233,8 @@ class Trainer:
     def apply(self, order):
         process, before, fields = self._process, self.progress.step, order.fields
         alone = order.alone
-        if process.healer.on_offer or process.checkpointer.is_staging:
-            raise Violation("offer", f"{process.name} changes tensors that are on offer, or being copied")
+        if process.healer.on_offer:
+            raise Violation("offer", f"{process.name} changes tensors that are on offer")
         contributions = [self._own] if alone else self._swapped
         self._world.oracle.applying(process, order, contributions, reduced=alone or self._reduced)
         yield 0.005

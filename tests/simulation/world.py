@@ -53,6 +53,7 @@ class World:
         self.stored = {}
         """The state that the bytes of a checkpoint's file stand for."""
         self.skews, self.bad_donors, self.down_until = Counter(), Counter(), Counter()
+        self.bad_replays = set()
         self.bad_batches = set()
         self.data_outages, self.held_out_outages = Outages(), Outages()
         self.lost_lines = False

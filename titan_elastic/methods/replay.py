@@ -70,7 +70,7 @@ class GradientReplayer(ABC):
     def clip_ahead(self) -> None:  # noqa: B027
         """Clips the gradients of a member, whose own optimizer step must then not do so again."""
 
-    def rewind(self) -> None:  # noqa: B027
+    def reset(self) -> None:  # noqa: B027
         pass
 
 
@@ -88,6 +88,7 @@ class OuterReplayer:
         self._reduction = reduction
         self._settings = settings
         self._fetched: Flat | None = None
+        self._boarded: int | None = None
 
     def pieces(self) -> Pieces:
         return self._pieces
@@ -107,10 +108,13 @@ class OuterReplayer:
 
     def board(self, after: int) -> None:
         self._fetched = None
-        self._reduction.send(self._zeros(after), overlap=False)
+        if self._boarded != after:
+            self._reduction.send(self._zeros(after), overlap=False)
+        self._boarded = after
 
     def replay(self, after: int, note: Any) -> None:
         if note is None:
+            self._boarded = None
             self._reduction.accept(alone=False)
             mean = self._reduction.take_mean()
         else:
@@ -118,8 +122,9 @@ class OuterReplayer:
             mean, self._fetched = Mean(self._fetched, note["members"]), None
         self._committed.follow(next_interval(after, self._settings), mean)
 
-    def rewind(self) -> None:
-        self._fetched = None
+    def reset(self) -> None:
+        self._fetched = self._boarded = None
+        self._reduction.forget()
 
     def _sizes(self, after: int) -> dict[str, int]:
         return self._committed.sizes(next_interval(after, self._settings))

@@ -78,7 +78,7 @@ class DirectRound:
                 yield from self._look_for(pending)
             elif not (yield from self._call_the_followers(came)):
                 break
-        if not self._view.is_majority(here, self._dead):
+        if not self._view.may_go_on(here, self._dead):
             if self._view.is_majority(self.absent, self._dead):
                 ledger.audited = None  # They may have gone on without it.
             return None

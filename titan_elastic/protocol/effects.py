@@ -182,14 +182,7 @@ class Examine(Effect, frozen=True):
 
 
 class PrepareSave(Effect, frozen=True):
-    """Begins to copy state for saves, beside the next passes. `DropCopy` must follow before the state changes."""
-
-    writes: bool
-    """This replica is to save the job's state. Otherwise only that of `SaveOwn` is copied."""
-
-
-class DropCopy(Effect, frozen=True):
-    """Waits for what `PrepareSave` began, and lets go of all that no save has taken."""
+    """Begins to copy the state beside the next passes, for a `Save` that is `staged`."""
 
 
 class CheckLinks(Effect, frozen=True):

@@ -3,6 +3,8 @@
 It fetches pieces of the state during their passes, and takes each of their steps on the pieces that it has.
 """
 
+import contextlib
+
 from titan_elastic.history import events
 from titan_elastic.protocol import admissions, healing, pieces, voting
 from titan_elastic.protocol.effects import Board, Examine, FetchAhead, FetchUpdate, Procedure, Replay
@@ -22,7 +24,7 @@ def follow(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
     heals, donors = ledger.heals, plan.followers[ledger.me.incarnation]
     ledger.leave_group()
     copy = heals.copy
-    if plan.action == "train" and not plan.boarding and copy and copy.whole and copy.step < donors[0].step:
+    if not plan.boarding and copy and copy.whole and copy.step < donors[0].step:
         _got_no_nearer(ledger, donors, "it was not in time for a step as a passenger")
     try:
         if not (copy and copy.held and (copy.step < donors[0].step or copy.lineage == donors[0].lineage)):
@@ -78,7 +80,9 @@ def _follow_one_step(ledger: Ledger, method: Method, copy: PartialCopy, *, train
         # If the members have agreed on their next step, it has missed their round, or would begin it a step behind.
         if late := (yield from pieces.replay_next(copy, donors, 0.0)):
             _got_no_nearer(ledger, donors, "the members take their steps faster than it can")
-        elif not ledger.rules.has_intervals:
+        elif ledger.rules.has_intervals:
+            yield from _get_ready(copy)
+        else:
             # Otherwise the link would have to carry those gradients in the same step as its reduction.
             patience = _PATIENCE_SECONDS + 2 * max(state.step_seconds for state in donors)
             yield FetchAhead(FetchUpdate(donors, copy.step, copy.lineage, copy.held, patience))
@@ -90,20 +94,19 @@ def _follow_one_step(ledger: Ledger, method: Method, copy: PartialCopy, *, train
 
 
 def _take_step(ledger: Ledger, plan: Plan, method: Method, copy: PartialCopy) -> Procedure[bool]:
-    """Says whether the members' verdict was to apply the step, which it then has. Raises Setback."""
+    """Says whether it has applied the members' step. Raises Setback."""
     if problem := (yield from voting.connect_early(ledger, plan)):
         raise Setback(problem)
     before = yield from _draw_level(ledger, copy)
-    yield Examine()
-    yield Board(copy.step)
     ledger.stage = Stage.DONE
     if isinstance(agreed := (yield from voting.exchange(ledger, plan, method, before, abstain=True)), str):
         raise Setback(agreed)
     if not agreed or agreed.verdict.action != "apply":
         return False
     if (yield from pieces.own_digest()) != agreed.digest:
-        ledger.heals.copy = None
-        raise Setback("its digest is not that of the members")
+        ledger.heals.copy = None  # It stays in the group, in which a member may have yet to end the step.
+        _note_setback(ledger, copy.donors, "its digest is not that of the members")
+        return False
     yield Replay(copy.step, reduced=True)
     copy.step, copy.progress, copy.replayed = method.step_after(before.step), None, copy.replayed + 1
     copy.lineage = voting.next_lineage(before, copy.step, plan)
@@ -117,10 +120,21 @@ def _draw_level(ledger: Ledger, copy: PartialCopy) -> Procedure[Progress]:
             yield from pieces.replay_next(copy, copy.donors, _PATIENCE_SECONDS)
         if copy.lineage != copy.donors[0].lineage:
             raise Setback("it missed a step")
-        return copy.progress or (yield from pieces.fetch_record(copy, copy.donors, "", _PATIENCE_SECONDS))
+        if progress := (yield from _get_ready(copy)):
+            return progress
+        raise Setback("no donor offers its state")
     except Setback:
         ledger.heals.copy = None
         raise
+
+
+def _get_ready(copy: PartialCopy) -> Procedure[Progress | None]:
+    """Begins what the members would otherwise wait for in the passenger's step."""
+    with contextlib.suppress(Setback):
+        copy.progress = copy.progress or (yield from pieces.fetch_record(copy, copy.donors, "", _PATIENCE_SECONDS))
+        yield Examine()
+        yield Board(copy.step)
+    return copy.progress
 
 
 def _install(ledger: Ledger, plan: Plan, copy: PartialCopy, patience: float) -> Procedure[None]:

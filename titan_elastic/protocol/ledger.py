@@ -157,6 +157,7 @@ class Serving:
     """By replica, the incarnation that follows any member, and so attends few rounds."""
     heard_at: int = 0
     """The step at which it last heard from one of them."""
+    awaits_passenger: bool = False
     requests: int = 0
     sent_at: float = -math.inf
     """When some rank was last seen sending state, or the gradients of a committed step."""
@@ -252,7 +253,7 @@ class Ledger:
         self.generation = self.fenced_by = ""
         self.digest: str | None = None
         """Of the whole replica, where one was taken since its state last changed."""
-        self.disputed = self.healed = self.ready = self.examines = False
+        self.disputed = self.healed = self.ready = self.examines = self.on_trial = False
         self.audited: str | None = None
         """The last quorum in which its state was audited, if it has been in every quorum since."""
         self.blind_audits, self.audit_waits = 0, False
@@ -262,6 +263,8 @@ class Ledger:
         self.round, self.stage, self.quorum = 0, Stage.DONE, ""
         self.view: View | None = None
         """Of the last round. Where it lacks this replica, that is the leader's guest."""
+        self.met_directly = False
+        """That round was not the lighthouse's."""
         self.last_view: View | None = None
         """The one that this replica left for the lighthouse, until it trains again."""
         self.died_in_group: set[str] = set()
@@ -293,7 +296,7 @@ class Ledger:
         self.membership = Membership(self.notices)
         self.eviction = EvictionPolicy(settings, setup.ranks, self.notices)
         self._saves_early = settings.checkpoint.enable_first_step_checkpoint or bool(minutes or rolls_back(settings))
-        self._stages = settings.checkpoint.async_mode != "disabled"
+        self._stages = settings.checkpoint.async_mode != "disabled" and not ft.semi_sync_method
         self.me = self.member_state()
         """As the last quorum saw it."""
 
@@ -370,7 +373,7 @@ class Ledger:
     def replace_state(self, progress: Progress, digest: str | None = None) -> None:
         """Notes a heal or a load. What was known of the former state no longer holds."""
         self.move_to(progress)
-        self.digest, self.disputed, self.job_exit, self.running = digest, False, None, False
+        self.digest, self.disputed, self.job_exit, self.running, self.on_trial = digest, False, None, False, False
         self.heals.clear_copy()
 
     def adopt(self) -> None:
@@ -442,6 +445,7 @@ class Ledger:
             examines=self.examines,
             disputed=self.disputed,
             healed=self.healed,
+            on_trial=self.on_trial,
             fenced_by=self.fenced_by if self.fenced_by > self.generation else "",
             ready=self.ready,
             impatient=waits.impatient_at is not None and now >= waits.impatient_at,
@@ -459,6 +463,7 @@ class Ledger:
             suspicion=self.heals.suspicion,
             can_follow=setup.can_follow and not self.heals.needs_pause,
             whole_at=copy.step if (copy := self.heals.copy) and copy.whole else -1,
+            awaits_passenger=self.serving.awaits_passenger,
             step_seconds=round(self.usual_step_seconds, 3) + 0.001 if self.running and setup.can_follow else 0.0,
             heal_backoff=now < self.heals.backoff_until,
             failed_donors=self.heals.failed_donors,

@@ -73,6 +73,8 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     """Its digest was one of several with no majority, so it is trusted only once another replica confirms it."""
     healed: bool = False
     """It healed since its last commit."""
+    on_trial: bool = False
+    """It took its last step as a passenger, and the result has yet to be compared."""
     fenced_by: str = ""
     """A newer generation, which it found in the checkpoint directory."""
 
@@ -109,6 +111,8 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     """It can heal while the members train."""
     whole_at: int = -1
     """The step at which it has all the pieces of their state, if it follows them and has."""
+    awaits_passenger: bool = False
+    """A replica that follows it could be a passenger of the next sync."""
     step_seconds: float = 0.0
     """Its usual step, once it has committed with its present state and can be followed."""
     heal_backoff: bool = False

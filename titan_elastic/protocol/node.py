@@ -122,8 +122,7 @@ class Node:
         admissions.defend_secret(ledger, objections)
         plan = self.plan = plan_round(present, ledger.quorum, ledger.rules)
         if ledger.ft.enable:
-            ledger.view = view_after(plan, present, ledger.rules.stride, ledger.now)
-            ledger.died_in_group.intersection_update(ledger.view.incarnations if ledger.view else ())
+            self._take_view(plan, present)
         self._learn(plan, present)
         role = plan.role_of(me)
         if me in plan.holders or role in ("audit", "rollback", "digest"):
@@ -134,6 +133,8 @@ class Node:
             return plan
         if role == "leave":
             self._leave(plan)
+        if role in ("digest", "save", "drain", "stand_by") and me in plan.holders:
+            yield from serving.serve_followers(ledger)
         began = ledger.now
         blocked_by = yield from self._play(role, plan, present)
         ledger.stage = Stage.DONE
@@ -165,6 +166,14 @@ class Node:
         if not objection and ledger.admitted_at is None:
             ledger.admitted_at = ledger.now
         return not objection
+
+    def _take_view(self, plan: Plan, present: Sequence[MemberState]) -> None:
+        ledger = self._ledger
+        view = view_after(plan, present, ledger.rules.stride, ledger.now)
+        if view and ledger.view and ledger.is_in_view and ledger.met_directly:
+            view = view.replacing(ledger.view, present, ledger.died_in_group | {s.incarnation for s in plan.leavers})
+        ledger.view = view
+        ledger.died_in_group.intersection_update(view.incarnations if view else ())
 
     def _learn(self, plan: Plan, present: Sequence[MemberState]) -> None:
         ledger, me, waits = self._ledger, self._ledger.me, self._ledger.waits

@@ -101,6 +101,7 @@ def install(ledger: Ledger, plan: Plan, donor: MemberState, digest: str | None) 
     (progress, *_) = yield Install()
     ledger.replace_state(progress, digest)
     ledger.healed, ledger.generation = True, max(state.generation for state in plan.holders)
+    ledger.on_trial = ledger.examines = digest is None
     heals.failures, heals.failed_donors, heals.commits, heals.setbacks, heals.fruitless = 0, (), 0, 0, 0
     ledger.learn_of(copies.saved_for(ledger.me, plan.saved), replace=True)
     ledger.saves.elsewhere, ledger.rewind = max(saved.step for saved in plan.saved.values()), donor.rewind

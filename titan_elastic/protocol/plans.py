@@ -120,8 +120,10 @@ def plan_round(states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan
         return replace(plan, deviants=unsound) if unsound else plan
     if unexamined := tuple(state for state in newest if state.digest is None):
         return Plan("digest", busy=unexamined)
-    votes = Counter(state.digest for state in newest)
-    needed = max(len(newest) // 2 + 1, 2)
+    voters = [state for state in newest if not state.on_trial] or list(newest)
+    votes = Counter(state.digest for state in voters)
+    is_unchallenged = len(voters) == 1 < len(newest) and not voters[0].disputed
+    needed = 1 if is_unchallenged else max(len(voters) // 2 + 1, 2)
     majority = tuple(state for state in newest if votes[state.digest] >= needed)
     deviants = tuple(state for state in newest if state not in majority) + unsound
     if majority:
@@ -180,23 +182,26 @@ def _rollback(base: Plan, states: Sequence[MemberState], loader: MemberState, ca
 
 def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> Plan:
     """Gives donors to those who can heal beside the plan's work."""
-    if len(plan.holders) == len(states) or plan.action in ("wait", "rollback", "end") or plan.final:
+    if len(plan.holders) == len(states) and not any(state.awaits_passenger for state in states):
         return plan
-    if any(state.job_exit for state in plan.holders):
+    if plan.action in ("wait", "rollback", "end") or plan.final or any(state.job_exit for state in plan.holders):
         return plan
     members = plan.busy if plan.action == "train" else connected(plan.holders)
     others = [state for state in states if state not in (*plan.holders, *plan.busy, *plan.leavers)]
     followers = [state for state in _healers(others, members) if _can_follow(state, members, rules)]
-    donors = {state.incarnation: donors_to_follow(place, members) for place, state in enumerate(followers)}
-    plain = plan.action == "train" and not plan.writers and not any(s.rejections or s.skips for s in plan.holders)
-    plan = replace(plan, followers=donors)
-    if not (plain and followers):
+    plan = replace(plan, followers={s.incarnation: donors_to_follow(n, members) for n, s in enumerate(followers)})
+    if plan.action != "train" or plan.writers or any(state.rejections or state.skips for state in plan.holders):
         return plan
-    if rules.has_intervals and not members[0].ready:
-        # A sync that travels during the last inner steps cannot wait for that round, so there it has to be worth it.
-        return replace(plan, boarding=not rules.delays_syncs or any(state.whole_at >= 0 for state in followers))
+    if rules.has_intervals and not all(state.ready for state in members):
+        awaited = any(state.awaits_passenger for state in members) or any(may_board(s, rules) for s in followers)
+        return replace(plan, boarding=awaited)
     level = members[0].step if rules.has_intervals else members[0].step - 1
     return replace(plan, passengers=tuple(state for state in followers if 0 <= state.whole_at == level))
+
+
+def may_board(follower: MemberState, rules: Rules) -> bool:
+    """Says whether a follower is worth another round at the barrier. A delayed sync has to wait for that round."""
+    return rules.has_intervals and (follower.whole_at >= 0 or not rules.delays_syncs)
 
 
 def _healers(behind: Sequence[MemberState], members: States) -> list[MemberState]:

@@ -40,6 +40,7 @@ def exchange_states(ledger: Ledger) -> Procedure[list[MemberState]]:
     if not ledger.ft.enable:
         ledger.quorum = "alone"
         return [ledger.member_state()]
+    ledger.met_directly = True
     try:
         found = yield from _Exchange(ledger).run()
     except NoQuorum:
@@ -103,7 +104,7 @@ class _Exchange:
             present, objections = admit(found.states)
             elsewhere = [state for state in present if state.in_background]
             if is_this_round and (not elsewhere or self._state.incarnation in objections):
-                ledger.last_view = ledger.last_view or ledger.view
+                ledger.last_view, ledger.met_directly = ledger.last_view or ledger.view, False
                 return found
             if self._state.incarnation not in objections and self._become_guest(present):
                 return None

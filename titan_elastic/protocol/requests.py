@@ -14,6 +14,8 @@ from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.stored import Rewind as Rewind
 from titan_elastic.protocol.stored import RosterEntry as RosterEntry
 
+GUEST_SILENCE_SECONDS = 3.0
+
 
 class Failure(NamedTuple):
     kind: Literal["peer", "dead", "unreachable", "storage", "damaged", "bad_input", "fenced"]
@@ -119,7 +121,10 @@ class Attend(Request):
 
 @dataclass(eq=False)
 class Gather(Request):
-    """Gives the states that wait at this replica, as soon as those incarnations' are there, or after `seconds`."""
+    """Gives the states that wait at this replica, as soon as those incarnations' are there, or after `seconds`.
+
+    It leaves out a guest that has been silent for `GUEST_SILENCE_SECONDS`. Its state may have waited for minutes.
+    """
 
     awaited: list[str]
     seconds: float

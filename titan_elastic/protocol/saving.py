@@ -2,11 +2,10 @@
 
 from titan_elastic.config.resolve import retry_timeout
 from titan_elastic.protocol import saves
-from titan_elastic.protocol.effects import Digest, Drain, DropCopy, MarkFinished, Procedure, Save, SaveOwn
+from titan_elastic.protocol.effects import Digest, Drain, MarkFinished, Procedure, Save, SaveOwn
 from titan_elastic.protocol.exits import FINISHED, Exit, Stop, backoff, diverged, save_failed
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND
-from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.waiting import finished_at, sleep
 
@@ -28,16 +27,6 @@ def digest_of_replica(of_ranks: list[str | None]) -> str:
 def drain(ledger: Ledger) -> Procedure[None]:
     if ledger.saves.in_flight:
         yield Drain()
-
-
-def save_the_copy(ledger: Ledger, plan: Plan, *, has_own_state: bool, agreed: bool) -> Procedure[None]:
-    """Ends what `PrepareSave` began, before the optimizer runs. Only a state that the members agree on is saved."""
-    if agreed and has_own_state:
-        yield from save_own(ledger, final=False, last=False)
-    if agreed and ledger.me in plan.writers:
-        yield from save(ledger, final=False, last=False, staged=True)
-    if ledger.me.saves_beside:
-        yield DropCopy()
 
 
 def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False, staged: bool = False) -> Procedure[None]:

@@ -7,7 +7,7 @@ from titan_elastic.history import events
 from titan_elastic.protocol.effects import Forward, Procedure, Serve, StopForwarding, StopServing
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState
-from titan_elastic.protocol.plans import Plan
+from titan_elastic.protocol.plans import Plan, may_board
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.waiting import sleep
 
@@ -27,9 +27,13 @@ def note_followers(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -
             known.expected[state.replica] = state.incarnation
     if known.followers and plan.action == "train":
         _forget(ledger, {state.incarnation for state in plan.busy})
-    if followers := {name for name, donors in plan.followers.items() if ledger.me in donors}:
-        known.followers |= followers
+    if names := {name for name, donors in plan.followers.items() if ledger.me in donors}:
+        known.followers |= names
         known.heard_at = ledger.progress.step
+        # A follower may be too busy for the round that begins an interval, so its donors speak for it.
+        known.awaits_passenger |= any(may_board(state, ledger.rules) for state in present if state.incarnation in names)
+    if plan.passengers or (plan.boarding and ledger.rules.delays_syncs):
+        known.awaits_passenger = False
 
 
 def serve_followers(ledger: Ledger) -> Procedure[None]:
@@ -103,4 +107,5 @@ def _forget(ledger: Ledger, followers: set[str]) -> None:
     if known.followers and known.followers <= followers:
         withdraw(ledger)
         ledger.notices.append(StopForwarding())
+        known.awaits_passenger = False
     known.followers = known.followers - followers

@@ -29,15 +29,15 @@ class Stepper:
         self._method = method
         self._work: _Work | None = None
         """Kept after a rejection, so that the same gradients can be reduced again with other members."""
-        self._began: float | None = None
-        """Of a sync interval whose sync waits for one more round."""
+        self._spent = 0.0
+        """On a sync interval whose sync waits for one more round."""
         self._phases = {"wait": 0.0}
         self._told_saved_at = 0.0
 
     def take_step(self, plan: Plan, waited: float) -> Procedure[None]:
         """Makes one attempt at the next step, after rounds that took `waited` seconds."""
         ledger, method = self._ledger, self._method
-        began, self._began = self._began or ledger.now, None
+        began, self._spent = ledger.now - (self._spent if ledger.ready else 0.0), 0.0
         self._phases["wait"] += waited
         voting.join_group(ledger, plan)
         yield from serving.serve_followers(ledger)
@@ -46,13 +46,14 @@ class Stepper:
             return
         yield from self._work_and_examine(plan)
         if plan.boarding:
-            self._began = began if ledger.group and (yield from self._meet(plan)) else None
+            if ledger.group and (yield from self._meet(plan)):
+                self._spent = ledger.now - began
             return
         agreed = (yield from self._agree(plan)) if ledger.group else None
-        if plan.writers:
-            yield from saving.save_the_copy(ledger, plan, has_own_state=method.has_own_state, agreed=bool(agreed))
         if not agreed:
             return
+        if ledger.me in plan.writers:
+            yield from saving.save(ledger, final=False, last=False, staged=True)
         reported = [offer.trip for offer in agreed.offers]
         for trip in agreed.verdict.trips:
             if trip not in reported:
@@ -68,8 +69,8 @@ class Stepper:
         examines = plan.examines and (ledger.digest is None or bool(plan.writers))
         if examines and ledger.may_examine_beside:
             yield Examine()
-        if plan.writers and ledger.me.saves_beside:
-            yield PrepareSave(writes=ledger.me in plan.writers)
+        if ledger.me in plan.writers:
+            yield PrepareSave()
         if not (self._work and self._work.version == ledger.version and method.still_fits(plan)):
             self._work, ledger.ready = None, False
             if offer := (yield from method.work(plan)):
@@ -176,7 +177,8 @@ class Stepper:
             self._told_saved_at = fields["saved_at"] = saved_at
         digest = self._digest_after(plan, progress)
         ledger.move_to(progress)
-        ledger.digest, ledger.examines, ledger.healed = None, digest == "beside", False
+        ledger.view = ledger.view and ledger.view.known_to([state.incarnation for state in plan.in_group])
+        ledger.digest, ledger.examines, ledger.healed, ledger.on_trial = None, digest == "beside", False, False
         self._work, self._phases = None, {"wait": 0.0}
         serving.withdraw(ledger)
         by_all = bool(digest) or crosses(before.step, step, settings.history.rank_interval)
@@ -196,7 +198,7 @@ class Stepper:
         ledger = self._ledger
         is_last = progress.step == ledger.settings.training.steps
         is_due = crosses(ledger.progress.step, progress.step, ledger.ft.digest_interval)
-        if not (is_last or is_due or any(state.healed for state in plan.busy)):
+        if not (is_last or is_due or plan.passengers or any(state.healed for state in plan.busy)):
             return ""
         return "beside" if ledger.may_examine_beside and not (is_last or progress.job_exit) else "now"
 

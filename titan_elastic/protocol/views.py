@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.plans import Plan
@@ -16,6 +16,8 @@ class View:
     voters: frozenset[str]
     """The incarnations among them that have the job's state, or lack only its last commit."""
     formed_at: float
+    former: tuple[frozenset[str], ...] = ()
+    """The voters of earlier views, of which half or more may not have heard that those were replaced."""
 
     @functools.cached_property
     def incarnations(self) -> tuple[str, ...]:
@@ -23,12 +25,36 @@ class View:
 
     def of_voters(self) -> "View":
         states = tuple(state for state in self.states if state.incarnation in self.voters)
-        return View(states, self.voters, self.formed_at)
+        return replace(self, states=states)
 
     def is_majority(self, some: Collection[str], dead: Collection[str]) -> bool:
         """Says whether these are more than half of the voters, the dead aside. No two disjoint sets can be."""
-        living = self.voters.difference(dead)
-        return 2 * len(living.intersection(some)) > len(living)
+        return _is_majority(some, self.voters.difference(dead))
+
+    def may_go_on(self, came: Collection[str], dead: Collection[str]) -> bool:
+        """Says whether a round counts. Those who still hold a former view must not take the rest for a minority."""
+        return self.is_majority(came, dead) and all(_is_majority(came, each.difference(dead)) for each in self.former)
+
+    def known_to(self, some: Collection[str]) -> "View":
+        """Notes that these incarnations have heard of this view."""
+        if not self.former:
+            return self
+        return replace(self, former=tuple(each for each in self.former if not _is_majority(some, each)))
+
+    def replacing(self, last: "View", present: Sequence[MemberState], gone: Collection[str]) -> "View":
+        """Gives this view as the result of a direct round of `last`. Those that are `gone` vote no more."""
+        if self.voters == last.voters and not last.former:
+            return self
+        rounds = {state.incarnation: state.round for state in last.states}
+        heard = [state.incarnation for state in present if state.round > rounds.get(state.incarnation, state.round)]
+        former, voters = last.known_to(heard).former, last.voters.difference(gone)
+        if not (self.voters <= voters <= {state.incarnation for state in present}):
+            former += (voters,)
+        return replace(self, former=tuple(dict.fromkeys(each.difference(gone) for each in former)))
+
+
+def _is_majority(some: Collection[str], voters: frozenset[str]) -> bool:
+    return 2 * len(voters.intersection(some)) > len(voters)
 
 
 def view_after(plan: Plan, present: Sequence[MemberState], stride: int, now: float) -> View | None:

@@ -117,7 +117,7 @@ class Driver:
             if isinstance(effect, End):
                 raise Stop(effect.why, job_over=effect.job_over)
             if isinstance(effect, _WRITES):
-                self._examiner.forget()
+                self._wait_for_readers()
             if isinstance(effect, _WRITES | Order):
                 self._healer.stop_fetching()
             if isinstance(effect, Order):
@@ -227,6 +227,7 @@ class Driver:
         match effect:
             case Await(request, seconds):
                 seconds = min(max(seconds, 0.0), _TICK_SECONDS)
+                self._rounds.remind()
                 return self._requests.wait_for(request, seconds) if request else time.sleep(seconds)
             case effects.Connect() | effects.Exchange() | effects.Reduce():
                 return self._reduce(effect)
@@ -266,9 +267,7 @@ class Driver:
             case effects.Save():
                 return self._checkpointer.save(effect)
             case effects.PrepareSave():
-                return self._checkpointer.prepare(effect, self._examiner.begin())
-            case effects.DropCopy():
-                return self._checkpointer.drop_copy()
+                return self._checkpointer.prepare(self._examiner.begin())
             case effects.Drain():
                 return self._checkpointer.drain()
             case effects.SaveOwn():
@@ -343,6 +342,13 @@ class Driver:
             self._peers.give_up()  # At once, so that the members stop waiting.
             return Failure("peer", str(failure))
         return exchanged if self._ranks.leads else exchanged._replace(offers=[])
+
+    def _wait_for_readers(self) -> None:
+        """Waits for the threads that read the state, which is about to change."""
+        with self._process.monitor.section("checkpoint"):
+            self._examiner.forget()
+            if self._checkpointer:
+                self._checkpointer.finish_copying()
 
     def _digest(self) -> str | None:
         with self._process.monitor.section("checkpoint"):

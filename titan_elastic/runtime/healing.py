@@ -67,9 +67,7 @@ class Healer:
         assert self._stash is not None
         own = self._state.tensors()
         copy_all(list(own.values()), [self._stash[name] for name in own])
-        self._stash = None
-        if self._replayer:
-            self._replayer.rewind()
+        self._end()
 
     def fetch_pieces(self, order: FetchPieces) -> Pieces:
         """Takes a share from each donor. The largest pieces go first: later, the steps' gradients leave less time."""
@@ -133,8 +131,13 @@ class Healer:
 
     def install(self) -> Progress:
         self._state.load(self._state.tensors(), self._record)
-        self._stash = None
+        self._end()
         return self._state.progress
+
+    def _end(self) -> None:
+        self._stash = None
+        if self._replayer:
+            self._replayer.reset()
 
     def _update_transfer(self, order: FetchUpdate) -> Transfer:
         assert self._replayer

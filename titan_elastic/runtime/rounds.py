@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import math
 import socket
 import threading
+import time
 from typing import Any
 
 import msgspec
@@ -11,7 +13,7 @@ import msgspec
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.peer_server import PeerServer, dial, framed, hang_up, receive_framed, watch_host
 from titan_elastic.protocol.members import MemberState
-from titan_elastic.protocol.requests import Attend, Failure, Gather, Quorum
+from titan_elastic.protocol.requests import GUEST_SILENCE_SECONDS, Attend, Failure, Gather, Quorum
 
 _DECODE_STATE = msgspec.json.Decoder(MemberState).decode
 _DECODE_QUORUM = msgspec.json.Decoder(Quorum).decode
@@ -27,6 +29,8 @@ class Rounds:
         self._changed = threading.Condition()
         self._waiting: dict[str, tuple[MemberState, socket.socket]] = {}
         self._gathered: dict[str, tuple[MemberState, socket.socket]] = {}
+        self._heard_at: dict[socket.socket, float] = {}
+        self._remind_at = math.inf
         self._awaited: set[str] = set()
         self._attending: Attend | None = None
         self._leader = ""
@@ -37,6 +41,7 @@ class Rounds:
         """Makes a request the one that `withdraw` takes back. Call it before `attend`, in the thread that withdraws."""
         if request.leader.incarnation != self._leader:
             self.withdraw()
+        self._remind_at = math.inf
         self._attending, self._leader = request, request.leader.incarnation
 
     def attend(self, request: Attend) -> Quorum | Failure:
@@ -44,6 +49,7 @@ class Rounds:
         try:
             connection = self._connect(request)
             connection.sendall(framed(msgspec.json.encode(request.state)))
+            self._remind_at = math.inf if request.state.in_view else time.monotonic() + GUEST_SILENCE_SECONDS / 4
             return _DECODE_QUORUM(receive_framed(connection))
         except (OSError, msgspec.DecodeError) as error:
             with self._changed:
@@ -52,6 +58,13 @@ class Rounds:
             if connection:
                 connection.close()
             return Failure("peer", brief(error))
+
+    def remind(self) -> None:
+        """Tells the leader, now and then, that this guest is still there. Call it in the thread that calls `begin`."""
+        if (now := time.monotonic()) > self._remind_at and (connection := self._to_leader):
+            self._remind_at = now + GUEST_SILENCE_SECONDS / 4
+            with contextlib.suppress(OSError):
+                connection.send(framed(b""), socket.MSG_DONTWAIT)
 
     def withdraw(self) -> None:
         with self._changed:
@@ -64,7 +77,12 @@ class Rounds:
         with self._changed:
             self._awaited = set(request.awaited)
             self._changed.wait_for(lambda: self._awaited <= self._waiting.keys(), request.seconds)
-            self._gathered = self._waiting.copy()
+            since = time.monotonic() - GUEST_SILENCE_SECONDS
+            self._gathered = {
+                name: waiting
+                for name, waiting in self._waiting.items()
+                if waiting[0].in_view or name in self._awaited or self._heard_at[waiting[1]] > since
+            }
         return [state for state, _ in self._gathered.values()]
 
     def announce(self, quorum: Quorum) -> None:
@@ -100,7 +118,11 @@ class Rounds:
         name = ""
         try:
             while True:
-                state = _DECODE_STATE(receive_framed(connection))
+                message = receive_framed(connection)
+                self._heard_at[connection] = time.monotonic()
+                if not message:
+                    continue
+                state = _DECODE_STATE(message)
                 with self._changed:
                     name = state.incarnation
                     self._waiting[name] = state, connection
@@ -110,3 +132,4 @@ class Rounds:
             with self._changed:
                 if name in self._waiting and self._waiting[name][1] is connection:
                     del self._waiting[name]
+                self._heard_at.pop(connection, None)

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch.distributed.tensor import DTensor
 
-from titan_elastic.protocol.effects import Load, Loaded, PrepareSave, Save, SaveOutcome, SaveOwn, StartAfresh
+from titan_elastic.protocol.effects import Load, Loaded, Save, SaveOutcome, SaveOwn, StartAfresh
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.runtime.checksums import checksum_on_device, checksum_on_host, make_keys
 from titan_elastic.runtime.staging import PinnedBuffers, byte_pieces
@@ -72,8 +72,8 @@ class Replayer(Protocol):
     def replay(self, after: int, note: Any) -> None:
         """Applies the update that was fetched, or with no note the one just reduced. A collective of all ranks."""
 
-    def rewind(self) -> None:
-        """Undoes what `replay` has done to anything but the state's tensors."""
+    def reset(self) -> None:
+        """Ends a heal, either way. It undoes what `replay` has done beside the state's tensors, and frees memory."""
 
 
 class Checkpointer(Protocol):
@@ -90,9 +90,10 @@ class Checkpointer(Protocol):
     def save(self, order: Save) -> None:
         """Saves a checkpoint, or begins to. It never raises because the storage failed."""
 
-    def prepare(self, order: PrepareSave, digest: Future[str | None]) -> None: ...
+    def prepare(self, digest: Future[str | None]) -> None: ...
 
-    def drop_copy(self) -> None: ...
+    def finish_copying(self) -> None:
+        """Waits until no save reads the state itself, and lets go of any copy that no save has taken. No collective."""
 
     def drain(self) -> None: ...
 

@@ -36,7 +36,7 @@ class Replayer(GradientReplayer):
         self._routing.combine(note)
         upstream.step_optimizers(self._optim, step)
 
-    def rewind(self) -> None:
+    def reset(self) -> None:
         self._state.set_step(self._state.progress.step)
 
 

@@ -128,15 +128,14 @@ def clip_gradients(optim: Any) -> Any:
 
 
 def clip_ahead_of_step(optim: Any) -> None:
-    """Clips the gradients, and has the next `optim.step` leave that out. It then runs with no CUDA graph."""
-    norm, usual = clip_gradients(optim), optim._run_update
+    """Clips the gradients, and has the next `optim.step` leave that out."""
+    norm, clipper = clip_gradients(optim), optim.gradient_clipper
 
-    def once(loss: Any) -> Any:
-        optim._run_update = usual
-        with _replaced(optim, "gradient_clipper", SimpleNamespace(clip_grad_norm_=lambda *_, **__: norm)):
-            return optim._update(loss)
+    def once(*_: Any, **__: Any) -> Any:
+        optim.gradient_clipper = clipper
+        return norm
 
-    optim._run_update = once
+    optim.gradient_clipper = SimpleNamespace(clip_grad_norm_=once)
 
 
 def step_optimizers(optim: Any, step: int) -> None:

@@ -34,7 +34,7 @@ def tokens_needed(engine: Any) -> int | None:
     Compiled code, a pipeline's buffers and the shardings of activations depend on that size. A CPU with none does not.
     """
     context = engine.parallelism_context
-    if not ON_CPU or context.pp_enabled or context.tp_enabled:
+    if not ON_CPU or engine.config.model.local_compile_regions or context.pp_enabled or context.tp_enabled:
         return None
     return math.lcm(_FEW_TOKENS, getattr(engine.config.loss, "num_chunks", 1))
 

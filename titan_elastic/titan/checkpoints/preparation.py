@@ -1,4 +1,4 @@
-"""Copies state for a save, in a thread beside the passes, which do not change it."""
+"""Copies the state for a save, in a thread beside the passes, which do not change it."""
 
 import time
 from concurrent.futures import Future

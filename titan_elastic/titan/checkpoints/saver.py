@@ -16,7 +16,7 @@ from titan_elastic.history import events
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.cadence import Cadence
 from titan_elastic.job.process import Process
-from titan_elastic.protocol.effects import PrepareSave, Save, SaveOutcome
+from titan_elastic.protocol.effects import Save, SaveOutcome
 from titan_elastic.protocol.positions import merged
 from titan_elastic.protocol.progress import Progress, fingerprint, generation_number
 from titan_elastic.protocol.saves import Saved, optimal_steps
@@ -59,6 +59,8 @@ class _Attempt:
     """The names of the model's own tensors."""
     digest: str | None = None
     """Of this rank's tensors, or None where the saving thread is to compute it."""
+    problem: str = ""
+    """Why this rank has nothing to write."""
     abandoned: bool = False
     whole: bool = False
     future: Future[None] | None = None
@@ -97,11 +99,11 @@ class Saver:
         saving = (self._under_way() and not (self._attempt and self._attempt.abandoned)) or self._is_pruning()
         return saving, tuple(self._outcomes.popleft() for _ in range(len(self._outcomes)))
 
-    def prepare(self, order: PrepareSave, digest: Future[str | None]) -> None:
-        if order.writes:
-            self._prepared = Preparation(self._state.steady(), digest, self._stream, self._stage)
+    def prepare(self, digest: Future[str | None]) -> None:
+        self._wait_for_copy()
+        self._prepared = Preparation(self._state.steady(), digest, self._stream, self._stage)
 
-    def drop_copy(self) -> None:
+    def finish_copying(self) -> None:
         self._wait_for_copy()
         self._prepared = None
 
@@ -153,7 +155,7 @@ class Saver:
         else:
             tensors = self._weights_to_export() if model_only else self._contents()
             digest = self._digest_now(tensors)
-            tensors = self._stage.copy(tensors) if background and not model_only else tensors
+            tensors = self._copy(tensors) if background and not model_only else tensors
         manifest = Manifest(
             writer=self._ranks.broadcast(writer_name(uuid.uuid4().hex[:8], order.job)),
             **progress.model_dump(include={"era", "step", "lineage"}),
@@ -170,9 +172,12 @@ class Saver:
         if last and self._export:
             attempt.shards = self._export.gather()
         self._stream.follow()
-        attempt.future = in_background(functools.partial(self._run, attempt, tensors), "checkpoint")
+        attempt.future = self._start(attempt, tensors)
         if not background:
             self.drain()
+
+    def _start(self, attempt: _Attempt, tensors: dict[str, torch.Tensor]) -> Future[None]:
+        return in_background(functools.partial(self._run, attempt, tensors), "checkpoint")
 
     def _weights_to_export(self) -> dict[str, torch.Tensor]:
         dtype = getattr(torch, self._settings.export_dtype)
@@ -180,6 +185,9 @@ class Saver:
 
     def _contents(self) -> dict[str, torch.Tensor]:
         return self._state.distributed()
+
+    def _copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return self._stage.copy(tensors)
 
     def _digest_now(self, tensors: dict[str, torch.Tensor]) -> str | None:
         """Takes the digest on the GPU, which the saving thread must leave alone. With no GPU that thread takes it."""
@@ -216,6 +224,8 @@ class Saver:
     def _run(self, attempt: _Attempt, tensors: dict[str, torch.Tensor]) -> None:
         manifest, writers = attempt.manifest, self._writers
         try:
+            if problem := writers.first(attempt.problem or None):
+                raise OSError(problem)
             theirs, folder = writers.decide(lambda: self._open(attempt))
             if theirs:
                 if _lacks_export(theirs, manifest):

@@ -1,5 +1,6 @@
 """Under DiLoCo and LocalSGD each replica has state of its own, which it keeps beside the job's checkpoints."""
 
+import threading
 import time
 from concurrent.futures import Future
 from typing import Any
@@ -8,12 +9,12 @@ import torch
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.history import events
+from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.process import Process
-from titan_elastic.protocol.effects import PrepareSave, Save, SaveOwn
+from titan_elastic.protocol.effects import Save, SaveOwn
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.titan.checkpoints import dcp
 from titan_elastic.titan.checkpoints.checkpointer import Checkpoints
-from titan_elastic.titan.checkpoints.preparation import Preparation
 from titan_elastic.titan.checkpoints.reader import Reader
 from titan_elastic.titan.checkpoints.saver import stored_name
 from titan_elastic.titan.checkpoints.waiting import Damage, Outage, StorageWait
@@ -24,28 +25,37 @@ _LONGEST_SILENCE_SECONDS = 10.0
 _SHORTEST_WAIT_SECONDS = 2.0
 
 
-class _SharedStage(dcp.Stage):
-    """Keeps no buffers. The job's checkpoint and the replica's own share one copy, which is freed after both."""
-
-    def __init__(self, state: SemiSyncState) -> None:
-        super().__init__(pinned=False)
-        self._state = state
-
-    def allocate(self, tensors: dict[str, torch.Tensor]) -> None:
-        pass
-
-    def copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return self._state.frozen(tensors)
-
-
 class _OfCommittedState(Checkpoints):
-    """Saves state that lies in host memory already."""
+    """Saves state that lies in host memory already, and that stays as it is through the next sync interval.
+
+    So an async save begins at once, and its own thread makes the copy. The job's checkpoint and the replica's own share
+    one, which is freed after both.
+    """
 
     _state: SemiSyncState
+    _copied: threading.Event | None = None
 
-    def __init__(self, process: Process, state: SemiSyncState, ranks: Ranks, below: str = "") -> None:
-        super().__init__(process, state, ranks, below)
-        self._stage = _SharedStage(state)
+    def finish_copying(self) -> None:
+        if self._copied:
+            self._copied.wait()
+
+    def _copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return tensors
+
+    def _start(self, attempt: Any, tensors: dict[str, torch.Tensor]) -> Future[None]:
+        if not attempt.order.background:
+            return super()._start(attempt, tensors)
+        self._copied = copied = threading.Event()
+
+        def copy_and_run() -> None:
+            try:
+                copies = self._state.frozen(tensors)
+            except Exception as error:  # Its siblings wait for this rank, so the save has to fail among them.
+                copies, attempt.problem = {}, f"there is no room for a copy of the state: {brief(error)}"
+            copied.set()
+            self._run(attempt, copies)
+
+        return in_background(copy_and_run, "checkpoint")
 
     def _write(self, attempt: Any, tensors: dict[str, torch.Tensor], folder: str) -> dict[str, Any]:
         return super()._write(attempt, dcp.with_own_storages(tensors), folder)
@@ -55,10 +65,6 @@ class _OwnParts(_OfCommittedState):
     """Saves and loads a replica's own state. Only an exact resume needs that, so every problem is a warning."""
 
     _usual_seconds = 0.0
-
-    def prepare(self, order: PrepareSave, digest: Future[str | None]) -> None:
-        """Has the state keep copies, which `save_part` then finds."""
-        self._prepared = Preparation(self._contents(), digest, self._stream, self._stage)
 
     def save_part(self, order: SaveOwn) -> None:
         background = self._settings.async_mode != "disabled" and not order.final
@@ -113,13 +119,9 @@ class SemiSyncCheckpoints(_OfCommittedState):
         super().__init__(process, state, ranks)
         self._parts = _OwnParts(process, state, ranks, f"inner/replica-{process.replica}")
 
-    def prepare(self, order: PrepareSave, digest: Future[str | None]) -> None:
-        super().prepare(order, digest)
-        self._parts.prepare(order, digest)
-
-    def drop_copy(self) -> None:
-        super().drop_copy()
-        self._parts.drop_copy()
+    def finish_copying(self) -> None:
+        super().finish_copying()
+        self._parts.finish_copying()
 
     def save_own(self, order: SaveOwn) -> None:
         if not (order.last and self._settings.last_save_model_only):
