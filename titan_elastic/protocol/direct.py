@@ -78,7 +78,7 @@ class DirectRound:
                 yield from self._look_for(pending)
             elif not (yield from self._call_the_followers(came)):
                 break
-        if not self._view.may_go_on(here, self._dead):
+        if not (self._view.is_majority(here, self._dead) and (yield from self._rule_out_former_views(here))):
             if self._view.is_majority(self.absent, self._dead):
                 ledger.audited = None  # They may have gone on without it.
             return None
@@ -86,6 +86,22 @@ class DirectRound:
         found = Quorum(me.quorum if unchanged else fingerprint(me.incarnation, me.round), came)
         ledger.notices.append(Announce(found))
         return found
+
+    def _rule_out_former_views(self, here: set[str]) -> Procedure[bool]:
+        """Says whether too few still hold a former view to go on by it. Those who are absent are asked."""
+        ledger, view = self._ledger, self._view
+        if not (doubted := view.in_doubt(here, self._dead)):
+            return True
+        left = {state.incarnation: state.address for state in ledger.hearsay.met.values()}
+        peers = [Peer(name, left[name]) for name in sorted(doubted) if name in left and name not in view.incarnations]
+        if not peers:
+            return False
+        heard = set(here)
+        for (name, *_), seen in zip(peers, (yield from ask(ledger, Probe(peers, _GLANCE_SECONDS))), strict=True):
+            if seen.kind == "dead" if isinstance(seen, Failure) else name not in seen.view:
+                heard.add(name)
+        ledger.view = view.known_to(heard)
+        return not view.in_doubt(heard, self._dead)
 
     def _call_the_followers(self, came: Sequence[MemberState]) -> Procedure[bool]:
         """Waits once for the followers, if the job ends. They would take their donors for dead, and found it again."""

@@ -120,15 +120,22 @@ def plan_round(states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan
         return replace(plan, deviants=unsound) if unsound else plan
     if unexamined := tuple(state for state in newest if state.digest is None):
         return Plan("digest", busy=unexamined)
-    voters = [state for state in newest if not state.on_trial] or list(newest)
-    votes = Counter(state.digest for state in voters)
-    is_unchallenged = len(voters) == 1 < len(newest) and not voters[0].disputed
-    needed = 1 if is_unchallenged else max(len(voters) // 2 + 1, 2)
-    majority = tuple(state for state in newest if votes[state.digest] >= needed)
+    majority = _majority(newest)
     deviants = tuple(state for state in newest if state not in majority) + unsound
     if majority:
         return replace(_proceed(states, majority, quorum, rules), deviants=deviants)
     return _roll_back_deviants(states, deviants, "disputed")
+
+
+def _majority(newest: States) -> States:
+    """Gives those whose digest wins. Where there is no majority of all, those on trial have no vote."""
+    tried = tuple(state for state in newest if not state.on_trial)
+    is_unchallenged = len(tried) == 1 < len(newest) and not tried[0].disputed
+    for voters, least in ((newest, 2), (tried, 1 if is_unchallenged else 2)):
+        for digest, votes in Counter(state.digest for state in voters).most_common(1):
+            if votes >= max(len(voters) // 2 + 1, least):
+                return tuple(state for state in newest if state.digest == digest)
+    return ()
 
 
 def _start(states: Sequence[MemberState], rules: Rules) -> Plan:

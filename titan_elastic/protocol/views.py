@@ -31,9 +31,11 @@ class View:
         """Says whether these are more than half of the voters, the dead aside. No two disjoint sets can be."""
         return _is_majority(some, self.voters.difference(dead))
 
-    def may_go_on(self, came: Collection[str], dead: Collection[str]) -> bool:
-        """Says whether a round counts. Those who still hold a former view must not take the rest for a minority."""
-        return self.is_majority(came, dead) and all(_is_majority(came, each.difference(dead)) for each in self.former)
+    def in_doubt(self, came: Collection[str], dead: Collection[str]) -> frozenset[str]:
+        """Gives the absent who may still hold a former view, if they could take those who came for a minority of it."""
+        if all(_is_majority(came, each.difference(dead)) for each in self.former):
+            return frozenset()
+        return self.voters.union(*self.former).difference(dead, came)
 
     def known_to(self, some: Collection[str]) -> "View":
         """Notes that these incarnations have heard of this view."""
@@ -48,7 +50,7 @@ class View:
         rounds = {state.incarnation: state.round for state in last.states}
         heard = [state.incarnation for state in present if state.round > rounds.get(state.incarnation, state.round)]
         former, voters = last.known_to(heard).former, last.voters.difference(gone)
-        if not (self.voters <= voters <= {state.incarnation for state in present}):
+        if self.voters != voters:
             former += (voters,)
         return replace(self, former=tuple(dict.fromkeys(each.difference(gone) for each in former)))
 

@@ -72,6 +72,8 @@ class Healer:
     def fetch_pieces(self, order: FetchPieces) -> Pieces:
         """Takes a share from each donor. The largest pieces go first: later, the steps' gradients leave less time."""
         self._process.injector.at("heal", lambda: order.step)
+        if self._replayer and not order.held:  # What an earlier copy has left is of no use.
+            self._replayer.reset()
         pieces = {name: piece for name, piece in self._pieces()[0].items() if name not in order.held}
         sizes = {name: sum(tensor.nbytes for tensor in piece.values()) for name, piece in pieces.items()}
         wanted = sorted(pieces, key=lambda name: -sizes[name])

@@ -73,7 +73,7 @@ class Replayer(Protocol):
         """Applies the update that was fetched, or with no note the one just reduced. A collective of all ranks."""
 
     def reset(self) -> None:
-        """Ends a heal, either way. It undoes what `replay` has done beside the state's tensors, and frees memory."""
+        """Ends a heal, or begins one. It undoes what `replay` has done beside the state's tensors, and frees memory."""
 
 
 class Checkpointer(Protocol):
