@@ -125,13 +125,13 @@ def test_a_newcomer_left_alone_before_its_heal_does_not_become_the_model(new_job
 @pytest.mark.slow
 def test_a_late_replica_joins_the_one_model_though_a_sync_interval_outlasts_the_quorum_deadline(new_job):
     deadlines = {"fault_tolerance.quorum_timeout_seconds": 1.5, "fault_tolerance.timeout": "1s"}
-    settings = semi_sync(sync_steps=16) | NO_CHECKPOINTS | deadlines | {"debug.seed": "none", "training.steps": 32}
+    settings = semi_sync(sync_steps=16) | NO_CHECKPOINTS | deadlines | {"debug.seed": "none", "training.steps": 48}
     job = new_job(size=2, settings=settings | {"fault_tolerance.start_timeout_seconds": 0})
     early = job.start(0, hooks=[("slow_steps", 0.25)])
     job.wait_for("replica.joined")
-    job.start(1).finish()  # It waits at the lighthouse in the first interval, and for the slow replica in the second.
+    job.start(1).finish()  # It waits for a round in the first two intervals, and for the slow replica in the third.
     early.finish()
-    assert line(job) == [(16, [0]), (32, [0, 1])]
+    assert line(job) == [(16, [0]), (32, [0]), (48, [0, 1])]
     assert job.events("replica.healed")[0]["time"] > job.events("replica.started", replica=1)[0]["time"] + 1.5
     assert not job.events("step.rejected")
     job.assert_valid()
