@@ -35,7 +35,8 @@ class State(TrainingState):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("background", [True, False])
 def test_a_save_takes_its_digest_on_the_gpu_in_the_training_thread(gpu, tmp_path, monkeypatch, background):
-    ranks = SimpleNamespace(**vars(ALONE) | {"gather": lambda value, *_: [value], "decide": lambda call: call()})
+    calls = {"gather": lambda value, *_: [value], "decide": lambda call: call(), "first": lambda value: value}
+    ranks = SimpleNamespace(**vars(ALONE) | calls)
     monkeypatch.setattr(saver, "Ranks", lambda *_: ranks)
     monkeypatch.setattr(saver, "ON_CPU", False)
     monkeypatch.setattr(saver, "merged", lambda records: records[0])
