@@ -96,15 +96,14 @@ class OuterReplayer:
     def update(self, after: int, *, alone: bool) -> tuple[Tensors, Any]:
         self._reduction.accept(alone=alone)
         mean = self._reduction.mean
-        parts = mean.total.parts(self._sizes(after))
-        return {f"{name} {start}": part for (name, start), part in parts.items()}, {"members": mean.members}
+        return _on_the_wire(mean.total.parts(self._sizes(after))), {"members": mean.members}
 
     def room_for(self, after: int, held: frozenset[str]) -> Tensors:
         names = {name for piece in held for name in self._pieces.get(piece, ())}
         self._fetched = None  # Its memory serves again.
         self._fetched = self._zeros(after)
         parts = self._fetched.parts(self._sizes(after))
-        return {f"{name} {start}": part for (name, start), part in parts.items() if name in names}
+        return _on_the_wire({(name, start): part for (name, start), part in parts.items() if name in names})
 
     def board(self, after: int) -> None:
         self._fetched = None
@@ -131,3 +130,8 @@ class OuterReplayer:
 
     def _zeros(self, after: int) -> Flat:
         return Flat(sum(self._sizes(after).values()), self._committed.device).zero_()
+
+
+def _on_the_wire(parts: Mapping[tuple[str, int], torch.Tensor]) -> Tensors:
+    """Gives the parts of an outer gradient under the names by which a follower asks for them."""
+    return {f"{name} {start}": part for (name, start), part in parts.items()}

@@ -76,10 +76,8 @@ class Donor:
         self._copies.clear()
 
     def _copy(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        device, copies = (
-            device_of(tensors.values()),
-            self._copies.popleft() if len(self._copies) == KEPT_UPDATES else {},
-        )
+        device = device_of(tensors.values())
+        copies = self._copies.popleft() if len(self._copies) == KEPT_UPDATES else {}
         layouts = {name: (each.shape, each.dtype) for name, each in tensors.items()}
         if {name: (each.shape, each.dtype) for name, each in copies.items()} != layouts:
             copies = host_tensors(layouts, device)

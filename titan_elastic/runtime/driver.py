@@ -40,6 +40,7 @@ Order = Compute | InnerStep | Apply | Skip
 _WRITES = Apply | effects.Load | effects.StartAfresh | effects.FetchPieces | effects.Replay | effects.Unstash
 _WRITES |= effects.FetchRecord | effects.Install | effects.RestoreOwn
 """The effects that change the state's tensors."""
+_ENDS_A_FETCH = _WRITES | Order
 _NOT_FINITE = "non-finite"
 _TICK_SECONDS = 0.2
 """The longest that rank 0 waits before its siblings and the monitor hear from it."""
@@ -118,7 +119,7 @@ class Driver:
                 raise Stop(effect.why, job_over=effect.job_over)
             if isinstance(effect, _WRITES):
                 self._wait_for_readers()
-            if isinstance(effect, _WRITES | Order):
+            if isinstance(effect, _ENDS_A_FETCH):
                 self._healer.stop_fetching()
             if isinstance(effect, Order):
                 self._order, self._ordered_at = effect, time.monotonic()
