@@ -128,14 +128,21 @@ def plan_round(states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan
 
 
 def _majority(newest: States) -> States:
-    """Gives those whose digest wins. Where there is no majority of all, those on trial have no vote."""
+    """Gives those whose digest wins. Where there is no majority of all, those on trial have no vote.
+
+    They have all replayed their last step, and may have erred alike. So by themselves they only outvote one another.
+    """
     tried = tuple(state for state in newest if not state.on_trial)
-    is_unchallenged = len(tried) == 1 < len(newest) and not tried[0].disputed
-    for voters, least in ((newest, 2), (tried, 1 if is_unchallenged else 2)):
-        for digest, votes in Counter(state.digest for state in voters).most_common(1):
-            if votes >= max(len(voters) // 2 + 1, least):
-                return tuple(state for state in newest if state.digest == digest)
-    return ()
+    winner = _most_held(newest, 2)
+    if tried and all(state.digest != winner for state in tried):
+        is_unchallenged = not winner and len(tried) == 1 < len(newest) and not tried[0].disputed
+        winner = _most_held(tried, 1 if is_unchallenged else 2)
+    return tuple(state for state in newest if state.digest == winner)
+
+
+def _most_held(voters: States, least: int) -> str | None:
+    digest, votes = Counter(state.digest for state in voters).most_common(1)[0]
+    return digest if votes >= max(len(voters) // 2 + 1, least) else None
 
 
 def _start(states: Sequence[MemberState], rules: Rules) -> Plan:
