@@ -37,6 +37,7 @@ class DirectRound:
         self._probe: Probe | None = None
         self._probed_at = ledger.now
         self._dead: set[str] = set()
+        self._needs_audit = False
         self.absent = ledger.waits.absent = {}
         # After a first attempt has failed, each is short, so that the replicas' attempts soon begin from one leader.
         self._patience = 2 * ledger.liveness_timeout if ledger.waits.asks_lighthouse else JOIN_TIMEOUT_SECONDS
@@ -82,7 +83,7 @@ class DirectRound:
             if self._view.is_majority(self.absent, self._dead):
                 ledger.audited = None  # They may have gone on without it.
             return None
-        unchanged = not missing and all(state.quorum == me.quorum for state in came)
+        unchanged = not (missing or self._needs_audit) and all(state.quorum == me.quorum for state in came)
         found = Quorum(me.quorum if unchanged else fingerprint(me.incarnation, me.round), came)
         ledger.notices.append(Announce(found))
         return found
@@ -96,12 +97,19 @@ class DirectRound:
         peers = [Peer(name, left[name]) for name in sorted(doubted) if name in left and name not in view.incarnations]
         if not peers:
             return False
-        heard = set(here)
+        heard, refused = set(here), set()
         for (name, *_), seen in zip(peers, (yield from ask(ledger, Probe(peers, _GLANCE_SECONDS))), strict=True):
-            if seen.kind == "dead" if isinstance(seen, Failure) else name not in seen.view:
-                heard.add(name)
-        ledger.view = view.known_to(heard)
-        return not view.in_doubt(heard, self._dead)
+            if not isinstance(seen, Failure):
+                if name not in seen.view and here.intersection(seen.view):  # Else it may follow those who went on.
+                    heard.add(name)
+            elif seen.kind == "dead":
+                self._note_death(name)
+                refused.add(name)
+        if not (doubted := view.in_doubt(heard, self._dead)):
+            return True
+        # Half of a view, all dead by now, can have trained only by the lighthouse's word. An audit finds that out.
+        ledger.audited, self._needs_audit = None, True
+        return doubted <= refused and not view.was_majority(doubted, self._dead)
 
     def _call_the_followers(self, came: Sequence[MemberState]) -> Procedure[bool]:
         """Waits once for the followers, if the job ends. They would take their donors for dead, and found it again."""
@@ -147,11 +155,15 @@ class DirectRound:
             if failure.kind == "unreachable":  # If it comes to the lighthouse, the link is to blame.
                 ledger.links.found_cut(self._view.states, {name: failure.message}, ledger.now)
             return failure.message
+        self._note_death(name)
+        return "it died"
+
+    def _note_death(self, name: str) -> None:
+        ledger = self._ledger
         # One that had the time to give this replica up may have trained on before it died. That is no proof.
         if name in ledger.died_in_group or ledger.now < self._view.formed_at + ledger.liveness_timeout:
             ledger.died_in_group.add(name)
             self._dead.add(name)
-        return "it died"
 
     def _judge_presence(self, name: str, seen: Presence) -> str | None:
         ledger, me = self._ledger, self._state.incarnation

@@ -33,9 +33,12 @@ class View:
 
     def in_doubt(self, came: Collection[str], dead: Collection[str]) -> frozenset[str]:
         """Gives the absent who may still hold a former view, if they could take those who came for a minority of it."""
-        if all(_is_majority(came, each.difference(dead)) for each in self.former):
-            return frozenset()
-        return self.voters.union(*self.former).difference(dead, came)
+        living = (each.difference(dead) for each in self.former)
+        return frozenset().union(*(each.difference(came) for each in living if not _is_majority(came, each)))
+
+    def was_majority(self, some: Collection[str], dead: Collection[str]) -> bool:
+        """Says whether these could have gone on by a former view, with no lighthouse."""
+        return any(_is_majority(some, each.difference(dead)) for each in self.former)
 
     def known_to(self, some: Collection[str]) -> "View":
         """Notes that these incarnations have heard of this view."""
@@ -48,11 +51,14 @@ class View:
         if self.voters == last.voters and not last.former:
             return self
         rounds = {state.incarnation: state.round for state in last.states}
-        heard = [state.incarnation for state in present if state.round > rounds.get(state.incarnation, state.round)]
-        former, voters = last.known_to(heard).former, last.voters.difference(gone)
+        heard = {s.incarnation for s in present if not s.in_view or s.round > rounds.get(s.incarnation, s.round)}
+        # The leader has ruled out enough of the absent to hold this round, so only those who came are in doubt.
+        unsure = {state.incarnation for state in present} - heard
+        former = tuple(each for each in last.known_to(heard).former if each & unsure)
+        voters = last.voters.difference(gone)
         if self.voters != voters:
             former += (voters,)
-        return replace(self, former=tuple(dict.fromkeys(each.difference(gone) for each in former)))
+        return replace(self, former=tuple(dict.fromkeys(left for each in former if (left := each.difference(gone)))))
 
 
 def _is_majority(some: Collection[str], voters: frozenset[str]) -> bool:
