@@ -10,6 +10,7 @@ from pathlib import Path
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import STOCK_HEARTBEAT_TIMEOUT_MS, resolve
 from titan_elastic.launch.settings import ARGUMENTS, read_settings
+from titan_elastic.protocol.commands import USAGE
 from titan_elastic.protocol.faults import KINDS
 
 _CANNOT_TELL = 3
@@ -85,6 +86,10 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
     report = command("report", "write report.html in the first RUN_DIR: lanes, loss, incidents, goodput, the verdict")
     report.add_argument("--json", action="store_true", help="print its figures")
+    ctl = command("ctl", "steer a running job: exit 0 done, 1 not done, 3 cannot tell")
+    ctl.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    ctl.add_argument("words", nargs="+", metavar="COMMAND", help=USAGE)
+    ctl.add_argument("--wait", type=_at_least(1), default=900, metavar="SECONDS", help="for the members to agree (900)")
     export = command("export", "write a checkpoint's model and tokenizer in Hugging Face's format")
     export.epilog = f"Only for a checkpoint that does not describe its model, add the run's settings: {ARGUMENTS}"
     export.add_argument("--step", type=_at_least(0), metavar="N", help="(the newest)")
@@ -140,13 +145,17 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         resolved = resolve(read_settings(settings), None, lambda text: print(f"warning: {text}", file=sys.stderr))
         print(json.dumps(resolved.as_written(), indent=2, default=str))
         return 0
-    for run_dir in [options.run_dir] if options.command == "export" else options.run_dirs:
+    for run_dir in [options.run_dir] if "run_dir" in options else options.run_dirs:
         if _is_no_folder(run_dir):
             raise BadInput(f"{run_dir} is no folder. RUN_DIR is the run's job.dump_folder")
     if options.command == "export":
         from titan_elastic.launch.export import export
 
         return export(options.run_dir, options.out_dir, options.step, settings)
+    if options.command == "ctl":
+        from titan_elastic.launch.ctl import steer
+
+        return steer(options.run_dir, options.words, options.wait)
     return _read_run(options)
 
 

@@ -9,6 +9,7 @@ WEIGHTS = {}
 """By kind, how often the random search draws it."""
 _KINDS = {}
 _LONGEST = 150.0
+_BACK_SECONDS = 15.0
 _STEPS_TO_WAIT_FOR_A_PHASE = 4
 
 
@@ -30,7 +31,8 @@ class Faults:
         self.struck = []
         self.active = 0
         self.calm_since = 0.0
-        self.holds_the_job = False
+        self.holds_the_job = 0
+        """The faults that will start replicas again."""
         self.lasting_cuts = []
         for fault in faults:
             if fault.kind not in _KINDS:
@@ -51,6 +53,28 @@ class Faults:
 
     def has(self, *kinds):
         return any(fault.kind in kinds for fault in self.struck)
+
+    def bring_back(self, process, why):
+        """Does what the operator does a while after a drain or a stop."""
+        world = self._world
+
+        def later():
+            yield _BACK_SECONDS
+            if why.reason == "drain":
+                world.start(process.launch, process.replica, 0.0, new_allocation=True, anew=True)
+            elif process.launch is world.launch:
+                while any(other.holds_state for other in world.of(-1)) and world.scheduler.now < patience:
+                    yield 1.0
+                if process.launch is world.launch:
+                    world.cancel()
+                    world.operator.launches_again()
+                    world.launch = world.new_launch()
+            self.holds_the_job, self.active = self.holds_the_job - 1, self.active - 1
+            self.calm_since = world.scheduler.now
+
+        patience = world.scheduler.now + 2 * _LONGEST
+        self.holds_the_job, self.active = self.holds_the_job + 1, self.active + 1
+        world.scheduler.spawn(later())
 
     def _begin(self, fault, delay):
         self._world.scheduler.spawn(self._strike(fault, delay))
@@ -496,3 +520,44 @@ def rewind(world, fault):
     world.cancel()
     world.launch = world.new_launch(load_step=min(steps))
     yield 0.0
+
+
+# The operator. `other` picks the replica that a command goes to first.
+
+
+@_kind(3)
+def pause(world, fault):
+    """After `seconds` the operator resumes the job, and insists on it."""
+    yield from world.operator.send("pause", first=fault.other)
+    yield fault.seconds
+    while (
+        not (answer := (yield from world.operator.send("resume", first=fault.other))) or "same time" in answer.refusal
+    ):
+        yield 5.0
+
+
+@_kind(3)
+def set_rate(world, fault):
+    yield from world.operator.send("set", "optimizer.lr", f"{world.random():.3f}", first=fault.other)
+
+
+@_kind(1)
+def set_steps(world, fault):
+    """It lengthens the run by five steps if `rank` is even, and else shortens it."""
+    steps = world.job.steps + (-5 if fault.rank % 2 else 5)
+    yield from world.operator.send("set", "training.steps", str(steps), first=fault.other)
+
+
+@_kind(1)
+def save(world, fault):
+    yield from world.operator.send("save", first=fault.other)
+
+
+@_kind(2)
+def drain(world, fault):
+    yield from world.operator.send("drain", str(max(fault.replica, 0)), first=fault.other)
+
+
+@_kind(2)
+def stop(world, fault):
+    yield from world.operator.send("stop", first=fault.other)

@@ -178,7 +178,7 @@ class Healer:
         self._trainer.forget_digest()
         update, held = (self._trainer.reduced_update(), PIECES) if order.reduced else self._update
         self._pieces = {
-            (piece, rank): (updated([weights], update if piece in held else 0)[0], flipped)
+            (piece, rank): (updated([weights], update if piece in held else 0, self._process.settings)[0], flipped)
             for (piece, rank), (weights, flipped) in self._pieces.items()
         }
         if order.reduced and self._process.replica in self._world.bad_replays:

@@ -39,6 +39,8 @@ _EXCUSES = {
     "data_unavailable": ("data_error",),
     "no_checkpoint_loads": ("lose_file", "short_reads"),
     "bad_input": ("rewind",),
+    "stop": ("stop",),
+    "drain": ("drain",),
     "refused": ("freeze_and_replace", "freeze_and_relaunch", "rival_job"),
 }
 """By the reason of an exit, the faults of which one must have struck."""
@@ -241,7 +243,7 @@ class Oracle:
     def _check_pace(self, order):
         """Holds that a whole group keeps its pace and its members through faults that need not concern it."""
         world = self._world
-        harmless = {*_ROSTER_TROUBLE, *_LIGHTHOUSE_TROUBLE, "purge_identity"}
+        harmless = {*_ROSTER_TROUBLE, *_LIGHTHOUSE_TROUBLE, "purge_identity", "set_rate", "set_steps"}
         harmless.update(_CHECKPOINT_TROUBLE if world.job.background_saves else ())
         others = [fault for fault in world.faults.struck if fault.kind not in harmless]
         stall = sum(fault.seconds if fault.kind in ("cut", "isolate", "partition") else math.inf for fault in others)
@@ -365,7 +367,7 @@ class Oracle:
         world = self._world
         if process.storage is not world.storage:
             return
-        ran_out = why.reason == "data_exhausted" or process.trainer.progress.step >= world.job.steps
+        ran_out = why.reason == "data_exhausted" or process.trainer.progress.step >= min(world.operator.steps)
         if process.holds_state and ran_out and why.outcome in ("finished", "interrupted"):
             self._finishers.append(process)
         if why.outcome == "finished":
@@ -404,7 +406,7 @@ class Oracle:
         others = [p for p in world.living if p is not process and p.storage is world.storage and p.holds_state]
         if "another job" in why.message and process.holds_state and not self._rival_has_state():
             raise Violation("displaced", f"{process.name} is turned away for a job that has no state")
-        if why.outcome == "interrupted" or why.reason == "no_quorum":
+        if why.outcome in ("interrupted", "stopped") or why.reason == "no_quorum":
             self._check_nothing_is_lost(process, others)
 
     def _check_the_refused_state_is_kept(self, process):
@@ -571,6 +573,11 @@ def _saves_periodically(process):
 
 _HARMLESS = {
     "signal",
+    "pause",
+    "set_rate",
+    "save",
+    "drain",
+    "stop",
     "cut",
     "isolate",
     "partition",

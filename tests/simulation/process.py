@@ -11,10 +11,12 @@ from tests.simulation.rounds import Rounds
 from tests.simulation.scheduler import Owner, Signal
 from tests.simulation.storage import SLOW_SECONDS, Spool
 from tests.simulation.trainer import FIRST, Trainer
+from titan_elastic.config.live import with_values
 from titan_elastic.config.resolve import stride
 from titan_elastic.history import events
 from titan_elastic.job.identity import RESTORE_SECONDS
 from titan_elastic.protocol import effects, requests
+from titan_elastic.protocol.commands import merged
 from titan_elastic.protocol.effects import Await, End, Reply, Report
 from titan_elastic.protocol.exits import Objection, already_finished, refusal
 from titan_elastic.protocol.guards import Origin
@@ -38,7 +40,7 @@ class _Asked(Signal):
 
 
 class Process(Owner):
-    def __init__(self, world, launch, replica, number):
+    def __init__(self, world, launch, replica, number, *, restarted):
         super().__init__()
         self._world = world
         self._scheduler = world.scheduler
@@ -51,6 +53,10 @@ class Process(Owner):
         self.incarnation = f"{int(world.random() * 16**3):03x}{number}"
         self.name = f"{replica}:{self.incarnation}"
         self.settings = launch.settings_of(replica)
+        self.stride = stride(self.settings)
+        self.restarted = restarted
+        self.proposals = ()
+        self._idle_round = 0
         self.origins = [Origin(rank, f"host-{replica}", "cpu", []) for rank in range(world.job.ranks)]
         self.trainer = Trainer(world, self)
         self.healer = Healer(world, self)
@@ -98,8 +104,12 @@ class Process(Owner):
 
     def adopt(self, progress):
         self.trainer.progress, self._step, self._lineage = progress, progress.step, progress.lineage
-        name, lighthouse = self.incarnation, self.launch.lighthouse.address
-        entry = RosterEntry(self.replica, name, name, lighthouse, progress.era, progress.step, self.generation)
+        self._update_roster()
+
+    def _update_roster(self):
+        name, lighthouse, progress = self.incarnation, self.launch.lighthouse.address, self.trainer.progress
+        place = progress.era, progress.step, self.generation, self._idle_round
+        entry = RosterEntry(self.replica, name, name, lighthouse, *place)
         self.folder.lost_entries.add(name)
         self.spool.submit(self._enter_in_roster, entry)
 
@@ -155,6 +165,7 @@ class Process(Owner):
             entry.step for entry in folder.roster.values()
         )
         first = FIRST.replace(lineage=f"blank {self.incarnation}") if blank else FIRST
+        commands = merged(folder.commands.values())
         self.adopt(first)
         yield 0.5 * world.random()
         self.storage.logs += self._logs
@@ -188,6 +199,8 @@ class Process(Owner):
             allocation_age=self._scheduler.now - self.launch.allocated_at[self.replica],
             can_follow=True,
             captures=world.job.captures,
+            commands=commands,
+            restarted=self.restarted,
         )
         self.node = Node(setup, self._scheduler.now + self._clock)
         self._world.scheduler.later(RESTORE_SECONDS, lambda: self.alive and self.keep_identity())
@@ -263,6 +276,7 @@ class Process(Owner):
                 self.location,
                 self.healer.requests,
                 self.healer.sending(),
+                self.proposals,
             )
             for rank in range(len(self.origins))
         ]
@@ -311,6 +325,15 @@ class Process(Owner):
                 submit(folder.last_members.__setitem__, self.replica, self.incarnation)
             case effects.NotePeers(peers):
                 submit(folder.peers.__setitem__, self.incarnation, peers)
+            case effects.Retune(values):
+                self.settings = with_values(self.launch.settings_of(self.replica), values)
+            case effects.Answer():
+                self._world.operator.answered(self, notice)
+            case effects.NoteCommands(commands):
+                submit(folder.commands.__setitem__, self.replica, commands)
+            case effects.NoteIdle(number):
+                self._idle_round = number
+                self._update_roster()
             case effects.MarkFinished(step):
                 submit(setattr, folder, "finished_at", step)
             case effects.NoteJob(job):
@@ -346,7 +369,7 @@ class Process(Owner):
                 return self.side_by_side([self._probe(peer, request) for peer in request.peers])
             case requests.SayFarewell():
                 return self._say_farewell(request)
-            case requests.ReadRoster() | requests.ReadFinished() | requests.ReadPeers():
+            case requests.ReadRoster() | requests.ReadFinished() | requests.ReadPeers() | requests.ReadCommands():
                 return self._read_folder(request)
         return self.checkpointer.serve(request)
 
@@ -438,6 +461,8 @@ class Process(Owner):
             return _FOLDER_ERROR
         if type(request) is requests.ReadFinished:
             return self.folder.finished_at
+        if type(request) is requests.ReadCommands:
+            return merged(self.folder.commands.values())
         if type(request) is requests.ReadPeers:
             noted = (peers for name, peers in sorted(self.folder.peers.items()) if name != self.incarnation)
             return list(dict.fromkeys(peer for peers in noted for peer in peers))

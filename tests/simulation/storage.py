@@ -117,6 +117,7 @@ class RunFolder:
         self.secret = None
         self.roster = {}
         self.peers = {}
+        self.commands = {}
         self.lost_entries = set()
         """The incarnations whose roster file was lost or is out of date, and has not been written since."""
         self.finished_at = None

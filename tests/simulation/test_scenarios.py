@@ -34,6 +34,7 @@ def facts(world):
     found |= {f"{e['replica']} rejects step {e['step']}" for e in tree.named("step.rejected")}
     found |= {f"{e['replica']} is refused" for e in tree.named("replica.refused")}
     found |= {f"{e['replica']} saves step {e['step']}" for e in tree.named("checkpoint.saved")}
+    found |= {f"`{command.text}` is done after step {command.step}" for command in world.operator.done}
     found |= {f"no commit takes {limit / 10:g} s" for limit in range(1, 600) if world.oracle.longest_gap() < limit / 10}
     return found | {f"ends within {limit} s" for limit in range(10, 2000, 10) if world.scheduler.now <= limit}
 

@@ -43,8 +43,10 @@ def update_of(contributions):
     return hash(tuple((each.basis.weights, *each.reads) for each in contributions)) if finite else None
 
 
-def updated(weights, update):
-    return tuple(None if old is None or update is None else hash((old, update)) for old in weights)
+def updated(weights, update, settings):
+    """Under DiLoCo the rate is in the outer gradient already."""
+    rate = 0 if settings.fault_tolerance.semi_sync_method else (settings.optimizer.lr, settings.training.steps)
+    return tuple(None if old is None or update is None else hash((old, update, rate)) for old in weights)
 
 
 class Trainer:
@@ -238,7 +240,7 @@ class Trainer:
         contributions = [self._own] if alone else self._swapped
         self._world.oracle.applying(process, order, contributions, reduced=alone or self._reduced)
         yield 0.005
-        weights, self._examined = updated(self.state.weights, update_of(contributions)), None
+        weights, self._examined = updated(self.state.weights, update_of(contributions), process.settings), None
         self.state = State(weights, self._advanced(contributions), self.state.flipped)
         while self.after_optimizer:
             self.after_optimizer.pop()()
@@ -259,7 +261,7 @@ class Trainer:
                 fields["loss"],
                 fields["tokens"],
                 fields["total_tokens"],
-                lr=0.1,
+                lr=process.settings.optimizer.lr,
                 schedule=step,
                 microbatches=microbatches,
                 deal=self._deal,

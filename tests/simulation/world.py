@@ -7,6 +7,7 @@ from collections import Counter
 from tests.simulation.faults import Faults
 from tests.simulation.lighthouse import Lighthouse
 from tests.simulation.network import Network
+from tests.simulation.operator import Operator
 from tests.simulation.oracle import Oracle
 from tests.simulation.process import Process
 from tests.simulation.scheduler import Scheduler
@@ -63,6 +64,7 @@ class World:
         """How often each plan was made and each event written."""
         self.timeline = [] if narrate else None
         self.oracle = Oracle(self)
+        self.operator = Operator(self)
         self.faults = Faults(self, schedule.faults)
         self._starting = 0
         self.launches = []
@@ -83,10 +85,10 @@ class World:
         settings = self.settings.replace("checkpoint", **checkpoint) if checkpoint else self.settings
         self.launches.append(launch := Launch(storage or self.storage, lighthouse, settings))
         for replica in range(replicas or self.job.replicas):
-            self.start(launch, replica, self.random(), new_allocation=True)
+            self.start(launch, replica, self.random(), new_allocation=True, anew=True)
         return launch
 
-    def start(self, launch, replica, delay, *, new_allocation=False, beside_the_living=False):
+    def start(self, launch, replica, delay, *, new_allocation=False, beside_the_living=False, anew=False):
         def wait_and_start():
             yield delay
             while self.scheduler.now < self.down_until[replica]:
@@ -95,7 +97,7 @@ class World:
             if launch.restarts and (beside_the_living or not self.of(replica, launch)):
                 if new_allocation:
                     launch.allocated_at[replica] = self.scheduler.now
-                process = Process(self, launch, replica, len(self.processes))
+                process = Process(self, launch, replica, len(self.processes), restarted=not anew)
                 self.processes[process.incarnation] = process
                 self.living.append(process)
 
@@ -135,6 +137,8 @@ class World:
         )
         if why.outcome == "finished" and process.storage is self.storage and not told:
             self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)
+        if why.outcome == "stopped" and process.storage is self.storage:
+            self.faults.bring_back(process, why)
         if why.outcome in ("interrupted", "failed") or why.reason == "refused":
             self.start(process.launch, process.replica, _RESTART_SECONDS * (1 + self.random()), new_allocation=True)
 
@@ -168,6 +172,7 @@ class World:
         )
         if process.storage is self.storage:
             self.oracle.committed(process, order)
+            self.operator.committing(process, order)
             self.faults.reached(order.progress.step)
 
     def note(self, process, line):

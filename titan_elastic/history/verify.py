@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from titan_elastic.history.check_checkpoints import check_checkpoints
+from titan_elastic.history.check_commands import check_commands
 from titan_elastic.history.check_data import check_data
 from titan_elastic.history.check_gaps import check_gaps
 from titan_elastic.history.check_progress import check_progress
@@ -47,6 +48,7 @@ def check(
     surviving = tree.surviving()
     check_gaps(tree, traces, growing, verdict)
     check_steps(tree, verdict)
+    check_commands(tree, verdict)
     check_progress(tree, surviving, verdict)
     check_data(tree, surviving, verdict)
     check_checkpoints(tree, verdict)

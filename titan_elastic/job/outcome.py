@@ -86,7 +86,7 @@ def take_report(launch_folder: Path, replica: int) -> Report | None:
     for path in sorted(launch_folder.glob(f"report-{replica}-*"), key=lambda path: path.stat().st_mtime_ns):
         reports.append(Report.model_validate_json(path.read_text()))
         path.unlink()
-    gravity = ["fatal", "finished", "failed", "interrupted"]
+    gravity = ["fatal", "finished", "stopped", "failed", "interrupted"]
     return min(
         reports,
         key=lambda report: (gravity.index(report.why.outcome), report.why.reason not in ("host_fault", "refused")),

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from titan_elastic.config import environment
+from titan_elastic.config.live import Value, with_values
 from titan_elastic.config.resolve import layout, shared_settings
 from titan_elastic.config.schema import Settings
 from titan_elastic.history.writer import HistoryWriter
-from titan_elastic.job import stacks
+from titan_elastic.job import stacks, stored_commands
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.identity import folder_id, job_secret, read_job
 from titan_elastic.job.injector import Injector
@@ -32,7 +33,7 @@ class Process:
     ) -> None:
         """`shared` is what the replicas must agree on, beyond their settings."""
         ft = settings.fault_tolerance
-        self.settings = settings
+        self.settings = self._as_configured = settings
         self.history = history
         self.stops = stops
         self.monitor = monitor
@@ -55,9 +56,14 @@ class Process:
         self.server.handlers["stacks"] = lambda connection, _: send_json(connection, stacks.of_this_process())
         if settings.resilience.run_workload_inspector_server:
             stacks.dump_on_signal(stacks.dump_file(self.folder.path, self.replica, self.rank))
+        self.commands = stored_commands.read(self.folder.path) if self.rank == 0 else ()
+        """As they were at the start."""
         self.roster = self._enter() if self.rank == 0 else None
         if self.rank == 0:
             keep_assets(settings)
+
+    def retune(self, values: dict[str, Value]) -> None:
+        self.settings = with_values(self._as_configured, values)
 
     def layout(self, digest_version: int) -> str:
         """Hashes what a digest depends on beside the state. Only digests with the same layout can be compared."""
@@ -73,7 +79,7 @@ class Process:
             settings=self.shared_settings,
         )
         roster = Roster(self.folder.path, me, self.server)
-        if objection := roster.objection():
+        if objection := roster.objection(set_live={command.key for command in self.commands}):
             roster.withdraw()
             raise Stop(refusal(self.replica, objection))
         self.injector.at("start", lambda: max((entry.step for entry in roster.others()), default=0))

@@ -10,6 +10,7 @@ import math
 import os
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ class Entry(BaseModel):
     settings: dict[str, Any]
     era: int = 0
     step: int = 0
+    idle_round: int = 0
 
 
 class Roster:
@@ -74,11 +76,22 @@ class Roster:
             self._text = f"{era:10} {step:20}\n{self._me.model_dump_json(exclude={'era', 'step'})}"
             spool.update(self._path(self._me), self._text)
 
+    def record_idle_round(self, number: int) -> None:
+        self._me.idle_round = number
+        self.record(self._me.era, self._me.step, self._me.generation)
+
     def read(self) -> list[RosterEntry]:
         """Gives the other processes' entries. Raises OSError where some may be missing."""
         return [
             RosterEntry(
-                each.replica, each.incarnation, each.door, each.lighthouse, each.era, each.step, each.generation
+                each.replica,
+                each.incarnation,
+                each.door,
+                each.lighthouse,
+                each.era,
+                each.step,
+                each.generation,
+                each.idle_round,
             )
             for each in self._read(strict=True)
         ]
@@ -109,13 +122,14 @@ class Roster:
             self._text = ""
             spool.remove(self._path(self._me))
 
-    def objection(self) -> Objection | None:
+    def objection(self, set_live: Collection[str] = ()) -> Objection | None:
         """Says why this process may not join. Raises OSError where the roster cannot be read.
 
-        Found here, it costs the job nothing; the quorum would find it too.
+        Found here, it costs the job nothing; the quorum would find it too. The keys that were `set_live` may differ.
         """
         me = self._me
         for entry in self._seniors():
+            entry.settings |= {key: me.settings[key] for key in set_live if key in me.settings}
             if entry.replica == me.replica:
                 if self._stays_live(entry):
                     message = f"another live process, at {entry.door}, has the same fault_tolerance.replica_id"

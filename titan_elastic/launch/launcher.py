@@ -216,6 +216,9 @@ class Launcher:
             return
         replica.child, replica.last = None, why if replica.standing.in_job or not self._job_exit else None
         replica.planned_leave = why.outcome == "interrupted"
+        if why.reason == "drain" and not report.job_over:
+            replica.last = None
+            return
         if why.refused_for == "secret" and not self._job_exit:
             self._restart_or_give_up(replica, why, now)
             return
@@ -228,7 +231,7 @@ class Launcher:
             return
         if replica.restarts.total and not replica.standing.in_job:
             why = at_a_restart(why)
-        if (report.job_over and why.reason != "diverged") or why.outcome in ("finished", "fatal"):
+        if (report.job_over and why.reason != "diverged") or why.outcome in ("finished", "stopped", "fatal"):
             self._end(why, now + _WIND_DOWN_SECONDS if report.job_over else now)
             if report.job_over:
                 self._over_at = self._over_at or now + _WIND_DOWN_SECONDS + _EXIT_SECONDS
@@ -320,4 +323,4 @@ class Launcher:
         # A stop that was asked for is clean only if the replicas managed it.
         if self._job_exit and (self._job_exit.code or not lasts or any(why.code == 0 for why in lasts)):
             return next((why for why in lasts if why.reason == "save_failed"), self._job_exit)
-        return min(lasts, key=lambda why: why.code)
+        return min(lasts, key=lambda why: why.code, default=exits.DRAINED)

@@ -155,11 +155,14 @@ class Steps:
         assert step.srun
         if step.srun.poll() is None:
             # A replica's other hosts would wait for the one that is gone.
-            if self._give_up_at is not None or any(result.why.outcome != "finished" for result in step.results):
+            if self._give_up_at is not None or any(code_of(each.why) != Code.FINISHED for each in step.results):
                 step.stop(self._grace + _EXIT_SECONDS)
             return
         end = self._end(step)
-        if code_of(end.why) == Code.FATAL:
+        if end.why.reason == "drain" and (self._running or self.last):
+            say(f"{step} is drained, and is not started again")
+            return
+        if code_of(end.why) == Code.FATAL or end.why.reason == "stop":  # One that is starting would take the job up.
             self._stop_all()
         # After a replica that has finished, the others end by themselves. One of them may still be saving.
         if self.last or self._give_up_at is not None or code_of(end.why) == Code.FINISHED or not self._running:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from titan_elastic.config.schema import Settings
+from titan_elastic.job.process import Process
 from titan_elastic.methods.committed import CommittedState
 from titan_elastic.methods.flat import Flat
 from titan_elastic.methods.outer import Mean
@@ -80,13 +80,11 @@ class OuterReplayer:
     No replay keeps the inner optimizer's state current. A follower keeps what it got with each weight.
     """
 
-    def __init__(
-        self, committed: CommittedState, pieces: Pieces, reduction: OuterReduction, settings: Settings
-    ) -> None:
+    def __init__(self, committed: CommittedState, pieces: Pieces, reduction: OuterReduction, process: Process) -> None:
         self._committed = committed
         self._pieces = pieces
         self._reduction = reduction
-        self._settings = settings
+        self._process = process
         self._fetched: Flat | None = None
         self._boarded: int | None = None
 
@@ -119,14 +117,14 @@ class OuterReplayer:
         else:
             assert self._fetched
             mean, self._fetched = Mean(self._fetched, note["members"]), None
-        self._committed.follow(next_interval(after, self._settings), mean)
+        self._committed.follow(next_interval(after, self._process.settings), mean)
 
     def reset(self) -> None:
         self._fetched = self._boarded = None
         self._reduction.forget()
 
     def _sizes(self, after: int) -> dict[str, int]:
-        return self._committed.sizes(next_interval(after, self._settings))
+        return self._committed.sizes(next_interval(after, self._process.settings))
 
     def _zeros(self, after: int) -> Flat:
         return Flat(sum(self._sizes(after).values()), self._committed.device).zero_()

@@ -6,7 +6,7 @@ torchft takes the highest step in a quorum for the truth, however low that is, a
 from collections.abc import Sequence
 
 from titan_elastic.history import events
-from titan_elastic.protocol import restoring
+from titan_elastic.protocol import restoring, steering
 from titan_elastic.protocol.effects import MarkFinished, Procedure, Strike
 from titan_elastic.protocol.exits import Exit, Stop, diverged
 from titan_elastic.protocol.ledger import Ledger
@@ -51,8 +51,10 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
     findings = yield from look_outside(ledger, present)
     if isinstance(findings, str):
         return findings
+    if findings.may_have_missed and (yield from steering.read_stored(ledger)):
+        return None
     own, version, founding = ledger.progress, ledger.version, not ledger.has_state
-    ahead, newest, saved = findings
+    ahead, newest, saved, _ = findings
     stale = newest > ledger.generation or any(is_far_ahead(ledger, entry) for entry in ahead)
     stale |= saved > own.step + ledger.rules.stride
     restored, stored = Restored(), None

@@ -35,7 +35,11 @@ def writer_among(group: Iterable[MemberState]) -> MemberState:
 
 
 def periodic_writers(
-    holders: Sequence[MemberState], saved: dict[str, Saved], interval: int | Literal["auto"], milestones: int | None
+    holders: Sequence[MemberState],
+    saved: dict[str, Saved],
+    interval: int | Literal["auto"],
+    milestones: int | None,
+    save_at: int,
 ) -> tuple[MemberState, ...]:
     """Gives a writer for each directory in which a save is due, and can begin."""
     step, newest = holders[0].step, max(each.step for each in saved.values())
@@ -49,7 +53,7 @@ def periodic_writers(
             step, own.step, interval, own.auto_steps
         )
         unmeasured = not own.seconds and any(state.saves_early for state in staying)
-        if on_time or unmeasured or (newest and not own.step):
+        if on_time or unmeasured or own.step < save_at <= step or (newest and not own.step):
             due.append(writer)
         # Directories whose saves fell apart in time would each stop the job for theirs.
         all_together |= on_time and own.step > 0 and not any(state.save_failures for state in group)

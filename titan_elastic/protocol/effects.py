@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from msgspec import Struct
 
+from titan_elastic.config.live import Value
+from titan_elastic.protocol.commands import Commands
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Measure, Origin, Trip, Verdict
 from titan_elastic.protocol.members import MemberState
@@ -52,6 +54,8 @@ class Report(Struct, gc=False):
     """How often it has been asked for its state or its gradients."""
     sending: int | None = None
     """The earliest step of which it is sending either."""
+    proposals: Commands = ()
+    """The commands whose senders wait for an `Answer`."""
 
 
 class Effect(Struct, frozen=True):
@@ -437,6 +441,33 @@ class NotePeers(Notice, frozen=True):
 
 class RestoreSecret(Notice, frozen=True):
     """Puts the job's secret back into the run folder, if it came from there and another has taken its place."""
+
+
+class Retune(Notice, frozen=True):
+    """Has the ranks go on with the settings of their config, but for these."""
+
+    for_all_ranks: ClassVar[bool] = True
+    values: dict[str, Value]
+
+
+class Answer(Notice, frozen=True):
+    """Tells the sender of a command, if it waits here, the step after which that takes effect, or why it does not."""
+
+    id: str
+    step: int
+    refusal: str = ""
+
+
+class NoteCommands(Notice, frozen=True):
+    """Stores the commands in the run folder, where they outlive the job's processes."""
+
+    commands: Commands
+
+
+class NoteIdle(Notice, frozen=True):
+    """Enters in the roster that this replica has taken a round of a paused job."""
+
+    round: int
 
 
 class MarkFinished(Notice, frozen=True):

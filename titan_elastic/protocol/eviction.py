@@ -17,7 +17,7 @@ class EvictionPolicy:
     """Each method notes one observation, and gives an exit if the replica should leave for it."""
 
     def __init__(self, settings: Settings, ranks: Sequence[Origin], notices: list[Notice]) -> None:
-        self._settings = settings
+        self.settings = settings
         self._ranks = ranks
         self._notices = notices
         self._pace = Pace(settings.monitor.straggler_steps, settings.monitor.straggler_ratio)
@@ -27,7 +27,7 @@ class EvictionPolicy:
 
     def transient(self, step: int, origin: Origin) -> Exit | None:
         """Notes a non-finite result that was finite at the second try."""
-        guards = self._settings.guards
+        guards = self.settings.guards
         self._transients.append(step)
         while self._transients[0] <= step - guards.suspect_steps:
             self._transients.popleft()
@@ -44,10 +44,10 @@ class EvictionPolicy:
         """Notes a step's computing times. A replica's ranks wait for one another, so all are named as slow."""
         if (ratio := self._pace.observe(own, peers)) is None:
             return None
-        ft = self._settings.fault_tolerance
+        ft = self.settings.fault_tolerance
         where = {key: ", ".join(dict.fromkeys(getattr(r, key) for r in self._ranks)) for key in ("host", "device")}
         self._notices.append(Record(events.REPLICA_SLOW, {"subject": ft.replica_id, "ratio": round(ratio, 2), **where}))
-        if self._settings.monitor.evict_stragglers and len(peers) >= ft.min_replica_size:
+        if self.settings.monitor.evict_stragglers and len(peers) >= ft.min_replica_size:
             return _evicted(f"It ({where['device']} on {where['host']}) takes {ratio:.1f} times as long as its peers")
         return None
 
@@ -62,7 +62,7 @@ class EvictionPolicy:
             self._notices.append(Record(events.REPLICA_DIVERGED, fields))
         if me not in plan.deviants or not plan.holders or plan.holders[0].step < me.step:
             return None
-        guards = self._settings.guards
+        guards = self.settings.guards
         self._outvoted = [*(at for at in self._outvoted if me.step - guards.suspect_steps < at < me.step), me.step]
         if len(self._outvoted) >= guards.max_transient_faults > 0:
             return _evicted(

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Outcome = Literal["finished", "interrupted", "failed", "fatal"]
-"""`interrupted` and `failed` are worth a relaunch. `fatal` would only happen again."""
+Outcome = Literal["finished", "stopped", "interrupted", "failed", "fatal"]
+"""`interrupted` and `failed` are worth a relaunch. `fatal` would only happen again. `stopped` is an operator's wish."""
 
 Reason = Literal[
     "finished",
@@ -13,6 +13,8 @@ Reason = Literal[
     "autoresume",
     "exit_duration",
     "exit_interval",
+    "stop",
+    "drain",
     "bad_data",
     "bad_input",
     "refused",
@@ -70,10 +72,18 @@ class Exit:
     def code(self) -> int:
         if self.reason in ("bad_input", "refused"):
             return 2
-        return 0 if self.outcome in ("finished", "interrupted") else 1
+        return 0 if self.is_orderly else 1
+
+    @property
+    def is_orderly(self) -> bool:
+        return self.outcome in ("finished", "stopped", "interrupted")
 
 
 FINISHED = Exit(outcome="finished", reason="finished")
+STOPPED = Exit(outcome="stopped", reason="stop", message="`ctl stop` has ended the job. Launch it again to go on")
+DRAINED = Exit(
+    outcome="stopped", reason="drain", message="`ctl drain` has sent it away. Start it again to bring it back"
+)
 
 
 def already_finished(step: int) -> Exit:

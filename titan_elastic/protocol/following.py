@@ -78,7 +78,7 @@ def _follow_one_step(ledger: Ledger, method: Method, copy: PartialCopy, *, train
         ledger.heals.fruitless = 0
     if copy.whole and copy.step >= donors[0].step:
         # If the members have agreed on their next step, it has missed their round, or would begin it a step behind.
-        if late := (yield from pieces.replay_next(copy, donors, 0.0)):
+        if late := (yield from pieces.replay_next(ledger, copy, donors, 0.0)):
             _got_no_nearer(ledger, donors, "the members take their steps faster than it can")
         elif ledger.rules.has_intervals:
             yield from _get_ready(copy)
@@ -87,7 +87,7 @@ def _follow_one_step(ledger: Ledger, method: Method, copy: PartialCopy, *, train
             patience = _PATIENCE_SECONDS + 2 * max(state.step_seconds for state in donors)
             yield FetchAhead(FetchUpdate(donors, copy.step, copy.lineage, copy.held, patience))
         return late
-    stepped = yield from pieces.replay_next(copy, donors, _PATIENCE_SECONDS)
+    stepped = yield from pieces.replay_next(ledger, copy, donors, _PATIENCE_SECONDS)
     if problem and copy.held == held and (stepped or trains):
         _got_no_nearer(ledger, donors, problem)
     return stepped
@@ -117,7 +117,7 @@ def _draw_level(ledger: Ledger, copy: PartialCopy) -> Procedure[Progress]:
     """Brings the copy to the state that the members' step begins from, and gives its progress. Raises Setback."""
     try:
         if copy.step < copy.donors[0].step:
-            yield from pieces.replay_next(copy, copy.donors, _PATIENCE_SECONDS)
+            yield from pieces.replay_next(ledger, copy, copy.donors, _PATIENCE_SECONDS)
         if copy.lineage != copy.donors[0].lineage:
             raise Setback("it missed a step")
         if progress := (yield from _get_ready(copy)):

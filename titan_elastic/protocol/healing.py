@@ -37,7 +37,7 @@ def _finish_copy(ledger: Ledger, plan: Plan, donor: MemberState) -> Procedure[bo
         return False
     donors, replays = donors_to_follow(0, plan.holders), ledger.setup.can_follow
     with contextlib.suppress(Setback):
-        while replays and copy.step < donor.step and (yield from pieces.replay_next(copy, donors, 0.0)):
+        while replays and copy.step < donor.step and (yield from pieces.replay_next(ledger, copy, donors, 0.0)):
             pass
     if copy.lineage != donor.lineage:
         return False

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from titan_elastic.config.live import Value, live_values, with_values
 from titan_elastic.config.resolve import (
     connect_timeout,
     group_size,
@@ -16,9 +17,10 @@ from titan_elastic.config.resolve import (
 )
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol import exits, members, saves
-from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report
+from titan_elastic.protocol.commands import RUN, SAVE, Commands, drain_key, latest_on, of_settings, values_of
+from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report, Retune
 from titan_elastic.protocol.eviction import EvictionPolicy
-from titan_elastic.protocol.exits import FINISHED, Exit
+from titan_elastic.protocol.exits import DRAINED, FINISHED, STOPPED, Exit
 from titan_elastic.protocol.guards import Origin
 from titan_elastic.protocol.links import Links
 from titan_elastic.protocol.members import UNSOUND, MemberState
@@ -59,6 +61,10 @@ class Setup(NamedTuple):
     """Its trainer can forward a step's gradients, and replay those of others."""
     captures: bool = False
     """Its trainer captures its passes in a CUDA graph."""
+    commands: Commands = ()
+    """Those that it found in the run folder."""
+    restarted: bool = False
+    """It replaces a process that failed. Nobody has asked for it anew."""
 
 
 @dataclass
@@ -219,22 +225,48 @@ class Admissions:
     """The reasons that it has given for the present outage."""
 
 
+@dataclass
+class Steering:
+    before_its_launch: set[str]
+    """The ids of the commands that were given before someone started this replica."""
+    proposals: Commands = ()
+    confirmed: Commands = ()
+    """The commands that it last saw every holder have."""
+    tuned: dict[str, Value] = field(default_factory=dict)
+    """The live settings that its ranks use."""
+    heard: bool = False
+    """It has taken part in a round."""
+    noted_idle_at: float = -math.inf
+
+
+def _rules(settings: Settings, commands: Commands) -> Rules:
+    ft, run = settings.fault_tolerance, latest_on(commands, RUN).value
+    return Rules(
+        group_size=group_size(settings),
+        min_members=ft.min_replica_size if ft.enable else 1,
+        interval=settings.checkpoint.interval if settings.checkpoint.enable else None,
+        milestone_interval=settings.checkpoint.milestone_interval,
+        save_last=not settings.resilience.disable_last_saving,
+        stride=stride(settings),
+        has_intervals=bool(ft.semi_sync_method),
+        delays_syncs=ft.fragment_sync_delay > 0,
+        paused=run == "pause",
+        stopped=run == "stop",
+        save_at=latest_on(commands, SAVE).step,
+    )
+
+
 class Ledger:
     def __init__(self, setup: Setup, now: float) -> None:
         self.setup = setup
         self.settings = settings = setup.settings
         self.ft = ft = settings.fault_tolerance
         self.replica = ft.replica_id
-        self.rules = Rules(
-            group_size=group_size(settings),
-            min_members=ft.min_replica_size if ft.enable else 1,
-            interval=settings.checkpoint.interval if settings.checkpoint.enable else None,
-            milestone_interval=settings.checkpoint.milestone_interval,
-            save_last=not settings.resilience.disable_last_saving,
-            stride=stride(settings),
-            has_intervals=bool(ft.semi_sync_method),
-            delays_syncs=ft.fragment_sync_delay > 0,
-        )
+        self.commands: Commands = ()
+        """`settings` and `rules` follow them."""
+        self.rules = _rules(settings, ())
+        self.steering = Steering(set() if setup.restarted else {command.id for command in setup.commands})
+        self._in_file = live_values(settings)
         self.peer_timeout = ft.process_group_timeout_ms / 1000
         self.connect_timeout = connect_timeout(ft)
         self.heartbeat_timeout = heartbeat_timeout(ft)
@@ -297,6 +329,7 @@ class Ledger:
         self.eviction = EvictionPolicy(settings, setup.ranks, self.notices)
         self._saves_early = settings.checkpoint.enable_first_step_checkpoint or bool(minutes or rolls_back(settings))
         self._stages = settings.checkpoint.async_mode != "disabled" and not ft.semi_sync_method
+        self.obey(setup.commands)
         self.me = self.member_state()
         """As the last quorum saw it."""
 
@@ -331,7 +364,7 @@ class Ledger:
             self.replica_exit = self.replica_exit or report.stop
             self.hurried |= report.stop is not None
         self.saves.in_flight, self.waits.lighthouse_trouble = first.saving, first.lighthouse_trouble
-        self._reported_location = first.location
+        self._reported_location, self.steering.proposals = first.location, first.proposals
         if first.reached:
             self.links.mended(frozenset.intersection(*(report.reached for report in reports)))
         if first.requests != self.serving.requests:
@@ -358,6 +391,28 @@ class Ledger:
             self.job = job
             self.notices.append(NoteJob(job))
 
+    def obey(self, commands: Commands) -> None:
+        """Makes these the commands that hold. Work that was done under other settings is given up."""
+        if commands == self.commands:
+            return
+        before, self.commands = self.commands, commands
+        self.settings = self.eviction.settings = with_values(self.setup.settings, values_of(commands))
+        self.rules = _rules(self.settings, commands)
+        if values_of(before) != values_of(commands) or self.rules.paused:
+            self.version, self.ready = self.version + 1, False
+        self.tune(commands)
+        if self.has_state and of_settings(commands) != self.progress.live_settings:
+            self.adopt()
+        drain = latest_on(commands, drain_key(self.replica))
+        if drain.value and drain.id not in self.steering.before_its_launch:
+            self.replica_exit = self.replica_exit or DRAINED
+
+    def tune(self, commands: Commands) -> None:
+        """Has the ranks use those commands' settings."""
+        if (values := values_of(commands)) != self.steering.tuned:
+            self.steering.tuned = values
+            self.notices.append(Retune(values))
+
     def learn_of(self, saved: Saved, *, replace: bool = False) -> None:
         """Notes a checkpoint. With `replace`, what this replica knew belongs to a state that it no longer holds."""
         known = self.saves
@@ -379,6 +434,7 @@ class Ledger:
     def adopt(self) -> None:
         """Tells the ranks and the roster that this replica holds the job's state."""
         self.has_state, self.inventory = True, None
+        self.progress = self.progress.replace(live_settings=of_settings(self.commands))
         self.notices.append(Adopt(self.progress, self.generation))
 
     def leave_group(self) -> None:
@@ -417,6 +473,8 @@ class Ledger:
     def member_state(self) -> MemberState:
         setup, progress, now, waits = self.setup, self.progress, self.now, self.waits
         finished = self.has_state and progress.step >= self.settings.training.steps
+        job_exit = FINISHED if finished else self.job_exit or progress.job_exit
+        own = (RUN, drain_key(self.replica))
         return MemberState(
             protocol=members.VERSION,
             replica=self.replica,
@@ -476,7 +534,16 @@ class Ledger:
             save_backoff=now < self.saves.backoff_until,
             save_overdue=self.saves.overdue,
             save_hopeless=self.saves.hopeless,
+            in_file=self._in_file,
+            commands=self.commands,
+            proposals=self.steering.proposals,
+            launched_after=tuple(
+                command.id
+                for command in self.commands
+                if command.key in own and command.value in ("stop", "drain")
+                if command.id in self.steering.before_its_launch
+            ),
             replica_exit=self.replica_exit,
             hurried=self.hurried,
-            job_exit=(FINISHED if finished else self.job_exit or progress.job_exit) if self.sound else self.job_exit,
+            job_exit=job_exit or (STOPPED if self.rules.stopped else None) if self.sound else self.job_exit,
         )

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from msgspec import Struct, field
 
+from titan_elastic.config.live import LIVE_KEYS, Value
+from titan_elastic.protocol.commands import Commands
 from titan_elastic.protocol.exits import Exit, Objection
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
-VERSION = 6
+VERSION = 7
 """Of the protocol. Raise it with any change after which two releases could plan differently from the same states, or
 compute unlike digests."""
 UNSOUND = "unsound"
@@ -36,7 +38,7 @@ class Identity(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     secret: str = ""
     """A one-way mark of the secret."""
     settings: str = ""
-    """A hash of the settings that replicas must share."""
+    """A hash of the settings that replicas must share, less those that can change live."""
     seniority: int = 0
     """Whole seconds since it was first admitted."""
     has_state: bool = field(default=False, name="settled")
@@ -135,6 +137,14 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     save_hopeless: bool = False
     """And for as long as any replica tries."""
 
+    in_file: tuple[Value, ...] = ()
+    """What its config gives the settings that can change live."""
+    commands: Commands = ()
+    proposals: Commands = ()
+    """The commands that it has received, and has yet to answer."""
+    launched_after: tuple[str, ...] = ()
+    """The ids of a stop, and of its own drain, that were given before someone started it anew."""
+
     replica_exit: Exit | None = None
     """It stops, whatever the others do."""
     hurried: bool = False
@@ -178,10 +188,11 @@ def admit(states: Sequence[MemberState]) -> tuple[list[MemberState], dict[str, O
     newest = max(state.generation for state in ours)
     senior = min((state for state in ours if state.generation == newest), key=_seniority)
     senior = _with_the_first_secret(ours, senior)
+    set_live = {command.key for commands in {state.commands for state in ours} for command in commands}
     admitted: dict[int, MemberState] = {}
     objections: dict[str, Objection] = {}
     for state in sorted(states, key=lambda s: ("" < s.generation < newest, -s.era, -s.step, *_seniority(s))):
-        if objection := _misfit(state, senior):
+        if objection := _misfit(state, senior) or _other_values(state, senior, set_live):
             objections[state.incarnation] = objection
         elif state.replica in admitted:
             message = "another live process has the same fault_tolerance.replica_id"
@@ -230,4 +241,16 @@ def _misfit(state: MemberState, senior: MemberState) -> Objection | None:
         return Objection("secret_or_job", _OTHER_SECRET_OR_JOB)
     if state.settings != senior.settings:
         return Objection("settings_or_ranks", "its settings differ from those of the running job")
+    return None
+
+
+def _other_values(state: MemberState, senior: MemberState, set_live: set[str]) -> Objection | None:
+    """Compares the settings that can change live. Once one has, it does not matter what a config says of it."""
+    pairs = zip(LIVE_KEYS, state.in_file, senior.in_file, strict=True) if state.in_file != senior.in_file else ()
+    for key, own, theirs in pairs:
+        if own != theirs and key not in set_live:
+            return Objection(
+                "settings",
+                f"its settings differ from those of the running job: {key} is {own!r} here and {theirs!r} there",
+            )
     return None

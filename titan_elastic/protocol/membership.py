@@ -25,8 +25,7 @@ class Membership:
         for state in plan.leavers:
             if self._members.pop(state.incarnation, None) is not None and state != me and state.replica_exit:
                 # One that leaves in good order reports that itself.
-                orderly = state.replica_exit.outcome in ("interrupted", "finished")
-                witness = None if orderly else self._witness(present, plan)
+                witness = None if state.replica_exit.is_orderly else self._witness(present, plan)
                 self._note_absence(
                     events.REPLICA_LEFT, state.replica, state.incarnation, state.replica_exit.reason, witness
                 )

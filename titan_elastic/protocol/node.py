@@ -22,8 +22,10 @@ from titan_elastic.protocol import (
     quorum,
     saving,
     serving,
+    steering,
     waiting,
 )
+from titan_elastic.protocol.commands import Commands
 from titan_elastic.protocol.effects import (
     Effect,
     End,
@@ -72,6 +74,10 @@ class Node:
     def presence(self) -> Presence:
         return self._ledger.presence()
 
+    def commands(self) -> Commands:
+        """Gives the operator's commands that hold. Any thread may call it."""
+        return self._ledger.commands
+
     def _run(self) -> Procedure[None]:
         ledger = self._ledger
         try:
@@ -80,7 +86,7 @@ class Node:
             why, job_over = stop.why, stop.job_over
         ledger.stage = Stage.DONE
         ledger.notices.append(LeaveLighthouse())
-        orderly = why.outcome in ("interrupted", "finished") or why.reason == "data_unavailable"
+        orderly = why.is_orderly or why.reason == "data_unavailable"
         if orderly and saving.saves_at(ledger, why) and ledger.progress.step and self._may_save_own():
             yield from pieces.abandon(ledger)
             yield from saving.save_own(ledger, final=True, last=saving.is_last(ledger, why))
@@ -120,7 +126,8 @@ class Node:
             ledger.view = None
             return None
         admissions.defend_secret(ledger, objections)
-        plan = self.plan = plan_round(present, ledger.quorum, ledger.rules)
+        steering.take_in(ledger, present)
+        plan = self.plan = steering.decide(ledger, present, plan_round(present, ledger.quorum, ledger.rules))
         if ledger.ft.enable:
             self._take_view(plan, present)
         self._learn(plan, present)
@@ -145,6 +152,10 @@ class Node:
         if role == "serve":
             healer = next(state for state in plan.busy if plan.donors[state.incarnation] == me)
             serving.record_served(ledger, healer, ledger.now - began)
+        if plan.action == "paused":
+            yield from steering.stay_paused(ledger)
+            if me in plan.holders:
+                yield from audit.look_for_successor(ledger)
         if plan.cause == "too_few" and me in plan.holders:
             yield from audit.make_way_for_another_launch(ledger, present)
         if ledger.inventory:

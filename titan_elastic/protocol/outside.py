@@ -34,6 +34,8 @@ class Findings(NamedTuple):
     """The newest that anyone is known to have begun."""
     saved: int = 0
     """The step of the newest checkpoint, where that was the only sign of how far they got."""
+    may_have_missed: bool = False
+    """Others may have held a round without this replica."""
 
 
 def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Findings | str]:
@@ -76,7 +78,7 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     ahead += [entry for entry in heard if is_far_ahead(ledger, entry) or not ledger.has_state]
     generations = [each.generation for each in (*entries, *heard)] + [state.generation for state in present]
     generations += [s.inventory.generation for s in present if s.inventory and s.location != ledger.location]
-    findings = Findings(ahead, max(ledger.fenced_by, ledger.generation, *generations))
+    findings = Findings(ahead, max(ledger.fenced_by, ledger.generation, *generations), 0, not missed_nothing)
     if not missed_nothing and ledger.has_state and _shares_checkpoints_with_one_outside(ledger, here):
         return (yield from _with_checkpoints(ledger, findings))
     ledger.blind_audits = ledger.late_reads = 0
@@ -167,7 +169,7 @@ def _with_checkpoints(ledger: Ledger, findings: Findings) -> Procedure[Findings 
         return f"the checkpoints cannot be read, so nobody knows who is ahead: {stored.message}"
     ledger.blind_audits = ledger.late_reads = 0
     saved = [f.step for f in stored.found if f.condition == "whole" and not stored.rewind.undid(f.era, f.step)]
-    return Findings(findings.ahead, max(findings.generation, stored.generation), max(saved, default=0))
+    return findings._replace(generation=max(findings.generation, stored.generation), saved=max(saved, default=0))
 
 
 def _stop_holding_the_id(ledger: Ledger, holder: RosterEntry) -> None:

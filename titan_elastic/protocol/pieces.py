@@ -64,7 +64,7 @@ def fetch_pieces(copy: PartialCopy, donors: States, patience: float) -> Procedur
     return next((f"rank {rank}: {answer.problem}" for rank, answer in enumerate(answers) if answer.lacking), "")
 
 
-def replay_next(copy: PartialCopy, donors: States, patience: float) -> Procedure[bool]:
+def replay_next(ledger: Ledger, copy: PartialCopy, donors: States, patience: float) -> Procedure[bool]:
     """Takes the members' next step on the pieces held. False if they have not agreed on it. Raises Setback."""
     answers = yield FetchUpdate(donors, copy.step, copy.lineage, copy.held, patience)
     _raise_first_failure(answers)
@@ -73,7 +73,9 @@ def replay_next(copy: PartialCopy, donors: States, patience: float) -> Procedure
     if any(progress.lineage != answers[0].lineage for progress in answers):
         raise Setback("the donors took different steps")
     if copy.held:
+        ledger.tune(answers[0].live_settings)
         yield Replay(copy.step, reduced=False)
+        ledger.tune(ledger.commands)
         copy.replayed += 1
     copy.progress, copy.step, copy.lineage = answers[0], answers[0].step, answers[0].lineage
     return True

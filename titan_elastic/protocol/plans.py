@@ -8,13 +8,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from titan_elastic.protocol import copies, saves
-from titan_elastic.protocol.exits import Exit, save_failed
+from titan_elastic.protocol.exits import STOPPED, Exit, save_failed
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.selection import connected, donors_to_follow, is_cut, pair_with_donors, without_suspects
 
-Action = Literal["wait", "audit", "digest", "rollback", "heal", "save", "drain", "train", "end"]
+Action = Literal["wait", "audit", "digest", "rollback", "heal", "save", "drain", "command", "paused", "train", "end"]
 Role = Literal[
     "train",
     "audit",
@@ -46,6 +46,10 @@ class Rules(Struct, frozen=True, kw_only=True):
     has_intervals: bool = False
     """The members take inner steps alone, and meet only for a sync."""
     delays_syncs: bool = False
+    paused: bool = False
+    stopped: bool = False
+    save_at: int = 0
+    """The step of which an operator last wanted a checkpoint."""
 
 
 class Plan(Struct, frozen=True):
@@ -111,7 +115,7 @@ def plan_round(states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan
     """`states` are the admitted ones, by replica. `quorum` changes whenever the participants do."""
     unsound = tuple(state for state in states if state.digest == UNSOUND)
     if not any(state.has_state for state in states):
-        return _start(states, rules)
+        return Plan("end", exit=STOPPED) if rules.stopped else _start(states, rules)
     states = [state for state in states if not copies.may_be_ahead(state, states, rules.stride)]
     if not (newest := _newest(states)):
         return _roll_back_deviants(states, unsound, "unsound")
@@ -198,7 +202,11 @@ def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> 
     """Gives donors to those who can heal beside the plan's work."""
     if len(plan.holders) == len(states) and not any(state.awaits_passenger for state in states):
         return plan
-    if plan.action in ("wait", "rollback", "end") or plan.final or any(state.job_exit for state in plan.holders):
+    if (
+        plan.action in ("wait", "rollback", "paused", "end")
+        or plan.final
+        or any(state.job_exit for state in plan.holders)
+    ):
         return plan
     members = plan.busy if plan.action == "train" else connected(plan.holders)
     others = [state for state in states if state not in (*plan.holders, *plan.busy, *plan.leavers)]
@@ -225,8 +233,9 @@ def _healers(behind: Sequence[MemberState], members: States) -> list[MemberState
 
 
 def _can_follow(state: MemberState, members: States, rules: Rules) -> bool:
-    """Members that are too few, or have yet to take a step, lose nothing by a pause, and that heals faster."""
-    return state.can_follow and len(members) >= rules.min_members and any(each.step_seconds for each in members)
+    """Members that are too few, paused, or have yet to take a step, lose nothing by a pause, and that heals faster."""
+    are_training = len(members) >= rules.min_members and not rules.paused and any(s.step_seconds for s in members)
+    return state.can_follow and are_training
 
 
 def _examined_first(plan: Plan) -> Plan:
@@ -265,7 +274,9 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
     # Finished intervals are committed first. Whoever joined in would keep them waiting for a whole interval more.
     if len(ready := connected(tuple(state for state in staying if state.ready))) >= rules.min_members:
         return replace(base, action="train", busy=without_suspects(ready, rules.min_members))
-    writers = rules.interval and copies.periodic_writers(holders, saved, rules.interval, rules.milestone_interval)
+    writers = rules.interval and copies.periodic_writers(
+        holders, saved, rules.interval, rules.milestone_interval, rules.save_at
+    )
     plan = _heal_or_train(_without_leavers(base), behind, rules)
     if not writers:
         return plan
@@ -298,6 +309,8 @@ def _heal_or_train(base: Plan, behind: Sequence[MemberState], rules: Rules) -> P
     healers = [state for state in healers if not _can_follow(state, members, rules)]
     if donors := pair_with_donors(healers, members if enough else base.holders):
         return replace(base, action="heal", busy=tuple(h for h in healers if h.incarnation in donors), donors=donors)
+    if rules.paused:
+        return replace(base, action="paused")
     if not enough:
         message = f"{len(members)} of the {rules.min_members} members that fault_tolerance.min_replica_size asks for"
         return replace(base, cause="too_few", message=f"{message} are here; waiting for {_absent(members, rules)}")

@@ -7,7 +7,7 @@ run, never moves a pod off a bad node, and waits for ever for a dead node to con
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from titan_elastic.protocol.exits import Exit
+from titan_elastic.protocol.exits import FINISHED, STOPPED, Exit
 from titan_elastic.protocol.requeues import Code
 
 AVOID_SECONDS = 600.0
@@ -66,12 +66,12 @@ def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0, wanted: int = 0)
     most_moves = _MOVES_A_POD_TO_GIVE_UP * max(len(pods), 2)
     everyone, pods = pods, [pod for pod in pods if pod.deadline is None]
     endings = [(pod, pod.ending) for pod in pods if pod.ending and not _has_recovered(pod)]
-    if finished := {pod.name: ending for pod, ending in endings if ending.code == Code.FINISHED}:
+    if finished := {pod.name: ending for pod, ending in endings if _ends_the_run(ending)}:
         first = min(finished.values(), key=lambda ending: ending.ended)
         # One that has been running since before then may be writing the last checkpoint.
         if any(pod.name not in finished and (pod.running_since or first.ended) < first.ended for pod in pods):
             return None
-        return Exit(outcome="finished", reason="finished")
+        return STOPPED if first.reason == "stop" else FINISHED
     for pod, ending in endings:
         others_may_train = one_is_missing or any(
             _may_train(other, ending.started) for other in everyone if other.name != pod.name
@@ -147,6 +147,10 @@ def why_cut_short(pod: Pod, pods: Sequence[Pod]) -> str | None:
     return None
 
 
+def _ends_the_run(ending: Ending) -> bool:
+    return ending.code == Code.FINISHED and ending.reason != "drain"
+
+
 def _died_with_its_node(pod: Pod) -> bool:
     # A dead node's pods fall silent first, and are evicted later. Any other may be saving, even if it was unready.
     return pod.evicted is not None and pod.silent and pod.ready_changed <= pod.evicted
@@ -186,7 +190,7 @@ def _blame(pod: Pod, pods: Sequence[Pod]) -> str | None:
     """Says what speaks against the pod's node."""
     if pod.deadline is not None or _has_recovered(pod) or not (ending := pod.ending):
         return None
-    if ending.reason in ("host_fault", "evicted"):
+    if ending.reason in ("host_fault", "evicted", "drain"):
         return _describe(pod, ending)
     if any(other.replica == pod.replica and other.running_since is None and not other.ending for other in pods):
         return None  # It waited in vain for a pod of its replica that has not started.

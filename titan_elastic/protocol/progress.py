@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from titan_elastic.protocol.commands import Commands
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Memory
 
@@ -32,14 +33,16 @@ class Progress(BaseModel, frozen=True):
     members: tuple[int, ...] = ()
     """The replicas that took the last step."""
     wants_rollback: bool = False
-    """This field and the next are commands: the members agreed on them at this step, and have yet to carry them out."""
+    """The members agreed on this field and the next at this step, and have yet to carry them out."""
     job_exit: Exit | None = None
+    live_settings: Commands = ()
+    """Those that the last step was taken with, or any that have been set since."""
 
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
     def resumed(self, era: int) -> Self:
-        """Gives a checkpoint's progress as it is after a load, in at least that era. Its commands were carried out."""
+        """Gives a checkpoint's progress as it is after a load, in at least that era. What it called for was done."""
         return self.replace(era=max(self.era, era), wants_rollback=False, job_exit=None)
 
 

@@ -160,6 +160,11 @@ class ReadPeers(Request):
 
 
 @dataclass(eq=False)
+class ReadCommands(Request):
+    """Gives the latest of the commands that `NoteCommands` has stored in this run folder."""
+
+
+@dataclass(eq=False)
 class ReadFinished(Request):
     """Gives the step at which the run has already ended, or None."""
 

@@ -27,9 +27,7 @@ class Code(IntEnum):
 
 
 def code_of(why: Exit) -> Code:
-    return {"finished": Code.FINISHED, "interrupted": Code.RESUME, "failed": Code.RETRY, "fatal": Code.FATAL}[
-        why.outcome
-    ]
+    return {"interrupted": Code.RESUME, "failed": Code.RETRY, "fatal": Code.FATAL}.get(why.outcome, Code.FINISHED)
 
 
 def exit_of(code: int | None) -> Exit | None:
@@ -48,10 +46,14 @@ def exit_of(code: int | None) -> Exit | None:
 def gravest(exits: Sequence[Exit]) -> Exit:
     """Gives the gravest of the exits of a job's replicas, which come in the order in which they ended.
 
-    A host's fault explains the failures of its replica's other hosts, which may well have ended first.
+    A host's fault explains the failures of its replica's other hosts, which may well have ended first. A drain says
+    nothing of the other replicas.
     """
     gravity = [Code.FINISHED, Code.FATAL, Code.RETRY, Code.RESUME]
-    return min(exits, key=lambda why: (gravity.index(code_of(why)), why.reason not in _CONDEMNS_THE_HOST))
+    return min(
+        exits,
+        key=lambda why: (why.reason == "drain", gravity.index(code_of(why)), why.reason not in _CONDEMNS_THE_HOST),
+    )
 
 
 def deserves_another_node(exits: Sequence[Exit], repeated_at: int) -> bool:

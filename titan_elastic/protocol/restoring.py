@@ -4,14 +4,17 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from titan_elastic.config.live import LIVE_KEYS
 from titan_elastic.config.resolve import retry_timeout
 from titan_elastic.history import events
 from titan_elastic.protocol import copies
+from titan_elastic.protocol.commands import merged
 from titan_elastic.protocol.effects import Effect, Load, Loaded, Procedure, RestoreOwn, StartAfresh
 from titan_elastic.protocol.exits import Exit, Stop, already_finished, backoff
 from titan_elastic.protocol.inventory import list_checkpoints
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState
+from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import (
     DeleteLeftover,
     Failure,
@@ -213,6 +216,7 @@ def _load_first(
             loaded = yield from _load(ledger, Load(found.step, era, keep_data, fallback=bool(problems)))
             if loaded.progress:
                 ledger.replace_state(loaded.progress)
+                _take_live_settings(ledger, loaded.progress)
                 ledger.learn_of(Saved(step=found.step, time=loaded.time), replace=True)
                 ledger.saves.elsewhere = 0
                 return []
@@ -221,6 +225,13 @@ def _load_first(
         problems.append(f"step-{found.step}: {problem}")
         ledger.record(events.CHECKPOINT_DAMAGED, **_where(ledger, found), reason=problem)
     return problems
+
+
+def _take_live_settings(ledger: Ledger, progress: Progress) -> None:
+    """Takes a checkpoint's, since the run folder may be new. A value that was edited in the config file since wins."""
+    in_file = dict(zip(LIVE_KEYS, ledger.me.in_file, strict=True))
+    unedited = tuple(command for command in progress.live_settings if command.instead_of == in_file.get(command.key))
+    ledger.obey(merged([ledger.commands, unedited]))
 
 
 def _load(ledger: Ledger, effect: Effect) -> Procedure[Loaded]:

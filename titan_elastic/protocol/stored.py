@@ -21,6 +21,8 @@ class RosterEntry(NamedTuple):
     era: int
     step: int
     generation: str
+    idle_round: int = 0
+    """Rises while the job is paused, as the step does while it trains."""
 
 
 class Rewind(NamedTuple):

@@ -8,9 +8,11 @@ import hmac
 import time
 from typing import Any
 
+from titan_elastic.config import environment
+from titan_elastic.config.live import LIVE_KEYS
 from titan_elastic.config.resolve import continues, differences, liveness_timeout
 from titan_elastic.history import events
-from titan_elastic.job import known_peers
+from titan_elastic.job import known_peers, stored_commands
 from titan_elastic.job.background import then
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import effects
@@ -26,6 +28,7 @@ from titan_elastic.runtime.donor import Donor
 from titan_elastic.runtime.examining import Examiner
 from titan_elastic.runtime.healing import Healer
 from titan_elastic.runtime.identity import Identity
+from titan_elastic.runtime.inbox import Inbox
 from titan_elastic.runtime.peers import PeerFailure, Peers
 from titan_elastic.runtime.presence import LinkChecker, PresenceServer
 from titan_elastic.runtime.quorum import QuorumClient
@@ -46,8 +49,8 @@ _TICK_SECONDS = 0.2
 """The longest that rank 0 waits before its siblings and the monitor hear from it."""
 
 
-def _settings_hash(process: Process) -> str:
-    return fingerprint(sorted(process.shared_settings.items()))
+def _settings_hash(process: Process, but_for: tuple[str, ...] = ()) -> str:
+    return fingerprint(sorted(item for item in process.shared_settings.items() if item[0] not in but_for))
 
 
 def _require_same_settings(process: Process, ranks: Ranks, host: str) -> None:
@@ -104,6 +107,7 @@ class Driver:
         origins = ranks.gather(origin)
         self._node = Node(self._setup(origins), time.monotonic()) if ranks.leads else None
         self._presence = PresenceServer(process.server, self._node.presence()) if self._node else None
+        self._inbox = Inbox(process.server, self._node.commands) if self._node else None
         self._examiner = Examiner(state, peers.computes_on)
         self._generation = ""
         self._order: Order | None = None
@@ -164,7 +168,7 @@ class Driver:
             follows=self.follows,
             job=process.job,
             secret=hmac.digest(process.server.secret, b"card", "sha256").hex()[:8],
-            shared_settings=_settings_hash(process),
+            shared_settings=_settings_hash(process, but_for=LIVE_KEYS),
             address=process.server.address,
             store=client.store if client else "",
             lighthouse=process.roster.lighthouse,
@@ -174,6 +178,8 @@ class Driver:
             allocation_age=time.time() - process.stops.started,
             can_follow=self._can_follow,
             captures=self._reduction.captured,
+            commands=process.commands,
+            restarted=environment.is_restart(),
         )
 
     def _next_effect(self, patience: float) -> Effect:
@@ -210,6 +216,7 @@ class Driver:
             self._process.location,
             self._donor.requests,
             self._donor.sending,
+            self._inbox.proposals if self._inbox else (),
         )
 
     def _limits(self, effect: Effect) -> tuple[SectionName | None, float]:
@@ -317,6 +324,15 @@ class Driver:
                 self._identity.insist_on_secret()
             case effects.NotePeers(peers):
                 known_peers.write(process.folder.path, self.incarnation, peers)
+            case effects.Retune(values):
+                process.retune(values)
+                self._state.retune(process.settings)
+            case effects.Answer() if self._inbox:
+                self._inbox.answer(notice)
+            case effects.NoteCommands(commands):
+                stored_commands.write(process.folder.path, process.replica, commands)
+            case effects.NoteIdle(number) if process.roster:
+                process.roster.record_idle_round(number)
             case effects.MarkFinished(step):
                 process.folder.unmark_finished() if step is None else process.folder.mark_finished(step)
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.job import known_peers
+from titan_elastic.job import known_peers, stored_commands
 from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import requests
@@ -68,6 +68,8 @@ class Requests:
                 return self._process.roster.read()
             case requests.ReadFinished():
                 return self._process.folder.finished_at()
+            case requests.ReadCommands():
+                return stored_commands.read(self._process.folder.path)
             case requests.ReadPeers():
                 return known_peers.read(self._process.folder.path, but_of=self._process.incarnation)
             case requests.SurveyCheckpoints() if self._identity and not self._process.location.directory:

@@ -66,7 +66,7 @@ class SemiSyncTrainer(ElasticTrainer):
 
     def _new_replayer(self) -> OuterReplayer:
         pieces = {piece: self.state.with_momentum(names) for piece, names in pieces_of(self.state).items()}
-        return OuterReplayer(self.state.committed, pieces, self._reduction, self._process.settings)
+        return OuterReplayer(self.state.committed, pieces, self._reduction, self._process)
 
     def _carry_out(self, order: Order) -> bool:
         if isinstance(order, InnerStep):

@@ -8,6 +8,7 @@ import torch
 from torchtitan.distributed.utils import get_local_tensor
 
 from titan_elastic.config.errors import BadInput
+from titan_elastic.config.schema import Settings
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.runtime.ranks import Ranks
@@ -17,6 +18,7 @@ from titan_elastic.titan import upstream
 from titan_elastic.titan.data.streams import Streams
 from titan_elastic.titan.initialisers import Initialisers
 from titan_elastic.titan.random_state import random_state, set_random_state
+from titan_elastic.titan.schedule import Schedule
 
 RANDOM = "random."
 OPTIMIZER = "optimizer."
@@ -45,6 +47,7 @@ class TrainingState:
         self._metrics = metrics
         self._ranks = ranks
         self._initialisers: Initialisers = engine.initialisers
+        self._schedule = Schedule(engine)
         self._random: dict[str, torch.Tensor] = {}
         self.keep_random_state()
         first, second = local(self.live()), local(self.live())
@@ -137,6 +140,9 @@ class TrainingState:
         self.engine.load_state_dict({"step": step, "ntokens_seen": 0})
         upstream.follow_schedule(self.engine.optim.lr_schedulers, step)
         upstream.restart_metrics_window(self._metrics)
+
+    def retune(self, settings: Settings) -> None:
+        self._schedule.change(settings.optimizer.lr, settings.training.steps)
 
     def shared_model(self) -> contextlib.AbstractContextManager[None]:
         """Gives a context in which the model holds the weights that all members share."""

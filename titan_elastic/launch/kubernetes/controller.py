@@ -86,7 +86,7 @@ class Controller:
         spec = {"replicas": 0, "template": objects.patch_to_avoid(workload["spec"]["template"], {}) or {}}
         self._patch(workload, {objects.OUTCOME: why.outcome, objects.MESSAGE: why.message or None}, spec)
         message = f"The run's outcome is {why.outcome}, so its pods are removed. {why.message}".strip()
-        self._tell(workload, "RunEnded", message, "Normal" if why.outcome == "finished" else "Warning")
+        self._tell(workload, "RunEnded", message, "Normal" if why.is_orderly else "Warning")
 
     def _avoid(self, workload: Object, avoided: dict[str, float], moves: int, pods: Sequence[Pod], now: float) -> None:
         wanted = nodes_to_avoid(avoided, pods, now)
