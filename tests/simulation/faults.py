@@ -67,7 +67,6 @@ class Faults:
                     yield 1.0
                 if process.launch is world.launch:
                     world.cancel()
-                    world.operator.launches_again()
                     world.launch = world.new_launch()
             self.holds_the_job, self.active = self.holds_the_job - 1, self.active - 1
             self.calm_since = world.scheduler.now

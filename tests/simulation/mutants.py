@@ -22,10 +22,12 @@ from titan_elastic.protocol import (
     restoring,
     saving,
     serving,
+    steering,
     views,
     voting,
     waiting,
 )
+from titan_elastic.protocol.effects import NoteCommands, NoteIdle
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.views import View
@@ -192,6 +194,28 @@ def a_passenger_has_a_vote_at_once(patch):
     patch(Ledger, "member_state", lambda ledger: replace(original(ledger), on_trial=False))
 
 
+def commands_are_not_stored(patch):
+    patch(steering, "NoteCommands", lambda _: NoteCommands(()))
+
+
+def an_audit_reads_no_commands(patch):
+    patch(steering, "read_stored", _nothing)
+
+
+def a_follower_replays_with_the_newest_settings(patch):
+    original = Ledger.tune
+    patch(Ledger, "tune", lambda ledger, _: original(ledger, ledger.commands))
+
+
+def a_paused_roster_stands_still(patch):
+    patch(steering, "NoteIdle", lambda _: NoteIdle(0))
+
+
+def a_restart_ends_a_stop(patch):
+    original = Ledger.__init__
+    patch(Ledger, "__init__", lambda ledger, setup, now: original(ledger, setup._replace(restarted=False), now))
+
+
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
 del MUTANTS["_nothing"]
 ONLY_SLOWER = {
@@ -204,5 +228,6 @@ ONLY_SLOWER = {
     "a_silent_guest_counts",
     "a_passenger_has_a_vote_at_once",
     "a_follower_never_fetches_ahead",
+    "a_follower_replays_with_the_newest_settings",
 }
 """These cost time during a fault, which only scenarios hold the job to."""

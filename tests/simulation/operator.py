@@ -57,7 +57,8 @@ class Operator:
             self._answers.setdefault(answer.id, answer)
 
     def launches_again(self):
-        self._holding.pop(RUN, None)
+        if RUN in self._holding and self._holding[RUN].value == "stop":
+            del self._holding[RUN]
 
     def committing(self, process, order):
         """Holds that no step is taken against a command that was done, by a replica that could know of it."""

@@ -81,6 +81,7 @@ class World:
         return self
 
     def new_launch(self, storage=None, lighthouse=None, replicas=None, **checkpoint):
+        self.operator.launches_again()
         lighthouse = lighthouse or Lighthouse(self, f"lighthouse-{len(self.launches)}")
         settings = self.settings.replace("checkpoint", **checkpoint) if checkpoint else self.settings
         self.launches.append(launch := Launch(storage or self.storage, lighthouse, settings))

@@ -1,5 +1,8 @@
 """The settings that `titan-elastic ctl set` may change while a job runs."""
 
+import contextlib
+import itertools
+import math
 import operator
 from collections.abc import Mapping
 
@@ -11,9 +14,12 @@ from titan_elastic.config.schema import Settings, keys
 from titan_elastic.config.values import convert
 
 Value = int | float | str
+MIX = "training.dataset_mix"
+"""Only its weights can change. Its value is a text that lists them, in the order of the sources."""
 LIVE_KEYS = (
     "optimizer.lr",
     "training.steps",
+    MIX,
     "checkpoint.interval",
     "guards.threshold_sigmas",
     "guards.shift_steps",
@@ -25,13 +31,26 @@ LIVE_KEYS = (
 
 
 def live_values(settings: Settings) -> tuple[Value, ...]:
-    return tuple(operator.attrgetter(key)(settings) for key in LIVE_KEYS)
+    weights = ",".join(str(source.weight) for source in settings.training.dataset_mix)
+    return tuple(weights if key == MIX else operator.attrgetter(key)(settings) for key in LIVE_KEYS)
+
+
+def weights_in(value: Value) -> list[float]:
+    return [float(word) for word in str(value).split(",") if word]
 
 
 def with_values(settings: Settings, values: Mapping[str, Value]) -> Settings:
     for name, value in values.items():
         section, key = name.split(".")
-        settings = settings.replace(section, **{key: value})
+        if name == MIX:
+            pairs = zip(
+                settings.training.dataset_mix, itertools.chain(weights_in(value), itertools.repeat(0.0)), strict=False
+            )
+            settings = settings.replace(
+                section, dataset_mix=[each.model_copy(update={"weight": w}) for each, w in pairs]
+            )
+        else:
+            settings = settings.replace(section, **{key: value})
     return settings
 
 
@@ -40,6 +59,8 @@ def parse_value(name: str, text: str) -> Value:
     if name not in LIVE_KEYS:
         why = "cannot change while the job runs" if name in keys() else "is no setting"
         raise BadInput(f"{name:.80} {why}. Those that can change are: {', '.join(LIVE_KEYS)}")
+    if name == MIX:
+        return _parse_weights(text)
     section, key = name.split(".")
     try:
         checked = Settings.model_validate({section: {key: convert(keys()[name].annotation, text)}})
@@ -47,3 +68,11 @@ def parse_value(name: str, text: str) -> Value:
         raise BadInput(explain(error, {})[0][1]) from None
     value: Value = operator.attrgetter(name)(checked)
     return value
+
+
+def _parse_weights(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        weights = [float(word) for word in text.strip("[] ").split(",")]
+        if any(weights) and all(0 <= weight < math.inf for weight in weights):
+            return ",".join(map(str, weights))
+    raise BadInput(f"{MIX} is {text!r:.80}, and should be a weight for each source, as in 0.7,0.3, and not all 0")

@@ -3,11 +3,11 @@
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from titan_elastic.config import environment
-from titan_elastic.config.live import Value, with_values
+from titan_elastic.config.live import MIX, Value, with_values
 from titan_elastic.config.resolve import layout, shared_settings
 from titan_elastic.config.schema import Settings
 from titan_elastic.history.writer import HistoryWriter
@@ -21,10 +21,13 @@ from titan_elastic.job.peer_server import PeerServer, send_json
 from titan_elastic.job.pretrained import keep_assets, shared_shape
 from titan_elastic.job.roster import Entry, Roster
 from titan_elastic.job.stops import Stops
+from titan_elastic.protocol.commands import values_of
 from titan_elastic.protocol.exits import Stop, refusal
 from titan_elastic.protocol.members import VERSION
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.stored import Location
+
+DATA_WEIGHTS = "the data's weights"
 
 
 class Process:
@@ -65,6 +68,10 @@ class Process:
     def retune(self, values: dict[str, Value]) -> None:
         self.settings = with_values(self._as_configured, values)
 
+    def shared_names(self, keys: Iterable[str]) -> set[str]:
+        """Gives the names that these settings have in `shared_settings`."""
+        return {DATA_WEIGHTS if key == MIX and self.settings.training.dataset_mix else key for key in keys}
+
     def layout(self, digest_version: int) -> str:
         """Hashes what a digest depends on beside the state. Only digests with the same layout can be compared."""
         return fingerprint(*layout(self.settings), *([digest_version] if digest_version > 1 else []))
@@ -79,7 +86,7 @@ class Process:
             settings=self.shared_settings,
         )
         roster = Roster(self.folder.path, me, self.server)
-        if objection := roster.objection(set_live={command.key for command in self.commands}):
+        if objection := roster.objection(set_live=self.shared_names(values_of(self.commands))):
             roster.withdraw()
             raise Stop(refusal(self.replica, objection))
         self.injector.at("start", lambda: max((entry.step for entry in roster.others()), default=0))

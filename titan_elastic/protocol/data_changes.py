@@ -130,6 +130,18 @@ def fit(positions: Positions, offers: Sequence[Offer], readers: int, tokens: int
     return Fitted(positions, changes)
 
 
+def reweighed(positions: Positions, offers: Sequence[Offer]) -> Positions:
+    """Gives the positions with the weights that the offers have now. No new file or source joins."""
+    weights = [0.0] * len(positions.weights)
+    for part, (offer, _) in locate(positions, offers).items():
+        weights[positions.parts[part].source] = offers[offer].weight
+    if weights == positions.weights or not any(weights):
+        return positions
+    positions = positions.model_copy(update={"weights": weights}, deep=True)
+    _close_accounts(positions)
+    return positions
+
+
 def _resembles(offer: Offer, name: str, files: Sequence[File]) -> bool:
     """Says whether reading the offer as a new source would repeat what was read of those files."""
     known = {(file.documents, file.marks) for file in files}

@@ -401,8 +401,6 @@ class Ledger:
         if values_of(before) != values_of(commands) or self.rules.paused:
             self.version, self.ready = self.version + 1, False
         self.tune(commands)
-        if self.has_state and of_settings(commands) != self.progress.live_settings:
-            self.adopt()
         drain = latest_on(commands, drain_key(self.replica))
         if drain.value and drain.id not in self.steering.before_its_launch:
             self.replica_exit = self.replica_exit or DRAINED

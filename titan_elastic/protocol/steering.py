@@ -6,7 +6,7 @@ that every holder has it. Only then is it recorded and answered, and only then d
 
 from collections.abc import Sequence
 
-from titan_elastic.config.live import LIVE_KEYS
+from titan_elastic.config.live import LIVE_KEYS, MIX, Value, weights_in
 from titan_elastic.history import events
 from titan_elastic.protocol.commands import RUN, SAVE, Command, Commands, drain_key, latest_on, merged, of_settings
 from titan_elastic.protocol.effects import Answer, NoteCommands, NoteIdle, Procedure
@@ -48,6 +48,8 @@ def decide(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> Plan:
     if ledger.commands != known:
         return _another_round(plan)
     _confirm(ledger, has_holders=bool(holders))
+    if plan.audited and ledger.me in holders and ledger.progress.live_settings != of_settings(known):
+        ledger.adopt()  # So that checkpoints and followers get them.
     return plan
 
 
@@ -96,10 +98,11 @@ def _judge_proposals(ledger: Ledger, present: Sequence[MemberState], plan: Plan)
     for _, (proposal, receiver) in sorted(proposals.items()):
         if (before := latest_on(ledger.commands, proposal.key)).id == proposal.id:
             continue
-        if reason := _reason_to_refuse(proposal, before, plan, ledger.rules):
+        in_file = receiver.in_file[LIVE_KEYS.index(proposal.key)] if proposal.key in LIVE_KEYS else None
+        reason = _reason_to_refuse(proposal, before, plan, ledger.rules)
+        if reason := reason or (_misfit_of_weights(proposal.value, plan) if proposal.key == MIX else ""):
             ledger.notices.append(Answer(proposal.id, step, reason))
         elif not (proposal.key == SAVE and any(state.saving for state in plan.holders)):
-            in_file = receiver.in_file[LIVE_KEYS.index(proposal.key)] if proposal.key in LIVE_KEYS else None
             ledger.obey(merged([ledger.commands, (proposal._replace(step=step, instead_of=in_file),)]))
             return
 
@@ -122,6 +125,16 @@ def _reason_to_refuse(proposal: Command, before: Command, plan: Plan, rules: Rul
         others = sum(state.replica != replica and not state.replica_exit for state in plan.holders)
         if others < min(rules.min_members, len(plan.holders)):
             return f"it would leave {others} members, and fault_tolerance.min_replica_size is {rules.min_members}"
+    return ""
+
+
+def _misfit_of_weights(value: Value | None, plan: Plan) -> str:
+    weights = weights_in(value or "")
+    for in_file in (weights_in(state.in_file[LIVE_KEYS.index(MIX)]) for state in plan.holders):
+        if len(in_file) != len(weights):
+            return f"{MIX} has {len(in_file)} sources"
+        if any(weight and not configured for weight, configured in zip(weights, in_file, strict=True)):
+            return "a source whose weight is 0 in the config file can only join at a launch"
     return ""
 
 

@@ -6,6 +6,7 @@ Rank 0 sends each effect to its siblings and gathers their reports, so the ranks
 import contextlib
 import hmac
 import time
+from collections.abc import Collection
 from typing import Any
 
 from titan_elastic.config import environment
@@ -49,7 +50,7 @@ _TICK_SECONDS = 0.2
 """The longest that rank 0 waits before its siblings and the monitor hear from it."""
 
 
-def _settings_hash(process: Process, but_for: tuple[str, ...] = ()) -> str:
+def _settings_hash(process: Process, but_for: Collection[str] = ()) -> str:
     return fingerprint(sorted(item for item in process.shared_settings.items() if item[0] not in but_for))
 
 
@@ -168,7 +169,7 @@ class Driver:
             follows=self.follows,
             job=process.job,
             secret=hmac.digest(process.server.secret, b"card", "sha256").hex()[:8],
-            shared_settings=_settings_hash(process, but_for=LIVE_KEYS),
+            shared_settings=_settings_hash(process, but_for=process.shared_names(LIVE_KEYS)),
             address=process.server.address,
             store=client.store if client else "",
             lighthouse=process.roster.lighthouse,
@@ -326,7 +327,7 @@ class Driver:
                 known_peers.write(process.folder.path, self.incarnation, peers)
             case effects.Retune(values):
                 process.retune(values)
-                self._state.retune(process.settings)
+                self._state.retune(process)
             case effects.Answer() if self._inbox:
                 self._inbox.answer(notice)
             case effects.NoteCommands(commands):

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch.distributed.tensor import DTensor
 
-from titan_elastic.config.schema import Settings
+from titan_elastic.job.process import Process
 from titan_elastic.protocol.effects import Load, Loaded, Save, SaveOutcome, SaveOwn, StartAfresh
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.runtime.checksums import checksum_on_device, checksum_on_host, make_keys
@@ -48,8 +48,8 @@ class State(Protocol):
     def parameters(self) -> list[torch.Tensor]:
         """Gives the parameters that are trained."""
 
-    def retune(self, settings: Settings) -> None:
-        """Takes the next steps with these settings, of which some were changed live."""
+    def retune(self, process: Process) -> None:
+        """Takes the next steps with the process's settings, which have changed. A collective of all ranks."""
 
 
 class Replayer(Protocol):

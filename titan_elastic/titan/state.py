@@ -8,7 +8,6 @@ import torch
 from torchtitan.distributed.utils import get_local_tensor
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.schema import Settings
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.runtime.ranks import Ranks
@@ -141,8 +140,11 @@ class TrainingState:
         upstream.follow_schedule(self.engine.optim.lr_schedulers, step)
         upstream.restart_metrics_window(self._metrics)
 
-    def retune(self, settings: Settings) -> None:
-        self._schedule.change(settings.optimizer.lr, settings.training.steps)
+    def retune(self, process: Process) -> None:
+        training = process.settings.training
+        self._schedule.change(process.settings.optimizer.lr, training.steps)
+        if training.dataset_mix:
+            self.streams.reweigh([source.weight for source in training.dataset_mix], self._ranks)
 
     def shared_model(self) -> contextlib.AbstractContextManager[None]:
         """Gives a context in which the model holds the weights that all members share."""

@@ -122,6 +122,7 @@ class Corpus:
         self._find, self.inputs = find, inputs
         self._undivided = functools.cache(undivided) if undivided else None
         self._sources: list[Source] | None = None
+        self._weights: Sequence[float] = ()
         self.of_recipe = undivided is not None
 
     @property
@@ -131,14 +132,23 @@ class Corpus:
     def find(self) -> list[Source]:
         """Looks for the sources, unless they were found before."""
         if self._sources is None:
-            self._sources = self._find()
+            self._sources = self._weighed(self._find())
         return self._sources
+
+    def reweigh(self, weights: Sequence[float]) -> None:
+        """Gives the sources these weights from now on."""
+        self._weights = weights
+        self._sources = self._weighed(self.sources)
+
+    def _weighed(self, sources: list[Source]) -> list[Source]:
+        pairs = zip(sources, self._weights, strict=False)
+        return [replace(source, weight=weight) for source, weight in pairs] or sources
 
     def offers(self, *, undivided: bool) -> list[Source]:
         return [self._undivided()] if undivided and self._undivided and len(self.sources) > 1 else self.sources
 
     def look_again(self) -> None:
-        self._sources = self._find()
+        self._sources = self._weighed(self._find())
         if self._undivided:
             self._undivided.cache_clear()
 

@@ -20,9 +20,10 @@ from titan_elastic.job.data_waits import Patience, Wait
 from titan_elastic.job.peer_server import send_json
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import data_accounts
-from titan_elastic.protocol.data_changes import Misfit, signature
+from titan_elastic.protocol.data_changes import Misfit, reweighed, signature
 from titan_elastic.protocol.exits import Objection, Stop, refusal
-from titan_elastic.protocol.positions import Order, Place, Positions, Span, extend_spans
+from titan_elastic.protocol.positions import Order, Place, Positions, Span, extend_spans, merged
+from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.titan.data.hub_revisions import commit_of
 from titan_elastic.titan.data.outages import NoBatch, bad_data, naming_outages
 from titan_elastic.titan.data.read_ahead import ReadAhead
@@ -225,6 +226,15 @@ class Streams(BaseDataLoader):
                 events.DATA_CHANGED, step=step, lineage=lineage, reason="; ".join(changes), **remainder
             )
         return positions.model_dump(mode="json")
+
+    def reweigh(self, weights: list[float], ranks: Ranks) -> None:
+        """Goes on from the same places, with other weights for the sources. A collective of all ranks."""
+        corpus = self._config.corpus
+        if weights != corpus.weights:
+            corpus.reweigh(weights)
+            self.close()
+            positions = Positions.model_validate(merged(ranks.gather(self.state_dict())))
+            self._pipelines = self._pipelines_for(reweighed(positions, corpus.sources))
 
     def close(self) -> None:
         """Lets go of the readers, and of any read that is under way. It waits for neither."""
