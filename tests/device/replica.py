@@ -123,7 +123,7 @@ class DiLoCo(Synchronous):
         return OuterReduction(peers, self.process, self.device)
 
     def replayer(self):
-        return OuterReplayer(self.committed, self.pieces(), self.reduction, self.settings)
+        return OuterReplayer(self.committed, self.pieces(), self.reduction, self.process)
 
     def live(self):
         return tensors_of(self.model, self.optimizer)

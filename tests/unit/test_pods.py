@@ -39,6 +39,13 @@ def test_a_finished_run_ends_once_nobody_can_be_saving():
         assert end_of_run([other, exited(0)], 110).outcome == "finished"
 
 
+def test_a_stop_ends_the_run_and_a_drain_moves_its_pod():
+    assert end_of_run([exited(0, "stop")], 101).outcome == "stopped"
+    pods = [replace(TRAINING, running_since=105), exited(0, "drain")]
+    assert end_of_run(pods, 110) is None
+    assert list(bad_nodes(pods)) == ["b"]
+
+
 def test_a_fatal_exit_ends_the_run_unless_its_pod_is_left_from_an_earlier_one():
     why = end_of_run([TRAINING, exited(78, "bad_data")], 101)
     assert (why.outcome, why.message) == ("fatal", "pod-1 on b exited with 78 (bad_data): It broke")

@@ -5,8 +5,8 @@ import pytest
 from titan_elastic.config.errors import BadInput
 from titan_elastic.launch.host import Shape
 from titan_elastic.launch.slurm import BatchJob
-from titan_elastic.protocol.exits import FINISHED, Exit
-from titan_elastic.protocol.requeues import Record, StepRestarts, gravest, split_by_node
+from titan_elastic.protocol.exits import DRAINED, FINISHED, STOPPED, Exit
+from titan_elastic.protocol.requeues import Record, StepRestarts, code_of, gravest, split_by_node
 
 CRASH, NO_QUORUM = Exit(outcome="failed", reason="crashed"), Exit(outcome="failed", reason="no_quorum")
 SIGNAL, GUARD = Exit(outcome="interrupted", reason="signal"), Exit(outcome="fatal", reason="guard")
@@ -19,6 +19,11 @@ def test_the_gravest_exit_decides_and_a_finished_run_beats_all():
         GUARD,
         FINISHED,
     ]
+
+
+def test_a_stop_is_not_requeued_and_a_drain_does_not_keep_the_others_from_that():
+    assert code_of(gravest([SIGNAL, STOPPED])) == code_of(DRAINED) == 0
+    assert gravest([DRAINED, SIGNAL]) == SIGNAL
 
 
 def test_a_host_is_excluded_for_its_own_failures_with_no_good_run_between():

@@ -85,7 +85,7 @@ class Plan(Struct, frozen=True):
     def role_of(self, state: MemberState) -> Role:
         if self.action == "end" or state in self.leavers:
             return "leave"
-        if state in self.busy and self.action != "wait":
+        if state in self.busy and self.action not in ("wait", "command", "paused"):
             return "catch_up" if self.action == "heal" else self.action
         if state.incarnation in self.followers:
             return "passenger" if state in self.passengers else "follow"

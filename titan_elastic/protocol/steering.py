@@ -158,4 +158,4 @@ def _record(ledger: Ledger, command: Command) -> None:
     value = None if command.value == command.instead_of else command.value
     if not earlier or (command.key != SAVE and value not in (None, "resume")):
         fields = {"id": command.id, "step": command.step, "command": command.text, "key": command.key, "value": value}
-        ledger.record(events.COMMAND_AGREED, **fields | ({"earlier": True} if earlier else {}))
+        ledger.record(events.COMMAND_AGREED, 0, **fields | ({"earlier": True} if earlier else {}))

@@ -31,7 +31,8 @@ class Inbox:
     def answer(self, answer: Answer) -> None:
         """Sends it at once, since this process may be about to exit."""
         for connection, command in self._waiting.copy().items():
-            if command.id == answer.id and self._waiting.pop(connection, None):
+            if command.id == answer.id:
+                self._waiting.pop(connection, None)
                 with contextlib.suppress(OSError):
                     connection.send(framed(msgspec.json.encode(answer)), socket.MSG_DONTWAIT)
 
