@@ -1,6 +1,8 @@
 """The clipping norm, on four real ranks over gloo, for gradients that are sharded as each parallelism shards them."""
 
+import itertools
 import math
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 from types import SimpleNamespace
@@ -128,6 +130,23 @@ def test_small_gradients_keep_their_bits_and_a_nan_on_one_rank_reaches_all(ranks
     values = sorted(value for rank in ranks for value in rank["small"].values)
     assert values == sorted(value for whole in whole_gradients(0) for value in whole.flatten().tolist())
     assert all(math.isnan(rank["nan"].norm) for rank in ranks)
+
+
+def alone(pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    meshes = init_device_mesh("cpu", (1,)), init_device_mesh("cpu", (1, 1), mesh_dim_names=("outer", "inner"))
+    cases = itertools.product(["FSDP", "HSDP", "bfloat16"], [0.3, 1.0, 100.0])
+    clippers = RankOrderClipper, GradientClipper
+    pipe.send([[clip(clipper, layout, meshes, most) for clipper in clippers] for layout, most in cases])
+
+
+def test_one_rank_gets_torchtitans_bits():
+    ours, theirs = FORKS.Pipe()
+    FORKS.Process(target=alone, args=(theirs,)).start()
+    theirs.close()
+    for found, expected in ours.recv():
+        assert (found.norm, found.shape, found.values) == (expected.norm, expected.shape, expected.values)
 
 
 class LargestEntryClipper(GradientClipper):

@@ -203,7 +203,7 @@ def test_a_pause_trips_no_timeout(new_job):
 
 @pytest.mark.system
 def test_the_launcher_lets_a_drained_replica_go_and_ends_on_a_stop(tmp_path):
-    with Launch(tmp_path / "run", "--replicas", "2", settings=SMALL) as launch:
+    with Launch(tmp_path / "run", "--replicas", "2", settings=SMALL | {"fault_tolerance.digest_interval": 1}) as launch:
         launch.wait_for("step.committed", members=[0, 1])
         drained = ctl(launch, "drain", 0)
         launch.wait_for("step.committed", step=drained + 15, members=[1])

@@ -29,21 +29,27 @@ class RankOrderClipper(GradientClipper):
     ) -> torch.Tensor:
         """Gives the L2 norm before clipping. A collective of all ranks, which does not wait for the device."""
         ranks = dist.get_world_size()
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if ranks == 1 and len({gradient.dtype for gradient in gradients}) == 1:
+            # The same bits as TorchTitan's. Working out DTensors' shardings would take most of a small model's warm-up.
+            norm = torch.nn.utils.get_total_norm([get_local_tensor(each) for each in gradients], foreach=True)
+            return _clip(gradients, norm, max_norm)
         if ranks <= 2:  # Two numbers have the same sum in either order, so TorchTitan's own bits serve.
             return super().clip_grad_norm_(parameters, max_norm, parallelism_context=parallelism_context)  # type: ignore[no-any-return]
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         device = get_local_tensor(parameters[0]).device
         own = _sum_of_squares(gradients, ranks // parallelism_context.pp, device)
         dist.all_gather_single(sums := own.new_empty(ranks), own)  # type: ignore[attr-defined,unused-ignore]
-        norm = _sum_in_order(sums).sqrt().float().squeeze(0)
+        return _clip(gradients, _sum_in_order(sums).sqrt().float().squeeze(0), max_norm)
 
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        by_type = defaultdict(list)
-        for gradient in gradients:
-            by_type[gradient.dtype].append(get_local_tensor(gradient))
-        for dtype, shards in by_type.items():
-            torch._foreach_mul_(shards, factor.to(dtype))
-        return norm
+
+def _clip(gradients: list[torch.Tensor], norm: torch.Tensor, max_norm: float) -> torch.Tensor:
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    by_type = defaultdict(list)
+    for gradient in gradients:
+        by_type[gradient.dtype].append(get_local_tensor(gradient))
+    for dtype, shards in by_type.items():
+        torch._foreach_mul_(shards, factor.to(dtype))
+    return norm
 
 
 def _sum_of_squares(gradients: list[torch.Tensor], ranks_of_stage: int, device: torch.device) -> torch.Tensor:
