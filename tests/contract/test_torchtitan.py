@@ -1,7 +1,9 @@
 """What titan/upstream.py and titan/recipe.py rely on."""
 
 import importlib
+import inspect
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -107,3 +109,35 @@ def test_a_restarted_metrics_window_begins_at_the_next_step():
     upstream.restart_metrics_window(metrics)
     MetricsProcessor.should_log(metrics, 4)
     assert metrics.step_last_log == 3
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_a_logged_step_gives_its_figures_and_its_line_takes_an_ending(quantised, caplog):
+    from torchtitan.observability.metrics import MetricsProcessor, build_device_memory_monitor
+
+    parts = {"parallelism_context": SimpleNamespace(non_data_parallel_size=1), "has_quantization": quantised}
+    metrics = MetricsProcessor(MetricsProcessor.Config(), device_memory_monitor=build_device_memory_monitor(), **parts)
+    logged = {}
+    metrics.logger = SimpleNamespace(log=lambda values, step: logged.update(values))
+    metrics.num_flops_per_token, metrics.ntokens_since_last_log, metrics.data_loading_times = 10**9, 8, [0.0]
+    metrics.should_log(1)
+    with caplog.at_level("INFO"), upstream.ending_step_line(" and more"):
+        metrics.log(1, 2.0, 2.0, 0.5)
+    mfu = None if quantised else pytest.approx(logged["tflops"] * 1e12 / metrics.gpu_peak_flops)
+    assert upstream.logged_figures(logged) == (0.5, mfu)
+    assert "loss:" in caplog.messages[-1] and caplog.messages[-1].endswith(" and more")
+
+
+def test_the_trainer_can_be_kept_from_naming_its_first_step(caplog):
+    from torchtitan.trainer import Trainer
+
+    def start():
+        engine = SimpleNamespace(load_checkpoint=lambda: None, num_completed_steps=0, start_profiler=sys.exit)
+        with pytest.raises(SystemExit):
+            inspect.unwrap(Trainer.train)(SimpleNamespace(config=None, engine=engine))
+
+    with caplog.at_level("INFO"):
+        with upstream.no_word_of_first_step():
+            start()
+        start()
+    assert caplog.messages == ["Training starts at step 1"]

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -43,6 +44,11 @@ def test_stopping_and_resuming_twice_gives_the_bits_of_never_stopping(new_job, s
 
     loaded = [event["step"] for event in job.events("checkpoint.loaded")]
     assert len(loaded) == 2 and loaded[0] == 11 < loaded[1]
+    assert re.findall(r"Training starts at step (\d+)", job.replicas[-1].output) == [str(loaded[1] + 1)]
+    saved, load = job.events("checkpoint.saved", step=11)[0], job.events("checkpoint.loaded")[0]
+    assert saved["time"] - saved["seconds"] - 0.01 < load["saved_at"] < saved["time"] + 0.01
+    told = job.events("step.committed", step=12, replica=max(size - 1, 0))[0]
+    assert told["saved_at"] == load["saved_at"]
     assert job.digests() == straight.digests()
     assert [(c.loss, c.reads, c.total_tokens) for c in job.surviving()] == [
         (c.loss, c.reads, c.total_tokens) for c in straight.surviving()
@@ -83,7 +89,7 @@ def test_another_replica_takes_over_a_save_and_the_frozen_writer_cannot_spoil_it
     writer.signal(signal.SIGCONT)
     writer.finish()
     other.finish()
-    assert job.events("checkpoint.failed", replica=0, step=10)
+    assert job.events("checkpoint.failed", replica=0, step=10, overtaken=True) and "Could not save" not in writer.output
     assert len(list((job.folder / "checkpoint" / "step-10").iterdir())) == 3
     job.hooks = []
     job.run(settings={"checkpoint.load_step": 10})
@@ -99,7 +105,7 @@ def test_a_full_disk_is_reported_and_the_save_is_tried_again_while_training_goes
     (full := job.scratch / "full").touch()
     job.start(hooks=[("fill_disk", str(full))])
     failed = job.wait_for("checkpoint.failed", count=2)
-    assert "No space left" in failed["reason"] and failed["step"] > 5
+    assert "No space left" in failed["reason"] and failed["step"] > 5 and not failed["overtaken"]
     full.unlink()
     job.wait_for("checkpoint.saved")
     job.stop()

@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 
 import pytest
@@ -20,11 +21,14 @@ def test_it_follows_a_replica_from_waiting_to_training_and_changes_nothing(new_j
     assert get(f"{url}/healthz")[0] == 200
     idle = [socket.create_connection(split_address(url)) for _ in range(100)]
     job.start(1)
-    wait_until(lambda: json.loads(get(f"{url}/status")[1])["step"] > 10, "steps")
+    wait_until(lambda: json.loads(get(f"{url}/status")[1])["step"] > 14, "steps")
     status = json.loads(get(f"{url}/status")[1])
     assert (status["members"], status["healthy"], get(f"{url}/readyz")[0]) == ([0], True, 200)
     assert [incident["event"] for incident in status["incidents"]] == ["replica.dropped"]
     assert 'titan_elastic_member{replica="0",run="run",subject="1"} 0.0' in get(f"{url}/metrics")[1]
+    logged = job.wait_for("step.committed", step=7)["grad_norm"]
+    assert f"grad_norm: {logged:7.4f}" in job.replicas[0].output and status["grad_norm"] > 0 and status["mfu"] is None
+    assert status["tokens_per_second"] > 0 and status["seconds_remaining"] > 0
     assert "Thread MainThread" in get(f"{url}/stacks")[1]
     assert [get(f"{url}/status", method=verb)[0] for verb in ("POST", "PUT", "DELETE")] == [501] * 3
     assert get(f"{url}/../job/secret")[0] == 404
@@ -33,6 +37,11 @@ def test_it_follows_a_replica_from_waiting_to_training_and_changes_nothing(new_j
     screen = " ".join(capsys.readouterr().out.split())
     assert all(part in screen for part in ("Members: 0 Last checkpoint: step", "0 training", "1 down 7", "1 dropped"))
     job.stop()
+    output = job.replicas[0].output
+    assert re.search(r"step:  7 .* members: \[0, 1\]\n(?s:.*)step: 14 .* members: \[0\]\n", output)
+    assert "\x1b" not in output and re.search(
+        r"^\[elastic\] \d{4}-\S+ \S+ - INFO - Replica 0 interrupted", output, re.M
+    )
     assert get(f"{url}/healthz")[0] == 0
     [connection.close() for connection in idle]
 

@@ -2,11 +2,12 @@
 
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
 
-from tests.harness import DEMO, FOREVER, wait_until
+from tests.harness import DEMO, FOREVER, flags, wait_until
 from tests.launching import BIN, Launch, all_gone
 from titan_elastic.history.verify import examine
 
@@ -35,6 +36,29 @@ def test_torchrun_alone_embeds_a_lighthouse(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert subprocess.run([BIN / "titan-elastic", "verify", tmp_path / "outputs" / "train"]).returncode == 0
+
+
+@pytest.mark.slow
+def test_the_reason_for_a_stop_comes_below_torchruns_traceback(tmp_path):
+    log = tmp_path / "log"
+    command = [BIN / "torchrun", "-m", "titan_elastic.train", "--job.config_file", DEMO, *flags(SMALL)]
+    with log.open("w") as file:
+        torchrun = subprocess.Popen(command, cwd=tmp_path, stdout=file, stderr=file)
+    try:
+        wait_until((tmp_path / "outputs/train/history").exists, log.read_text)  # Its handlers are in place.
+    finally:
+        torchrun.terminate()
+        torchrun.wait(60)
+    wait_until(lambda: "Replica 0 interrupted: Received SIGTERM" in log.read_text().splitlines()[-1], log.read_text, 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("torchrun", ["torch.distributed.run", "titan_elastic.runtime.torchrun"])
+def test_a_refusal_is_not_buried_under_a_traceback(tmp_path, torchrun):
+    command = [sys.executable, "-m", torchrun, "-m", "titan_elastic.train", "--training.stepz", "2"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 1 and "training.stepz" in done.stderr.rpartition("Traceback")[2]
+    assert ("Traceback" in done.stderr) == (torchrun == "torch.distributed.run")
 
 
 @pytest.mark.system

@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import signal
+import socket
 import sys
 import threading
 import traceback
@@ -34,7 +35,7 @@ from titan_elastic.job.signals import Signals, die_with_parent, exit_signals
 from titan_elastic.job.standing import report_standing
 from titan_elastic.job.stops import Stops, allocation_start
 from titan_elastic.job.watchdog_state import WatchdogState
-from titan_elastic.launch import blame, hardware, health
+from titan_elastic.launch import blame, hardware, health, last_word
 from titan_elastic.launch.data_checks import index_data
 from titan_elastic.launch.early_checks import wait_for_settings
 from titan_elastic.launch.mounts import Unwritable, note_mounts
@@ -45,6 +46,7 @@ from titan_elastic.launch.watcher import Watcher, start_watcher
 from titan_elastic.observe.narration import announce
 from titan_elastic.protocol.exits import Exit, Stop, already_finished
 from titan_elastic.spool import outages
+from titan_elastic.spool.console import say
 
 USAGE = "usage: torchrun [torchrun flags] -m titan_elastic.train " + ARGUMENTS
 _FORK_CHECK_SECONDS = 60.0
@@ -72,7 +74,9 @@ def work(read: Callable[[], Settings]) -> NoReturn:
     except (BadInput, Stop) as error:
         if os.environ["LOCAL_RANK"] == "0":
             print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.why.code if isinstance(error, Stop) else 2)
+        if code := error.why.code if isinstance(error, Stop) else 2:
+            last_word.explain_failure(str(error))
+        sys.exit(code)
     if handover:  # Its supervisor has made the checks, and routes its output.
         worker.run(functools.partial(worker.train, handover.watchdog_state))
     spool.route_output()
@@ -177,10 +181,11 @@ class Worker:
         seconds = min(health.check_seconds(self._settings), _FORK_CHECK_SECONDS)
         if siblings.fork_is_safe() and fork_can_use_device(seconds):
             return self._be_trainer
-        print(
+        say(
+            "WARNING",
             "A fork cannot use the GPU, as happens once an import or a recipe has started CUDA or HIP, so each restart "
             "will import TorchTitan again. See docs/gpus.md",
-            file=sys.stderr,
+            sys.stderr,
         )
         return Afresh(self._started)
 
@@ -300,16 +305,23 @@ class Worker:
             self._history.emit(events.REPLICA_REFUSED, subject=self._replica, reason=why.message)
         elif why.code != 2 or self._history.has_written:
             fields: dict[str, Any] = {"outcome": why.outcome, "reason": why.reason, "message": why.message}
+            if why.reason == "host_fault" and not report.elsewhere:
+                fields["host"] = socket.gethostname()
             self._history.emit(events.RUN_EXITED, **fields, job_over=report.job_over, lineage=self._lineage)
         # A failure on any rank is the replica's. A rank 0 that torchrun then ends must not hide it.
         if why.code or (self._rank == 0 and not self._outcome.failed_since_start()):
             self._outcome.end(why)
 
     def _say(self, why: Exit) -> None:
+        ending = f"Replica {self._replica} {why.outcome}{': ' if why.message else ''}{why.message}"
+        if why.code:
+            last_word.explain_failure(why.message)
+        if why.reason == "signal" and self._rank == 0:
+            last_word.repeat_after_torchrun(f"{ending}. Any traceback above is torchrun's answer to the signal")
         if why.code and (self._rank == 0 or why.reason in ("error", "host_fault")):
-            print(f"error: {why.message}", file=sys.stderr)
+            say("ERROR", why.message, sys.stderr)
         elif self._rank == 0:
-            print(f"Replica {self._replica} {why.outcome}{': ' if why.message else ''}{why.message}")
+            say("INFO", ending)
 
     def _tell(self, event: Event) -> None:
         if event["event"] in (events.STEP_COMMITTED, events.REPLICA_HEALED, events.CHECKPOINT_LOADED):

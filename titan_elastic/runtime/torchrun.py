@@ -1,9 +1,10 @@
-"""Runs torchrun, changed so that a stop may reach it any number of times.
+"""Runs torchrun, changed so that a stop may reach it any number of times, and that it ends with no traceback.
 
 A scheduler may signal the top process, every process, or both, and may repeat itself. Stock torchrun takes each
 further signal for an error in its shutdown, and at the third it exits while its ranks are still saving.
 """
 
+import os
 import signal
 import sys
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from torch.distributed import run
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 
 def main() -> None:
@@ -24,6 +26,10 @@ def main() -> None:
     try:
         run.main()
     except SignalException:  # A stop is no crash, and needs no traceback.
+        sys.exit(1)
+    except ChildFailedError as error:
+        if not any(os.path.isfile(failure.error_file) for failure in error.failures.values()):
+            print(error, file=sys.stderr)  # No rank has said why.
         sys.exit(1)
 
 

@@ -50,6 +50,8 @@ class Manifest(BaseModel):
     ranks: int
     digest_version: int = 1
     """Of the digest that the save recorded in the history. A load records the same kind, so that the two compare."""
+    time: float | None = None
+    """When the checkpoint was finished, by its writer's clock. Earlier releases did not say."""
     model: Blueprint | None = None
     files: dict[str, Part] = {}
     record: dict[str, Any] = {}

@@ -4,7 +4,9 @@ import functools
 import io
 import os
 import socket
+import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,12 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import scalar
+from torchtitan.observability.logging import NoColor
 from torchtitan.observability.metrics import BaseLogger, MetricsProcessor, WandBLogger
 
 from titan_elastic import spool
 from titan_elastic.job.background import SideWork
-from titan_elastic.titan import upstream
+from titan_elastic.titan import ON_CPU, upstream
 
 _MOST_WAITING_STEPS = 10_000
 _WANDB_EXIT_SECONDS = 30.0
@@ -56,6 +59,21 @@ class BackgroundWandB(WandBLogger):
         self._work.wait(_WANDB_EXIT_SECONDS)
 
 
+class _Remembering(BaseLogger):
+    """Passes the metrics on to another logger, and keeps the last."""
+
+    def __init__(self, other: BaseLogger) -> None:
+        self._other = other
+        self.last: dict[str, Any] = {}
+
+    def log(self, metrics: dict[str, Any], step: int) -> None:
+        self.last = metrics
+        self._other.log(metrics, step)
+
+    def close(self) -> None:
+        self._other.close()
+
+
 class ReplicaMetrics(MetricsProcessor):
     @dataclass(kw_only=True, slots=True)
     class Config(MetricsProcessor.Config):
@@ -63,14 +81,26 @@ class ReplicaMetrics(MetricsProcessor):
 
     max_loss = 0.0
     """The highest mean loss of a rank in the step, which the trainer sets."""
+    members: Sequence[int] = ()
+    """Those of the step, which the trainer sets."""
 
     def __init__(self, config: Config, **arguments: Any) -> None:
         with upstream.undated_metrics_folder(), upstream.metric_loggers(SpooledTensorBoard, BackgroundWandB):
             super().__init__(config, **arguments)
+        self.logger: _Remembering = _Remembering(self.logger)
+        self.figures: dict[str, float] = {}
+        """The `grad_norm` and `mfu` of the last step that was logged. Only then does TorchTitan read the device."""
+        if not sys.stdout.isatty():
+            self.color = NoColor()
 
     def log(self, step: int, mean_loss: float, max_loss: float, *more: Any, **named: Any) -> None:
         """Logs a step. TorchTitan's own `max_loss` knows of one replica, and is NaN if a rank has no counted label."""
-        super().log(step, mean_loss, self.max_loss, *more, **named)
+        with upstream.ending_step_line(f"  members: {list(self.members)}" if self.members else ""):
+            super().log(step, mean_loss, self.max_loss, *more, **named)
+        grad_norm, mfu = upstream.logged_figures(self.logger.last)
+        self.figures = {"grad_norm": float(f"{grad_norm:.6g}")}
+        if mfu is not None and not ON_CPU:  # TorchTitan would measure a CPU against an A100.
+            self.figures["mfu"] = round(mfu, 5)
 
 
 def name_wandb_run(run: str, job: str, replica: int, rank: int | None) -> None:

@@ -122,6 +122,7 @@ class SemiSyncTrainer(ElasticTrainer):
             if verdict.action != "apply":
                 raise NotApplied
             self.metrics_processor.max_loss = own.extra["max_loss"]
+            self.metrics_processor.members = [member.replica for member in self._peers.members]
             work.tokens += own.offer.tokens
             work.loss_sum += measure.loss * own.offer.tokens
             self.engine.ntokens_seen = (self.state.progress.tokens + work.tokens) // self._token_ranks

@@ -114,7 +114,7 @@ class ElasticTrainer(Trainer):
         self._process = process
         self.engine_cls = functools.partial(self._new_engine, self.engine_cls)
         super().__init__(config)
-        self.has_committed = False
+        self.has_committed = self._has_begun = False
         self._labels = 0
         """The labels that count in the replica's batches. TorchTitan's own sum is on the device, and slow to read."""
         self._passes_per_share: int = self.gradient_accumulation_steps
@@ -124,7 +124,7 @@ class ElasticTrainer(Trainer):
         process.folder.data_in_use = self.dataloader.signature
         self.state = self._new_state()
         checkpoints = self.checkpoints_cls(process, self.state, ranks) if process.settings.checkpoint.enable else None
-        peers = Peers(process, ranks, self.engine.device)
+        self._peers = peers = Peers(process, ranks, self.engine.device)
         self._reduction = self._new_reduction(peers)
         self._reduction.captured = upstream.captures_passes(self.engine)
         self._routing = Routing(self.engine.model_parts)
@@ -166,7 +166,8 @@ class ElasticTrainer(Trainer):
             with self._process.monitor.section("setup"):
                 self._warm_up(batch)
             logger.info("Warmed up in %.2f s", time.monotonic() - began)
-        super().train()
+        with upstream.no_word_of_first_step():
+            super().train()
 
     def should_continue_training(self) -> bool:
         """Always says yes: the protocol decides when to stop, and `train_step` then raises Stop."""
@@ -180,6 +181,9 @@ class ElasticTrainer(Trainer):
                 self._skip(order)
                 continue
             self.state.require_weights()
+            if not self._has_begun:
+                self._has_begun = True
+                logger.info("Training starts at step %d", self.state.progress.step + 1)
             if self._carry_out(order):
                 return
 
@@ -284,6 +288,7 @@ class ElasticTrainer(Trainer):
                 raise NotApplied
             contributions.extend(self._accept(order))
             self.metrics_processor.max_loss = max(each.extra["max_loss"] for each in contributions)
+            self.metrics_processor.members = order.progress.members
             self._routing.combine([each.extra["routing"] for each in contributions])
             self.engine.ntokens_seen = order.progress.tokens // self._token_ranks
             parts = [each.extra["loss_part"] for each in contributions]
@@ -366,6 +371,7 @@ class ElasticTrainer(Trainer):
             batches=taken.hashes,
             deal=self.dataloader.describe(),
             **taken.record,
+            **self.metrics_processor.figures,
             **fields,
         )
         if not self.has_committed:

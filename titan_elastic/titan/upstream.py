@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import pickle
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -82,6 +83,32 @@ def metric_loggers(tensorboard: type, wandb: type) -> Iterator[None]:
         yield
     finally:
         metrics.TensorBoardLogger, metrics.WandBLogger = own
+
+
+def logged_figures(logged: dict[str, Any]) -> tuple[float, float | None]:
+    """Gives the gradient norm and the MFU, as a share, of a step's metrics. A quantised model has no MFU."""
+    return logged["grad_norm"], logged["mfu(%)"] / 100 if "mfu(%)" in logged else None
+
+
+def ending_step_line(ending: str) -> contextlib.AbstractContextManager[None]:
+    """Gives a context in which the line that TorchTitan logs for a step gets an ending."""
+
+    def extend(record: logging.LogRecord) -> bool:
+        if "step: " in str(record.msg):
+            record.msg = f"{record.msg}{ending}"
+        return True
+
+    return _replaced(metrics.logger, "filters", [*metrics.logger.filters, extend])
+
+
+def no_word_of_first_step() -> contextlib.AbstractContextManager[None]:
+    """Gives a context in which `Trainer.train` does not name its first step. It does so before any load or heal."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Training starts at step")
+
+    logger = logging.getLogger("torchtitan.trainer")
+    return _replaced(logger, "filters", [*logger.filters, is_other])
 
 
 def routing_counts(modules: list[Any]) -> list[Any]:

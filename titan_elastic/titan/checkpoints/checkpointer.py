@@ -41,14 +41,17 @@ class Checkpoints(Saver):
         pass
 
     def load(self, order: Load | StartAfresh) -> Loaded:
-        self._overwrote, waits = False, StorageWait(self._process, self._ranks)
+        self._overwrote, waits, saved_at = False, StorageWait(self._process, self._ranks), None
         self.stop_pruning()
         try:
-            self._start_afresh(order.era, waits) if isinstance(order, StartAfresh) else self._load_step(order, waits)
+            if isinstance(order, StartAfresh):
+                self._start_afresh(order.era, waits)
+            else:
+                saved_at = self._load_step(order, waits).time
         except (Damage, Outage) as error:
             failure = Failure("damaged" if isinstance(error, Damage) else "storage", str(error))
             return Loaded(None, failure=failure, spoiled=self._overwrote)
-        return Loaded(self._state.progress, time.time())
+        return Loaded(self._state.progress, saved_at or time.time())
 
     def _find(self, step: int, waits: StorageWait) -> tuple[Checkpoint, str]:
         """Gives the checkpoint of a step, and the name of its folder."""
@@ -59,14 +62,14 @@ class Checkpoints(Saver):
 
         return waits.on_leader(find)
 
-    def _load_step(self, order: Load, waits: StorageWait) -> None:
+    def _load_step(self, order: Load, waits: StorageWait) -> Manifest:
         try:
-            self._read_step(order, waits)
+            return self._read_step(order, waits)
         except Missing:
             waits.on_leader(lambda: self.directory.confirm_loss(order.step))
             raise
 
-    def _read_step(self, order: Load, waits: StorageWait) -> None:
+    def _read_step(self, order: Load, waits: StorageWait) -> Manifest:
         began, (found, folder) = time.monotonic(), self._find(order.step, waits)
         if not (manifest := found.manifest):
             raise Missing(found.problem or "it has gone")
@@ -75,7 +78,8 @@ class Checkpoints(Saver):
         weight_fit.check_sizes(self._state.engine.config.model, manifest.model, url)
         data = self._state.streams.state_dict() if order.keep_data else None
         self._load(reader, reader.read_index(), url, manifest, order.era, data)
-        self._loaded(url, began, manifest, fallback=order.fallback)
+        self._loaded(url, began, manifest, fallback=order.fallback, saved_at=manifest.time)
+        return manifest
 
     def _start_afresh(self, era: int, waits: StorageWait) -> None:
         state, began = self._state, time.monotonic()

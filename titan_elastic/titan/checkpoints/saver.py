@@ -25,7 +25,7 @@ from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.state import DIGEST_VERSION
 from titan_elastic.storage.directory import CheckpointDirectory, Fenced, GivenUp, note_folder
 from titan_elastic.storage.manifest import Blueprint, Manifest, Part
-from titan_elastic.storage.step_folder import writer_name
+from titan_elastic.storage.step_folder import MARKER, writer_name
 from titan_elastic.titan import ON_CPU
 from titan_elastic.titan.checkpoints import dcp, hf_assets
 from titan_elastic.titan.checkpoints.hf_export import Export
@@ -241,10 +241,24 @@ class Saver:
                     self.directory.discard(manifest.step, manifest.writer)
             if not attempt.abandoned:
                 reason = str(error) if type(error) in (OSError, Fenced) else brief(error)
-                self._failed(manifest, reason, fenced_by=error.args[0] if isinstance(error, Fenced) else "")
+                fenced_by = error.args[0] if isinstance(error, Fenced) else ""
+                overtaken = writers.leads and not fenced_by and self._was_overtaken(manifest, error)
+                if not attempt.abandoned:  # Storage may have stalled meanwhile.
+                    self._failed(manifest, reason, fenced_by, overtaken=overtaken)
             return
         if writers.leads:
             self._succeeded(attempt, fields)
+
+    def _was_overtaken(self, ours: Manifest, error: Exception) -> bool:
+        """Says whether a save failed only because another replica has saved the same step, or is finishing that."""
+        with contextlib.suppress(Exception):
+            if isinstance(error, FileExistsError):
+                names = self.directory.store.list(self.directory.folder(ours.step))
+                if any(name.startswith(MARKER) and name != MARKER + ours.writer for name in names):
+                    return True
+            theirs = self.directory.inspect(ours.step).manifest
+            return bool(theirs and theirs.writer != ours.writer and theirs.lineage == ours.lineage)
+        return False
 
     def _open(self, attempt: _Attempt) -> tuple[Manifest | None, str]:
         """Gives the checkpoint that is there already and serves, if any, and the name of the folder."""
@@ -282,6 +296,7 @@ class Saver:
             if self._assets:
                 self.directory.store.write(f"{folder}/{manifest.assets}", self._archive)
                 manifest.files[manifest.assets] = Part.of(self._archive)
+            manifest.time = round(time.time(), 3)
             self.directory.publish(manifest, metadata)
         layout = self._process.layout(DIGEST_VERSION)
         return {"digest": fingerprint([digest for _, _, digest, _ in written]), "layout": layout}
@@ -321,10 +336,10 @@ class Saver:
     def _warn(self, message: str) -> None:
         self._process.history.emit(events.RUN_WARNING, message=message)
 
-    def _failed(self, what: Manifest | Progress, reason: str, fenced_by: str = "") -> None:
+    def _failed(self, what: Manifest | Progress, reason: str, fenced_by: str = "", *, overtaken: bool = False) -> None:
         self._outcomes.append(SaveOutcome(what.era, fenced_by=fenced_by))
         if self._ranks.leads:
-            self._emit(events.CHECKPOINT_FAILED, what.step, reason=reason)
+            self._emit(events.CHECKPOINT_FAILED, what.step, reason=reason, overtaken=overtaken)
 
     def _emit(self, event: str, step: int, **fields: Any) -> None:
         where = {"path": self.directory.url(step), "directory": self._process.location.directory}

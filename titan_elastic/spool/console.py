@@ -1,0 +1,13 @@
+"""Prints a replica's own lines, with the time as TorchTitan's have it."""
+
+import sys
+import time
+from typing import Literal, TextIO
+
+
+def say(level: Literal["INFO", "WARNING", "ERROR"], text: str, stream: TextIO | None = None) -> None:
+    """Prints a line, by default to stdout. It is one write, so that the lines of several ranks do not mix."""
+    now, stream = time.time(), stream or sys.stdout
+    moment = f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(now))},{int(now % 1 * 1000):03}"
+    stream.write(f"[elastic] {moment} - {level} - {text}\n")
+    stream.flush()
