@@ -142,6 +142,7 @@ class Follower:
             writers = commit.writers | self._tree.bit(line.replica)
             commit.writers = self._shared.setdefault(writers, writers)
             log.commits.append(commit)
+            log.last_line = line
             log.times.append(line.time)
             log.work.append(work_seconds(line.seconds, line.phases))
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from titan_elastic.history import events
-from titan_elastic.history.events import Event
+from titan_elastic.history.events import CommitLine, Event
 
 READ = struct.Struct("<IIqII16s")
 """The packed form of a batch: its order, stream, index, epoch, reader and hash."""
@@ -75,6 +75,8 @@ class Log:
     count: int = 0
     """The number of commits that the process recorded, whatever its rank."""
     last: Commit | None = None
+    last_line: CommitLine | None = None
+    """The record of its last commit, for rank 0."""
     left: list[Commit] = field(default_factory=list)
     """The commits after which its next was on another branch."""
     furthest: int = 0
@@ -83,6 +85,11 @@ class Log:
     @property
     def incarnation(self) -> str | None:
         return self.started["incarnation"] if self.started else None
+
+    @property
+    def is_admitted(self) -> bool:
+        """Says whether the process started, and was not turned away."""
+        return bool(self.started) and self.events[-1]["event"] != events.REPLICA_REFUSED
 
     @property
     def folder(self) -> str | None:

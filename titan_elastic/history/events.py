@@ -47,6 +47,11 @@ RUN_ROLLED_BACK = "run.rolled_back"
 RUN_WARNING = "run.warning"
 RUN_EXITED = "run.exited"
 
+PLANNED_OUTCOMES = ("finished", "interrupted", "stopped")
+"""The outcomes of a replica that ends in good order."""
+BY_COMMAND = ("stop", "drain")
+"""The reasons of the outcome `stopped`, which the members also give in `replica.left`."""
+
 
 class DealFields(msgspec.Struct, gc=False):
     streams: int
@@ -92,6 +97,8 @@ class CommitLine(msgspec.Struct, gc=False):
     digest: str | None = None
     lost_lines: int = 0
     generation: int = 0
+    grad_norm: float | str | None = None
+    mfu: float | str | None = None
 
 
 def work_seconds(seconds: float, phases: dict[str, float]) -> float:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy
 
 from titan_elastic.history import events
+from titan_elastic.history.commands import Commands, Period
 from titan_elastic.history.commits import Log, Tree
 
 CAUSES = {
@@ -20,6 +21,8 @@ CAUSES = {
     "waiting": "for the lighthouse, peers, data or validation",
     "down": "a replica was away while others ran",
     "stopped": "no replica ran",
+    "paused": "an operator had paused the job",
+    "drained": "a replica was away because an operator had drained it",
 }
 _BLAME = {events.GUARD_TRIPPED: "guards", events.STEP_REJECTED: "faults", events.REPLICA_DROPPED: "faults"}
 _TIMED = {
@@ -33,7 +36,7 @@ _RESOLUTION = 2000
 
 class Span(NamedTuple):
     state: str
-    """`training`, `healing`, `waiting` or `down`. A later span covers an earlier."""
+    """`training`, `healing`, `waiting`, `down`, `paused` or `drained`. A later span covers an earlier."""
     start: float
     end: float
 
@@ -55,7 +58,7 @@ def logs_by_replica(tree: Tree) -> dict[int, list[Log]]:
     """Gives the logs of each replica's rank 0, in order. A process that was turned away does not count."""
     found = defaultdict(list)
     for log in tree.logs:
-        if log.started and log.started["rank"] == 0 and log.events[-1]["event"] != events.REPLICA_REFUSED:
+        if log.started and log.started["rank"] == 0 and log.is_admitted:
             found[log.started["replica"]].append(log)
     return {replica: sorted(found[replica], key=lambda log: extent(log)[0]) for replica in sorted(found)}
 
@@ -70,23 +73,56 @@ def account(tree: Tree) -> Goodput:
     replicas = logs_by_replica(tree)
     extents = sorted(extent(log) for logs in replicas.values() for log in logs)
     start, end = (extents[0][0], max(last for _, last in extents)) if extents else (0.0, 0.0)
-    stopped, covered = 0.0, start
+    halts, covered = [], start
     for first, last in extents:
-        stopped, covered = stopped + max(first - covered, 0), max(covered, last)
+        halts += [Period(covered, first)] if first > covered else []
+        covered = max(covered, last)
+    pauses = _within(Commands.among(tree.others).pauses, Period(start, end))
     seconds, lanes = dict.fromkeys(CAUSES, 0.0), {}
     for replica, logs in replicas.items():
-        lanes[replica], covered, alive = [Span("down", start, end)], start, 0.0
+        lane, covered, away, parts = [Span("down", start, end)], start, "down", []
         for log in logs:
             first, last = max(extent(log)[0], covered), max(extent(log)[1], covered)
-            for cause, spent in _spend(log, first, last, lanes[replica], (end - start) / _RESOLUTION).items():
-                seconds[cause] += spent / len(replicas)
-            covered, alive = last, alive + last - first
-        seconds["down"] += max(end - start - stopped - alive, 0) / len(replicas)
-    seconds["stopped"] = stopped
+            parts.append(_spend_away(Period(covered, first), away, halts, pauses, lane))
+            parts.append(_spend(log, first, last, pauses, lane, (end - start) / _RESOLUTION))
+            covered, away = last, "drained" if _was_drained(log) else "down"
+        parts.append(_spend_away(Period(covered, end), away, halts, pauses, lane))
+        for cause in CAUSES:
+            seconds[cause] += sum(part.get(cause, 0.0) for part in parts) / len(replicas)
+        lanes[replica] = lane + [Span("paused", *pause) for pause in pauses]
     return Goodput(start, end, seconds, lanes)
 
 
-def _spend(log: Log, first: float, last: float, lane: list[Span], visible: float) -> dict[str, float]:
+def _was_drained(log: Log) -> bool:
+    return log.events[-1]["event"] == events.RUN_EXITED and log.events[-1].get("reason") == "drain"
+
+
+def _within(periods: list[Period], bounds: Period) -> list[Period]:
+    cut = (Period(max(each.start, bounds.start), min(each.end, bounds.end)) for each in periods)
+    return [each for each in cut if each.end > each.start]
+
+
+def _length(periods: list[Period]) -> float:
+    return sum(each.end - each.start for each in periods)
+
+
+def _spend_away(
+    absence: Period, cause: str, halts: list[Period], pauses: list[Period], lane: list[Span]
+) -> dict[str, float]:
+    """Divides the time between two processes of a replica. In `halts` no replica ran.
+
+    A pause counts as that whoever runs: a paused process writes nothing, so its last line does not say when it died.
+    """
+    paused = _length(_within(pauses, absence))
+    stopped = sum(_length([halt]) - _length(_within(pauses, halt)) for halt in _within(halts, absence))
+    if cause == "drained":
+        lane.append(Span(cause, *absence))
+    return {"paused": paused, "stopped": stopped, cause: max(_length([absence]) - paused - stopped, 0)}
+
+
+def _spend(
+    log: Log, first: float, last: float, pauses: list[Period], lane: list[Span], visible: float
+) -> dict[str, float]:
     """Divides one process's time among the causes, and adds its spans to `lane`.
 
     Each commit ends an interval, and its work is the last part. The rest is blamed on what happened in it.
@@ -113,6 +149,9 @@ def _spend(log: Log, first: float, last: float, lane: list[Span], visible: float
             owed[cause] += took - here  # An async save is recorded some steps after it held training up.
             if cause == "healing":
                 lane.append(Span("healing", max(event["time"] - took, first), event["time"]))
+    for pause in _within(pauses, Period(first, last)):
+        paused = numpy.minimum(numpy.diff(marks.clip(*pause)), idle)
+        spent["paused"], idle = spent["paused"] + float(paused.sum()), idle - paused
     for at, cause in blame.items():
         spent[cause], idle[at] = spent[cause] + float(idle[at]), 0.0
     spent["waiting"] = float(idle.sum())

@@ -18,6 +18,8 @@ _OF_THE_JOB = {
     events.CHECKPOINT_FAILED: ("checkpoint", "could not save {path}: {reason}"),
     events.CHECKPOINT_DAMAGED: ("checkpoint", "{path} is damaged: {reason}"),
 }
+_OF_NO_HOST = ("no_quorum", "guard", "bad_data", "bad_input", "no_checkpoint_loads")
+"""The reasons for an exit that say nothing about the host."""
 
 
 @dataclass
@@ -35,6 +37,8 @@ class Incident:
     """The seconds until the replica's next commit; None where it did not come back, or never went."""
     missed_steps: int | None = None
     lost_steps: int = 0
+    host: str | None = None
+    """Where a replica was dropped: the host of the rank at fault, or of its rank 0 if nobody knows that."""
 
 
 def find_incidents(tree: Tree) -> list[Incident]:
@@ -64,6 +68,8 @@ def _of_the_job(tree: Tree) -> Iterator[Incident]:
     """Gives the incidents of the whole job. Every member records them, and each is given once."""
     seen = set()
     for event in tree.others:
+        if event.get("overtaken"):
+            continue
         kind, text = _OF_THE_JOB.get(event["event"], (None, ""))
         if event["event"] == events.QUORUM_WAITING and str(event.get("reason")).endswith(")"):
             kind, text = "lighthouse", "{reason}"
@@ -106,10 +112,11 @@ def _absences(tree: Tree, run: list[Commit]) -> Iterator[Incident]:
 
 
 def _cut_off(log: Log, drop: Event) -> Incident:
-    stride = (log.started or {}).get("stride", 1)
+    assert log.started
+    stride, host = log.started.get("stride", 1), log.started.get("host")
     faults = (e for e in log.events if e["event"] == events.FAULT_INJECTED and 0 < e["step"] - drop["step"] <= stride)
     start = next(faults, {"time": drop["time"], "step": drop["step"] + 1})
-    return Incident(start["time"], start["step"], "dropped", drop["subject"], drop["reason"])
+    return Incident(start["time"], start["step"], "dropped", drop["subject"], drop["reason"], host=host)
 
 
 def _exit_incidents(
@@ -118,7 +125,7 @@ def _exit_incidents(
     assert log.started
     final, replica = log.events[-1], log.started["replica"]
     exited = final if final["event"] == events.RUN_EXITED else None
-    if (exited and exited["outcome"] == "finished") or not (exited or seen or failure or replaced):
+    if (exited and exited["outcome"] in ("finished", "stopped")) or not (exited or seen or failure or replaced):
         return []
     since = log.times[-1] if log.times else log.started["time"]
     planned = bool(exited and exited["outcome"] == "interrupted")
@@ -128,7 +135,10 @@ def _exit_incidents(
     cause = (exited and exited["message"]) or (failure and failure["reason"]) or (seen and seen["reason"])
     step = log.commits[-1].step + (not planned) if log.commits else final["step"]
     time, step = (faults[-1]["time"], faults[-1]["step"]) if faults else (last, step)
-    return [Incident(time, step, "left" if planned else "dropped", replica, cause or "it ended without a word")]
+    blameless = planned or (exited and exited.get("reason") in _OF_NO_HOST)
+    host = None if blameless else (failure or log.started).get("host")
+    kind = "left" if planned else "dropped"
+    return [Incident(time, step, kind, replica, cause or "it ended without a word", host=host)]
 
 
 def _price(incident: Incident, run: list[Commit], logs: list[Log]) -> None:

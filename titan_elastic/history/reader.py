@@ -22,6 +22,8 @@ _CHUNK = 8 << 20
 _SWEEP_SECONDS = 2.0
 _QUIET_SECONDS = 600.0
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
+RECENT_COMMITS = 100
+"""The commits over which a job's present pace is measured."""
 UNREADABLE = "history.unreadable"
 """Stands in for a line that is damaged. A torn last line is what a kill leaves, and is passed over."""
 
@@ -115,7 +117,8 @@ class HistoryTail:
     ) -> None:
         """`without` and `thin` take process names as `segments` gives them.
 
-        Of a process for which `thin` is true, only the last of consecutive commits is handed out.
+        Of a process for which `thin` is true, only two of consecutive commits are handed out: the last, and the one
+        that is RECENT_COMMITS before it, or else the first.
         """
         self._run_dirs = run_dirs
         self._without = set(without)
@@ -183,7 +186,8 @@ class HistoryTail:
 
 def _thinned(lines: list[bytes]) -> Iterator[bytes]:
     for commits, run in itertools.groupby(lines, lambda line: b'"step.committed"' in line[:64]):
-        yield from list(run)[-1 if commits else 0 :]
+        found = list(run)
+        yield from (found[-RECENT_COMMITS - 1 :][0], found[-1]) if commits and len(found) > 1 else found
 
 
 def _open(path: Path) -> IO[bytes] | gzip.GzipFile:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from titan_elastic.history.events import PLANNED_OUTCOMES
+
 _NO_TRACE = (FileNotFoundError, PermissionError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
 """What reading a file raises if it has just been removed, is another user's, or is damaged."""
 
@@ -71,7 +73,7 @@ def _member(path: Path, text: str) -> Trace | None:
 def _outcome(path: Path, text: str) -> Trace | None:
     outcome = text.split("\n")[0]
     # The other outcomes also stand for a process that was killed, or that never got in.
-    return Trace(str(path), replica=_replica(path), outcome=outcome) if outcome in ("finished", "interrupted") else None
+    return Trace(str(path), replica=_replica(path), outcome=outcome) if outcome in PLANNED_OUTCOMES else None
 
 
 def _manifest(path: Path, text: str) -> Trace | None:

@@ -13,7 +13,7 @@ from titan_elastic.history.incidents import Incident
 from titan_elastic.observe.narration import duration
 
 _COLUMNS = 1000
-_STATES = ("down", "training", "waiting", "healing")
+_STATES = ("down", "training", "waiting", "healing", "paused", "drained")
 
 
 def _ticks(low: float, high: float, unit: float = 1.0) -> list[float]:

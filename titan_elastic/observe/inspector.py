@@ -164,7 +164,8 @@ class Inspector:
 
     def _readiness(self) -> Answer:
         state = replica.state if (replica := self._status.replicas.get(self._replica)) else "starting"
-        return self._health() if state == "training" or self._is_ahead_of_history() else Answer(503, f"{state}\n")
+        is_member = state in ("training", "paused") or self._is_ahead_of_history()
+        return self._health() if is_member else Answer(503, f"{state}\n")
 
     def _training(self) -> Answer:
         """Answers as `_readiness` does, but only once this process has trained. One that joins may fail every step."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from titan_elastic.history import events
 from titan_elastic.history.events import Event
+from titan_elastic.spool.console import say
 
 
 class Line(NamedTuple):
@@ -59,6 +60,11 @@ def narrate(event: Event) -> Line | None:
     try:
         if name == events.DATA_READ:
             return Line(f"Data: {describe_data(event)}", False)
+        if name == events.COMMAND_AGREED:
+            when = "Still in force" if event.get("earlier") else f"Command after step {event['step']}"
+            return Line(f"{when}: {event['command']}", False)
+        if name == events.CHECKPOINT_FAILED and event.get("overtaken"):
+            return Line(f"Replica {event['replica']} leaves {event['path']} to another that was quicker", False)
         if name == events.RUN_EXITED:
             text = f"Replica {event['replica']} {event['outcome']} at step {event['step']}"
             return Line(
@@ -74,20 +80,23 @@ def narrate(event: Event) -> Line | None:
 def announce(event: Event) -> None:
     """Prints an event's line in the replica's own output."""
     if line := narrate(event):
-        print(f"[elastic] {'WARNING' if line.alarming else 'INFO'} - {line.text}", flush=True)
+        say("WARNING" if line.alarming else "INFO", line.text)
 
 
 class News:
-    """Filters out repeats: every member records the same join or drop, and gives the same warning."""
+    """Filters out repeats: every member records the same join, drop or command, and gives the same warning."""
 
     def __init__(self) -> None:
         self._told: deque[tuple[str, ...]] = deque(maxlen=1000)
 
     def is_new(self, event: Event) -> bool:
         shared = (events.RUN_WARNING, events.GUARD_TRIPPED, events.REPLICA_DIVERGED, events.VALIDATION_FINISHED)
-        if "subject_incarnation" not in event and event["event"] not in shared:
+        names: tuple[str, ...] = ("event", "subject_incarnation", "message", "step", "value")
+        if event["event"] == events.COMMAND_AGREED:
+            names = ("event", "id")
+        elif "subject_incarnation" not in event and event["event"] not in shared:
             return True
-        key = tuple(str(event.get(name)) for name in ("event", "subject_incarnation", "message", "step", "value"))
+        key = tuple(str(event.get(name)) for name in names)
         if new := key not in self._told:
             self._told.append(key)
         return new

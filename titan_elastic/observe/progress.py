@@ -7,6 +7,7 @@ from rich.live import Live
 from rich.text import Text
 
 from titan_elastic.history import events
+from titan_elastic.history.commands import Commands
 from titan_elastic.history.events import Event
 from titan_elastic.observe.narration import News, narrate
 
@@ -22,6 +23,7 @@ class Progress:
         self._shown_at = 0.0
         self._members: list[int] = []
         self._news = News()
+        self._commands = Commands()
 
     def __enter__(self) -> "Progress":
         if self._console.is_terminal:
@@ -34,6 +36,9 @@ class Progress:
     def show(self, event: Event) -> None:
         if event.get("rank", 0) != 0 and not event["event"].startswith("rank."):
             return
+        self._commands.observe(event)
+        if event["event"] == events.COMMAND_AGREED and (pause := self._commands.pause) and self._console.is_terminal:
+            self._live.update(Text(f"paused after step {pause['step']}", style="bold"), refresh=True)
         if event["event"] == events.STEP_COMMITTED:
             self._show_step(event)
         elif event["event"] != events.DATA_READ and (line := narrate(event)) and self._news.is_new(event):
@@ -43,12 +48,11 @@ class Progress:
         members = event["members"]
         if event["replica"] != members[0]:
             return
-        text = f"step {event['step']}/{self._steps}  loss {float(event['loss']):.4f}  quorum {members}"
+        steps = self._commands.last_step(self._steps)
+        text = f"step {event['step']}/{steps}  loss {float(event['loss']):.4f}  quorum {members}"
         if self._console.is_terminal:
             self._live.update(Text(text, style="bold"), refresh=True)
-        elif (
-            members != self._members or event["step"] == self._steps or event["time"] > self._shown_at + _PLAIN_SECONDS
-        ):
+        elif members != self._members or event["step"] == steps or event["time"] > self._shown_at + _PLAIN_SECONDS:
             self._shown_at, self._members = event["time"], members
             self._print(event, text, "")
 

@@ -11,16 +11,19 @@ import jinja2
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.history import events
+from titan_elastic.history.commands import Commands
 from titan_elastic.history.commits import Tree
 from titan_elastic.history.goodput import CAUSES, account, logs_by_replica
 from titan_elastic.history.incidents import find_incidents
 from titan_elastic.history.verify import examine
 from titan_elastic.job.folder import write_whole
-from titan_elastic.observe import charts
+from titan_elastic.observe import charts, tables
+from titan_elastic.observe.figures import describe, of_run
 from titan_elastic.observe.narration import duration
 from titan_elastic.observe.unsaved import find_unsaved
 
 _MOST_INCIDENTS = 500
+_MOST_ROWS = 50
 
 
 def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple[Path, dict[str, Any]]:
@@ -29,9 +32,12 @@ def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple
     run, goodput, incidents = tree.surviving(), account(tree), find_incidents(tree)
     unsaved = find_unsaved(tree, verdict)
     gone = unsaved if unsaved and unsaved.lost else None
+    commands = Commands.among(tree.others)
+    state = _state(tree, commands)
     figures = {
         "run": run_dir.absolute().name,
-        "state": "unknown" if verdict.unread else _state(tree),
+        "state": "unknown" if verdict.unread else state,
+        "paused": bool(commands.pause),
         "start": goodput.start,
         "end": goodput.end,
         "wall_seconds": goodput.end - goodput.start,
@@ -39,11 +45,16 @@ def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple
         "steps": run[-1].step if run else 0,
         "tokens": run[-1].total_tokens if run else 0,
         "loss": run[-1].loss if run and math.isfinite(run[-1].loss) else None,
+        **asdict(of_run(tree, commands, finished=state == "finished")),
         "goodput": goodput.ratio,
         "seconds": goodput.seconds,
         "lost_steps": sum(incident.lost_steps for incident in incidents) + (gone.steps if gone else 0),
         "unsaved_steps": unsaved.steps if unsaved else 0,
         "incidents": [asdict(incident) for incident in incidents],
+        "hosts": tables.hosts(tree, incidents),
+        "checkpoints": tables.checkpoints(tree),
+        "rejected_steps": tables.rejected_steps(tree),
+        "commands": tables.commands(commands),
         "verdict": verdict.word,
         "checks": verdict.lines()[:-1],
         "unread": verdict.unread,
@@ -60,6 +71,9 @@ def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple
     pages.filters |= {"duration": duration, "utc": lambda t: time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(t))}
     page = pages.get_template("report.html").render(
         run=figures,
+        training=describe(figures),
+        pause=commands.pause,
+        most_rows=_MOST_ROWS,
         causes=CAUSES,
         gone=gone,
         incidents=shown,
@@ -76,10 +90,10 @@ def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple
     return path, figures
 
 
-def _state(tree: Tree) -> str:
+def _state(tree: Tree, commands: Commands) -> str:
     ends = [logs[-1].events[-1] for logs in logs_by_replica(tree).values()]
     outcomes = [event["outcome"] for event in ends if event["event"] == events.RUN_EXITED]
     last = max(ends, key=lambda event: event["time"], default={})
     if last.get("job_over") or (ends and len(outcomes) == len(ends)):
         return str(last["outcome"])
-    return "running, or killed"
+    return "paused" if commands.pause else "running, or killed"

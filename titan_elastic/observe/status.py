@@ -1,36 +1,36 @@
 """Works out where a job stands now, from its events so far."""
 
 import contextlib
-import math
 import socket
 import time
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import psutil
 
 from titan_elastic.history import events
+from titan_elastic.history.commands import Commands
 from titan_elastic.history.events import Event
+from titan_elastic.observe.figures import Figures, finite
 from titan_elastic.observe.narration import News, narrate
+from titan_elastic.observe.pace import Mark, Pace
 
 _RECENT = 12
 _SILENT_SECONDS = 60
-_OVER = ("down", "finished", "interrupted", "failed", "fatal")
+_OVER = ("down", "refused", "failed", "fatal", *events.PLANNED_OUTCOMES)
 _ROUTINE = (events.STEP_REJECTED, events.RUN_WARNING)
 
 
 @dataclass
 class ReplicaStatus:
     state: str = "down"
-    """`starting`, `training`, `waiting`, `silent`, `down`, or the outcome of its exit."""
+    """`starting`, `training`, `paused`, `waiting`, `silent`, `down`, `refused`, or the outcome of its exit."""
     step: int = 0
     host: str = ""
     heard: float = 0.0
     """The time of its last event."""
     detail: str = ""
-    starts: int = 0
-    inspector: str | None = None
 
 
 class Unsaved(NamedTuple):
@@ -61,26 +61,54 @@ def is_running(started: Event) -> bool | None:
     return False
 
 
+@dataclass
+class _Process:
+    """One life of a replica's rank 0."""
+
+    started: Event
+    status: ReplicaStatus
+    holds_state: bool = False
+    trained: bool = False
+    """Whether it has committed a step, or taken one within a sync interval."""
+    pace: Pace = field(default_factory=Pace)
+
+
 class Status:
     def __init__(self) -> None:
         self.members: list[int] = []
         self.step = 0
-        self.replicas: dict[int, ReplicaStatus] = {}
+        self.commands = Commands()
         self.started: dict[tuple[int, int], Event] = {}
         """The `replica.started` of each present process, by replica and rank."""
-        self.trained: set[int] = set()
-        """The replicas whose present process has committed a step, or taken one within a sync interval."""
         self._starts: dict[tuple[int, int, int], Event] = {}
+        self._processes: dict[int, list[_Process]] = {}
+        """Each replica's processes that were not turned away. The present one is the last."""
+        self._refusals: dict[int, Event] = {}
+        """Of each replica whose last news is that a process was turned away."""
+        self._inspectors: dict[int, list[Event]] = {}
         self._commit: Event = {}
+        self._pace = Pace()
+        """That of the process which recorded the last commit."""
+        self._validation: Event = {}
         self._checkpoint: Event = {}
-        self._holders: set[int] = set()
-        """The replicas whose present process has had the job's state."""
+        self._saved_at: dict[tuple[str, str], float] = {}
+        """When each checkpoint was saved, by directory and lineage, for those whose manifest does not say."""
         self._at_stake = 0
         """The last committed step, or 0 once the run has finished."""
+        self._finished = False
         self._counted = 0
         """The newest step that a rollback has counted as lost since the last commit."""
         self._incidents: deque[dict[str, Any]] = deque(maxlen=_RECENT)
         self._news = News()
+
+    @property
+    def replicas(self) -> dict[int, ReplicaStatus]:
+        return {replica: process.status for replica, process in self._present().items()}
+
+    @property
+    def trained(self) -> set[int]:
+        """Gives the replicas whose present process has committed a step, or taken one within a sync interval."""
+        return {replica for replica, process in self._present().items() if process.trained}
 
     def observe(self, event: Event) -> None:
         name = event["event"]
@@ -91,101 +119,201 @@ class Status:
             own := self._starts.get((event["replica"], event["rank"], event["pid"]))
         ):
             self.started[event["replica"], event["rank"]] = own  # The last to start may have been turned away.
+        elif name == events.VALIDATION_FINISHED:  # Under pipeline parallelism, another rank than 0 has the loss.
+            self._validation = event
         if event.get("rank") and not name.startswith("rank."):
             return
-        if "replica" in event:
-            self._own(self.replicas.setdefault(event["replica"], ReplicaStatus()), event)
+        self.commands.observe(event)
+        if name == events.REPLICA_REFUSED and "replica" in event:
+            self._turn_away(event)
+        elif "replica" in event:
+            self._own(self._process_of(event), event)
         if name in (events.REPLICA_DROPPED, events.REPLICA_LEFT):
             self._gone(event)
         elif name in (events.CHECKPOINT_SAVED, events.CHECKPOINT_LOADED):
             self._note_checkpoint(event)
         elif name == events.RUN_ROLLED_BACK:
             self._counted = max(self._counted, event["from_step"])
+            if self._validation.get("step", 0) > event["step"]:
+                self._validation = {}
         returned = name == events.REPLICA_JOINED and event["reason"] == "healed"
+        left = name == events.REPLICA_LEFT and event["reason"] not in events.BY_COMMAND
         line = narrate(event) if name not in _ROUTINE else None
-        if line and (line.alarming or returned or name == events.REPLICA_LEFT) and self._news.is_new(event):
+        if line and (line.alarming or returned or left) and self._news.is_new(event):
             self._incidents.append({"time": event["time"], "event": name, "text": line.text})
 
     def snapshot(self) -> dict[str, Any]:
-        commit, saved, starts = self._commit, self._checkpoint, dict(self.started)
-        replicas = {
-            n: asdict(each) | self._vitals(each, starts.get((n, 0))) for n, each in sorted(self.replicas.items())
-        }
-        loss = float(commit.get("loss", math.nan))
+        commit, saved, pause, present = self._commit, self._checkpoint, self.commands.pause, self._present()
+        replicas = {n: self._describe(n, present.get(n)) for n in sorted({*present, *self._refusals})}
+        starts = [process.started for process in present.values() if process.started]
+        steps = max(starts, key=lambda event: event["time"])["steps"] if starts else None
+        # A job that is launched into a pause has holders, and no step to show them.
+        members = {*self.members, *(n for n, process in present.items() if process.status.state == "paused")}
         return {
             "step": self.step,
-            "steps": max(starts.values(), key=lambda event: event["time"])["steps"] if starts else None,
-            "loss": loss if math.isfinite(loss) else None,
+            "steps": self.commands.last_step(steps),
+            "loss": finite(commit.get("loss")),
+            **asdict(self.figures(steps)),
             "committed_at": commit.get("time"),
-            "members": [n for n in self.members if replicas.get(n, {}).get("state") not in _OVER],
+            "paused": {"step": pause["step"], "time": pause["time"]} if pause else None,
+            "settings": self.commands.describe_settings(),
+            "members": [n for n in sorted(members) if replicas.get(n, {}).get("state") not in _OVER],
             "replicas": replicas,
             "checkpoint": {key: saved.get(key) for key in ("step", "time", "path", "replica")} if saved else None,
             "incidents": list(self._incidents),
         }
+
+    def figures(self, configured_steps: int | None) -> Figures:
+        commit, steps = self._commit, self.commands.last_step(configured_steps)
+        remaining = None if steps is None else max(steps - self.step, 0)
+        if self._finished:  # The data may have ended first.
+            remaining = 0
+        return Figures(
+            tokens_per_second=self._pace.tokens_per_second,
+            steps_remaining=remaining,
+            seconds_remaining=self._pace.seconds_for(remaining),
+            lr=finite(commit.get("lr")),
+            grad_norm=finite(commit.get("grad_norm")),
+            mfu=finite(commit.get("mfu")),
+            validation_loss=finite(self._validation.get("loss")),
+            validation_step=self._validation.get("step"),
+        )
 
     def unsaved(self) -> Unsaved | None:
         """Gives the steps after the last checkpoint. It means something only with the events of all replicas."""
         if (saved := max(self._checkpoint.get("step", 0), self._counted)) >= self._at_stake:
             return None
         states = {replica: each["state"] for replica, each in self.snapshot()["replicas"].items()}
+        holders = {replica: process for replica, process in self._present().items() if process.holds_state}
         # One that its peers have dropped may only be frozen or cut off.
-        dropped = (self.started.get((replica, 0)) for replica in self._holders if states[replica] == "down")
-        held = any(states[n] not in _OVER for n in self._holders) or any(map(is_running, filter(None, dropped)))
+        dropped = (process.started for replica, process in holders.items() if states[replica] in ("down", "refused"))
+        held = any(states[n] not in _OVER for n in holders) or any(map(is_running, filter(None, dropped)))
         absent = set(self._commit["members"]) - states.keys()
         return Unsaved(saved + 1, self._at_stake, lost=not (held or absent))
 
+    def _present(self) -> dict[int, _Process]:
+        return {replica: each[-1] for replica, each in self._processes.copy().items()}
+
+    def _process_of(self, event: Event) -> _Process:
+        """Gives the process that an event is about. What a supervisor or a watcher says is about the present one."""
+        replica, processes = event["replica"], self._processes.get(event["replica"], [])
+        if event["event"] == events.REPLICA_STARTED:
+            last = processes[-1].status if processes else ReplicaStatus()
+            own = _Process(event, ReplicaStatus("starting", last.step, event["host"]))
+        else:
+            written = (each for each in reversed(processes) if each.started.get("pid") == event.get("pid"))
+            own = next(written, processes[-1] if processes else _Process({}, ReplicaStatus()))
+            if processes and (own is processes[-1] or event["event"] != events.STEP_COMMITTED):
+                return own
+        # A new list, since the inspector's threads may be reading the old one.
+        self._processes[replica] = [*(each for each in processes if each is not own), own]
+        return own
+
+    def _turn_away(self, event: Event) -> None:
+        """Forgets a process that may not join. Another with its id may be a member, and is then the present one."""
+        replica = event["replica"]
+        self._refusals[replica] = event
+        processes = self._processes.get(replica, [])
+        refused = next((each for each in reversed(processes) if each.started.get("pid") == event["pid"]), None)
+        if refused and refused.holds_state:  # It was a member, until the job went on without it.
+            refused.status.state, refused.status.detail = "refused", event["reason"]
+        elif refused:
+            self._forget(replica, refused)
+
+    def _forget(self, replica: int, refused: _Process) -> None:
+        if not (others := [each for each in self._processes[replica] if each is not refused]):
+            self._processes.pop(replica, None)
+            return
+        self._processes[replica] = others
+        if started := others[-1].started:
+            self.started[replica, 0] = started
+            inspectors = self._inspectors.get(replica, [])
+            if len(inspectors) > 1 and inspectors[-1]["time"] > started["time"]:
+                self._inspectors[replica] = inspectors[:-1]
+
     def _note_checkpoint(self, event: Event) -> None:
         """Keeps the job's newest checkpoint. A slow disk's copy of an older one may be the last to be finished."""
-        known = self._checkpoint
+        known, copy = self._checkpoint, (str(event.get("directory")), str(event.get("lineage")))
+        if event["event"] == events.CHECKPOINT_SAVED:
+            self._saved_at[copy] = event["time"]
         elsewhere = event.get("directory") != known.get("directory") and event["event"] == events.CHECKPOINT_SAVED
         is_late = event["step"] < known.get("step", 0) and event.get("generation", 0) <= known.get("generation", -1)
         if not (elsewhere and is_late):
-            self._checkpoint = event
+            self._checkpoint = event | {"time": self._saved_at.get(copy) or event.get("saved_at") or event["time"]}
 
-    def _own(self, replica: ReplicaStatus, event: Event) -> None:
+    def _own(self, process: _Process, event: Event) -> None:
+        replica = process.status
         name, replica.heard = event["event"], event["time"]
-        if name == events.RUN_EXITED and event["outcome"] == "finished" and event["step"] == self.step:
-            self._at_stake = 0
+        process.pace.observe(event)
+        if name not in (events.INSPECTOR_STARTED, events.RUN_WARNING):  # A refused process's watcher may say those.
+            self._refusals.pop(event["replica"], None)
+        if name == events.RUN_EXITED and event["outcome"] == "finished":
+            self._finished, self._at_stake = True, 0 if event["step"] == self.step else self._at_stake
+        elif name in (events.REPLICA_STARTED, events.STEP_COMMITTED):
+            self._finished = False
         if name in (events.STEP_COMMITTED, events.REPLICA_HEALED):
-            self._holders.add(event["replica"])
+            process.holds_state = True
         # An interval's first report comes before its first step.
         if name == events.STEP_COMMITTED or (
             name == events.SYNC_INTERVAL_PROGRESSED and event.get("inner_step", 0) > event["step"]
         ):
-            self.trained.add(event["replica"])
+            process.trained = True
         if name == events.STEP_COMMITTED:
-            self._commit, self.members, self.step = event, event["members"], event["step"]
-            self._at_stake, self._counted = int(self.step), 0
-            replica.state, replica.step, replica.detail = "training", event["step"], ""
-        elif name == events.REPLICA_STARTED:
-            replica.state, replica.host, replica.starts = "starting", event["host"], replica.starts + 1
-            self._holders.discard(event["replica"])
-            self.trained.discard(event["replica"])
+            self._note_commit(process, event)
         elif name in (events.REPLICA_JOINED, events.SYNC_INTERVAL_PROGRESSED):
             self.members = event.get("members", self.members)
             replica.state, replica.step, replica.detail = "training", event["step"], ""
-        elif name == events.QUORUM_WAITING:
+        elif name == events.COMMAND_AGREED and event["key"] == "run":
+            if event["value"] == "pause":
+                replica.state, replica.step, replica.detail = "paused", max(replica.step, event["step"]), ""
+                self.step = self.step or event["step"]  # A watcher knows of no commit of an earlier launch.
+            elif replica.state == "paused":
+                replica.state = "training"
+        elif name == events.QUORUM_WAITING and not (replica.state == "paused" and self.commands.pause):
             replica.state, replica.detail = "waiting", event["reason"]
         elif name in (events.RANK_FAILED, events.RANK_HUNG, events.RUN_EXITED):
             replica.state, replica.detail = event.get("outcome", "down"), event.get("message") or event["reason"]
             self.members = [member for member in self.members if member != event["replica"]]
         elif name == events.INSPECTOR_STARTED:
-            replica.inspector = event["url"]
+            self._inspectors[event["replica"]] = [*self._inspectors.get(event["replica"], [])[-1:], event]
+
+    def _note_commit(self, process: _Process, event: Event) -> None:
+        self._commit, self.members, self.step = event, event["members"], event["step"]
+        self._at_stake, self._counted = int(self.step), 0
+        process.status.state, process.status.step, process.status.detail = "training", event["step"], ""
+        if "total_tokens" in event:
+            mark = Mark(event["time"], event["step"], event["total_tokens"], event["members"])
+            process.pace.commit(mark, event.get("steps", 1), event["tokens"], event.get("seconds", 0.0))
+            self._pace = process.pace
 
     def _gone(self, event: Event) -> None:
         self.members = [member for member in self.members if member != event["subject"]]
-        replica, started = self.replicas.get(event["subject"]), self.started.get((event["subject"], 0), {})
-        if replica and replica.state not in _OVER and started.get("incarnation") == event["subject_incarnation"]:
-            replica.state, replica.detail = "down", event["reason"]
+        commanded = event["event"] == events.REPLICA_LEFT and event["reason"] in events.BY_COMMAND
+        for process in self._processes.get(event["subject"], []):
+            if process.status.state not in _OVER and process.started.get("incarnation") == event["subject_incarnation"]:
+                process.status.state, process.status.detail = "stopped" if commanded else "down", event["reason"]
+                self._refusals.pop(event["subject"], None)
 
-    def _vitals(self, replica: ReplicaStatus, started: Event | None) -> dict[str, str]:
-        """Corrects a replica's state if its process is gone or silent.
+    def _describe(self, number: int, process: _Process | None) -> dict[str, Any]:
+        """Gives a replica's row. A refusal does not hide a process of that replica that lives."""
+        row = asdict(process.status) | self._vitals(process) if process else asdict(ReplicaStatus())
+        row["starts"] = sum(bool(each.started) for each in self._processes.get(number, []))
+        row["inspector"] = self._inspectors.get(number, [{}])[-1].get("url")
+        if (refusal := self._refusals.get(number)) and row["state"] in _OVER:
+            row |= {"state": "refused", "heard": refusal["time"], "detail": refusal["reason"]}
+        return row
+
+    def _vitals(self, process: _Process) -> dict[str, str]:
+        """Corrects a replica's state if its process is gone, paused or silent.
 
         The history cannot say that a process died, if nothing outlived it.
         """
-        if replica.state in _OVER or not started:
+        replica = process.status
+        if replica.state in _OVER or not process.started:
             return {}
-        if is_running(started) is False:
+        if is_running(process.started) is False:
             return {"state": "down", "detail": "its process is gone"}
+        if self.commands.pause:  # It has nothing to write.
+            return {} if replica.state == "starting" else {"state": "paused", "detail": ""}
         patience = max(_SILENT_SECONDS, 3 * self._commit.get("seconds", 0))
         return {"state": "silent"} if time.time() > replica.heard + patience and replica.state != "waiting" else {}

@@ -1,6 +1,7 @@
 """`titan-elastic status`: shows where a job stands, in the terminal."""
 
 import contextlib
+import json
 import re
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from titan_elastic.history.reader import HistoryTail
+from titan_elastic.observe.figures import describe
 from titan_elastic.observe.narration import duration
 from titan_elastic.observe.status import Status
 
@@ -22,6 +24,8 @@ _COLOURS = {
     "starting": "yellow",
     "waiting": "yellow",
     "interrupted": "yellow",
+    "paused": "cyan",
+    "stopped": "cyan",
 }
 
 
@@ -62,6 +66,18 @@ def _ago(moment: float) -> str:
     return f"{duration(max(time.time() - moment, 0))} ago"
 
 
+def _training(now: dict[str, Any]) -> list[Text]:
+    """Gives the lines on the pause, the figures, and the settings that an operator has changed."""
+    lines = []
+    if pause := now["paused"]:
+        lines.append(_plain(f"Paused after step {pause['step']}, {_ago(pause['time'])}", "bold cyan"))
+    if figures := ", ".join(f"{name}: {text}" for name, text in describe(now).items()):
+        lines.append(_plain(figures[0].upper() + figures[1:]))
+    for name, each in now["settings"].items():
+        lines.append(_plain(f"Changed live: {name} = {json.dumps(each['value'])}, after step {each['step']}"))
+    return lines
+
+
 def _screen(now: dict[str, Any]) -> Group:
     unread = [_plain(f"Cannot read {where}, so this may be out of date", "red") for where in now["unread"][:5]]
     if unread and not now["replicas"]:
@@ -78,14 +94,15 @@ def _screen(now: dict[str, Any]) -> Group:
     table = Table("Replica", "State", "Step", "Heard", "Starts", "Host", "", box=None, pad_edge=False)
     for number, each in now["replicas"].items():
         state = _plain(each["state"], _COLOURS.get(each["state"], "red"))
-        detail = each["detail"] or (each["state"] == "training" and each["inspector"]) or ""
+        detail = each["detail"] or (each["state"] in ("training", "paused") and each["inspector"]) or ""
         cells = (each["step"], _ago(each["heard"]), each["starts"], each["host"], detail)
         table.add_row(_plain(number), state, *map(_plain, cells))
     incidents = Table(box=None, show_header=False, pad_edge=False)
     incidents.add_column(no_wrap=True, style="dim")
     for each in now["incidents"]:
         incidents.add_row(time.strftime("%b %d %H:%M:%S", time.localtime(each["time"])), _plain(each["text"]))
-    lines = [*unread, _plain(head, "bold"), _plain(f"Members: {members}"), _plain(f"Last checkpoint: {checkpoint}")]
+    lines = [*unread, _plain(head, "bold"), *_training(now)]
+    lines += [_plain(f"Members: {members}"), _plain(f"Last checkpoint: {checkpoint}")]
     if (unsaved := now["unsaved"]) and unsaved.lost:
         lines.append(_plain(f"Lost: {unsaved}", "red"))
     return Group(

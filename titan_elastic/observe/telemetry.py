@@ -27,6 +27,7 @@ from titan_elastic.history.events import Event
 from titan_elastic.job.background import in_background
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.observe.narration import narrate
+from titan_elastic.spool.console import say
 
 _SCOPE = "titan_elastic"
 _FLUSH_SECONDS = 1.4
@@ -66,7 +67,7 @@ class _Seldom(logging.StreamHandler):  # type: ignore[type-arg]
     def emit(self, record: logging.LogRecord) -> None:
         if time.monotonic() >= self._next:
             self._next = time.monotonic() + _COMPLAINT_SECONDS
-            print(f"[elastic] WARNING - Telemetry is being lost: {record.getMessage()[:300]}", file=self.stream)
+            say("WARNING", f"Telemetry is being lost: {record.getMessage()[:300]}", self.stream)
 
 
 class Telemetry:

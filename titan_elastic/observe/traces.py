@@ -78,7 +78,8 @@ class Traces:
         elif name == events.HEAL_SERVED:
             self._span("replica.heal", event | {"role": "donor"}, now - event["seconds"], within=event["follows"])
         elif name in (events.CHECKPOINT_SAVED, events.CHECKPOINT_FAILED):
-            self._span("checkpoint.save", event, now - event.get("seconds", 0), error=event.get("reason"))
+            error = None if event.get("overtaken") else event.get("reason")
+            self._span("checkpoint.save", event, now - event.get("seconds", 0), error=error)
         elif name == events.CHECKPOINT_LOADED:
             self._return_span("checkpoint.load", event, now - event["seconds"])
         self._last = event
@@ -116,7 +117,7 @@ class Traces:
         """Exports this replica's own leave, unless it ends badly among members that go on, and so has a witness."""
         self._release()
         unseen = event["outcome"] == "fatal" and (event.get("job_over") or not self._peers)
-        if self._commit and (unseen or event["outcome"] in ("interrupted", "finished")):
+        if self._commit and (unseen or event["outcome"] in events.PLANNED_OUTCOMES):
             self._absence(event | {"subject": event["replica"]}, self._started["incarnation"], planned=True)
 
     def _return_span(self, name: str, event: Event, start: float, error: str | None = None) -> None:
