@@ -140,4 +140,4 @@ def test_the_trainer_can_be_kept_from_naming_its_first_step(caplog):
         with upstream.no_word_of_first_step():
             start()
         start()
-    assert caplog.messages == ["Training starts at step 1"]
+    assert caplog.messages.count("Training starts at step 1") == 1

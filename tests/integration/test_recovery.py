@@ -113,7 +113,7 @@ def test_the_same_failure_at_the_same_step_stops_the_job_with_that_error(new_job
     job = new_job(settings=RESTART)
     replica = job.start(hooks=[("always_raise", 3)])
     assert replica.wait() == 1
-    assert "ERROR - The same failure 3 times running, at step 3: ValueError: the same bug" in replica.output
+    assert "error: The same failure 3 times running, at step 3: ValueError: the same bug" in replica.output
     assert job.outcome() == ["fatal", "repeated_failure"]
 
 

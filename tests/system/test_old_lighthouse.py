@@ -71,7 +71,7 @@ def test_a_replica_says_that_its_lighthouse_is_too_old(serve, address, new_job):
     with serve(old=True):
         replica = job.start()
         assert replica.wait() == 2
-    assert f"ERROR - Replica 0 cannot join: the lighthouse at {address} is too old" in replica.output
+    assert f"error: Replica 0 cannot join: the lighthouse at {address} is too old" in replica.output
     assert "titan-elastic lighthouse" in replica.output and "Traceback" not in replica.output
     assert job.outcome() == ["fatal", "bad_input"]
 

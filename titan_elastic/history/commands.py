@@ -62,7 +62,7 @@ class Commands:
         return int(live["value"]) if live else configured
 
     def describe_settings(self) -> dict[str, dict[str, Any]]:
-        return {key: {"value": each["value"], "step": each["step"]} for key, each in self.settings.items()}
+        return {key: {"value": each["value"], "step": each["step"]} for key, each in self.settings.copy().items()}
 
     def _end_pause(self, now: float) -> None:
         if self.pause:

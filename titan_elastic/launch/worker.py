@@ -316,12 +316,12 @@ class Worker:
         ending = f"Replica {self._replica} {why.outcome}{': ' if why.message else ''}{why.message}"
         if why.code:
             last_word.explain_failure(why.message)
-        if why.reason == "signal" and self._rank == 0:
-            last_word.repeat_after_torchrun(f"{ending}. Any traceback above is torchrun's answer to the signal")
         if why.code and (self._rank == 0 or why.reason in ("error", "host_fault")):
             say("ERROR", why.message, sys.stderr)
         elif self._rank == 0:
             say("INFO", ending)
+        if why.reason == "signal" and self._rank == 0:
+            last_word.repeat_after_torchrun(f"{ending}. Any traceback above is torchrun's answer to the signal")
 
     def _tell(self, event: Event) -> None:
         if event["event"] in (events.STEP_COMMITTED, events.REPLICA_HEALED, events.CHECKPOINT_LOADED):

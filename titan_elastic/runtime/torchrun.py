@@ -4,6 +4,7 @@ A scheduler may signal the top process, every process, or both, and may repeat i
 further signal for an error in its shutdown, and at the third it exits while its ranks are still saving.
 """
 
+import logging
 import os
 import signal
 import sys
@@ -23,6 +24,8 @@ def main() -> None:
         shut_down(self, *arguments, **named)
 
     LocalElasticAgent._shutdown = shut_down_undisturbed  # type: ignore[method-assign]
+    # It would complain that nobody asked for a copy of a rank's error file.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.errors.error_handler").disabled = True
     try:
         run.main()
     except SignalException:  # A stop is no crash, and needs no traceback.

@@ -9,5 +9,6 @@ def say(level: Literal["INFO", "WARNING", "ERROR"], text: str, stream: TextIO | 
     """Prints a line, by default to stdout. It is one write, so that the lines of several ranks do not mix."""
     now, stream = time.time(), stream or sys.stdout
     moment = f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(now))},{int(now % 1 * 1000):03}"
-    stream.write(f"[elastic] {moment} - {level} - {text}\n")
+    label = "error:" if level == "ERROR" else f"{level} -"  # Every command's errors begin so, and scripts look for it.
+    stream.write(f"[elastic] {moment} - {label} {text}\n")
     stream.flush()
