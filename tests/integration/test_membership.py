@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import FOREVER, free_port
+from titan_elastic.cli import main
 from titan_elastic.history.verify import examine
 from titan_elastic.job.outcome import take_report
 from titan_elastic.launch import worker
@@ -76,7 +78,7 @@ def test_a_replica_that_comes_back_after_the_end_exits_0(new_job):
 
 @pytest.mark.parametrize("hooks", [(), [("blind_roster",)]], ids=["by-roster", "by-quorum"])
 @pytest.mark.slow
-def test_intruders_are_turned_away_and_the_job_is_unharmed(new_job, hooks):
+def test_intruders_are_turned_away_and_the_job_is_unharmed(new_job, hooks, capsys):
     job = new_job(size=3, settings=ENDLESS | {"fault_tolerance.start_timeout_seconds": 0})
     job.start(0), job.start(1)
     since = job.wait_for_members([0, 1])["step"]
@@ -93,6 +95,9 @@ def test_intruders_are_turned_away_and_the_job_is_unharmed(new_job, hooks):
         assert "turned away" in intruder.output and reason in intruder.output
     job.wait_for_members([0, 1])
     assert job.outcome(1) == ["failed", "unknown"]
+    assert main(["status", str(job.folder)]) == 0
+    states = re.findall(r"^(\d) +(\w+)", capsys.readouterr().out, re.MULTILINE)
+    assert states == [("0", "training"), ("1", "training"), ("2", "refused")]
     assert {tuple(event["members"]) for event in job.events("step.committed", step=lambda s: s > since)} == {(0, 1)}
     job.stop()
     assert not job.events("step.rejected") and not job.events("replica.dropped")

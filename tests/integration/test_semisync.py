@@ -80,6 +80,7 @@ def test_an_async_save_is_copied_beside_the_inner_steps_and_before_the_outer_ste
 
 def test_a_damaged_inner_state_costs_only_exactness(new_job):
     job = new_job(size=2, settings=semi_sync() | {"training.steps": 12, "resilience.exit_interval": 8}).run()
+    assert "members: [0, 1]" in job.replicas[0].output and job.events("step.committed", step=8)[0]["grad_norm"] > 0
     next((job.folder / "checkpoint/inner/replica-1/step-8").glob("*.distcp")).write_bytes(b"torn")
     assert line(job.run())[-1] == (12, [0, 1])
     assert [e["replica"] for e in job.events("run.warning", message=lambda text: "inner" in text)] == [1]

@@ -41,7 +41,7 @@ def test_replicas_go_through_a_kill_a_heal_and_saves_with_no_race(new_job, ranks
     assert not faults_of(job), "\n".join(faults_of(job))
     assert {event["device"] for event in job.events("replica.started")} == {"cuda:0"}
     assert job.events("replica.healed") and job.surviving()[-1].members == [0, 1]
-    assert not job.events("replica.diverged")
+    assert not job.events("replica.diverged") and "mfu" in job.events("step.committed", replica=0)[-1]
     job.assert_valid()
     steps = {step["step"]: step for step in steps_of(job) if step["replica"] == step["rank"] == 0}
     if "fault_tolerance.semi_sync_method" not in settings:
