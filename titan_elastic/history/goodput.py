@@ -22,7 +22,7 @@ CAUSES = {
     "down": "a replica was away while others ran",
     "stopped": "no replica ran",
     "paused": "an operator had paused the job",
-    "drained": "a replica was away because an operator had drained it",
+    "drained": "others ran while a replica was away that an operator had drained or stopped",
 }
 _BLAME = {events.GUARD_TRIPPED: "guards", events.STEP_REJECTED: "faults", events.REPLICA_DROPPED: "faults"}
 _TIMED = {
@@ -85,7 +85,7 @@ def account(tree: Tree) -> Goodput:
             first, last = max(extent(log)[0], covered), max(extent(log)[1], covered)
             parts.append(_spend_away(Period(covered, first), away, halts, pauses, lane))
             parts.append(_spend(log, first, last, pauses, lane, (end - start) / _RESOLUTION))
-            covered, away = last, "drained" if _was_drained(log) else "down"
+            covered, away = last, "drained" if _was_stopped(log) else "down"
         parts.append(_spend_away(Period(covered, end), away, halts, pauses, lane))
         for cause in CAUSES:
             seconds[cause] += sum(part.get(cause, 0.0) for part in parts) / len(replicas)
@@ -93,8 +93,8 @@ def account(tree: Tree) -> Goodput:
     return Goodput(start, end, seconds, lanes)
 
 
-def _was_drained(log: Log) -> bool:
-    return log.events[-1]["event"] == events.RUN_EXITED and log.events[-1].get("reason") == "drain"
+def _was_stopped(log: Log) -> bool:
+    return bool(log.events[-1]["event"] == events.RUN_EXITED and log.events[-1]["outcome"] == "stopped")
 
 
 def _within(periods: list[Period], bounds: Period) -> list[Period]:
