@@ -18,6 +18,7 @@ from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.stalls import storage_wait
 from titan_elastic.protocol.exits import Exit, Stop, backoff
+from titan_elastic.spool.console import say
 
 T = TypeVar("T")
 _OF_STORAGE = {errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EREMOTEIO}
@@ -99,7 +100,7 @@ class StorageWait:
             raise Stop(unavailable(trouble))
         if not self._told:
             self._told = True
-            print(f"warning: Waiting up to {self._seconds:g} s for storage: {trouble}", file=sys.stderr, flush=True)
+            say("WARNING", f"Waiting up to {self._seconds:g} s for storage: {trouble}", sys.stderr)
 
     def _run(self, call: Callable[[], T], *, is_quick: bool) -> T:
         threads: list[int] = []
