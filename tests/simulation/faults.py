@@ -560,3 +560,13 @@ def drain(world, fault):
 @_kind(2)
 def stop(world, fault):
     yield from world.operator.send("stop", first=fault.other)
+
+
+def edit_rate(world, fault):
+    """The operator changes the rate in a replica's config file, which only a process that starts later reads."""
+    for replica in _hosts(world, fault):
+        world.launch.edit(replica, "optimizer", lr=0.0123)
+    yield 0.0
+
+
+_KINDS["edit_rate"] = edit_rate  # For scenarios only: unless the rate was set live first, the replica is turned away.

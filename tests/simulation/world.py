@@ -37,6 +37,9 @@ class Launch:
             self._by_replica[replica] = self._settings.replace("fault_tolerance", replica_id=replica)
         return self._by_replica[replica]
 
+    def edit(self, replica, section, **values):
+        self._by_replica[replica] = self.settings_of(replica).replace(section, **values)
+
 
 class World:
     def __init__(self, schedule, *, narrate=False):

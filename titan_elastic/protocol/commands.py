@@ -40,6 +40,11 @@ class Command(NamedTuple):
         return int(self.key.split()[1]) if self.key.startswith("drain ") else None
 
     @property
+    def is_an_edit(self) -> bool:
+        """Says whether it stands for a value that a launch found edited in the config file."""
+        return self.key in LIVE_KEYS and "+" in self.id
+
+    @property
     def text(self) -> str:
         if self.key in LIVE_KEYS:
             return f"set {self.key} {self.value}"

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from titan_elastic.config.live import Value, live_values, with_values
+from titan_elastic.config.live import LIVE_KEYS, Value, live_values, with_values
 from titan_elastic.config.resolve import (
     connect_timeout,
     group_size,
@@ -538,7 +538,7 @@ class Ledger:
             launched_after=tuple(
                 command.id
                 for command in self.commands
-                if command.key in own and command.value in ("stop", "drain")
+                if command.key in LIVE_KEYS or (command.key in own and command.value in ("stop", "drain"))
                 if command.id in self.steering.before_its_launch
             ),
             replica_exit=self.replica_exit,

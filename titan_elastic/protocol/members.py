@@ -143,7 +143,7 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     proposals: Commands = ()
     """The commands that it has received, and has yet to answer."""
     launched_after: tuple[str, ...] = ()
-    """The ids of a stop, and of its own drain, that were given before someone started it anew."""
+    """The ids of the settings, of a stop, and of its own drain, that were given before someone started it anew."""
 
     replica_exit: Exit | None = None
     """It stops, whatever the others do."""

@@ -22,8 +22,10 @@ _IDLE_SECONDS, _NOTE_IDLE_SECONDS = 0.2, 1.0
 
 def take_in(ledger: Ledger, present: Sequence[MemberState]) -> None:
     """Takes the commands that anyone in a round knows of. The plan then rests on the same rules everywhere."""
-    known = merged(state.commands for state in present)
-    if not any(state.has_state for state in present):
+    if any(state.has_state for state in present):
+        known = merged(state.commands if state.has_state else _without_edits(state.commands) for state in present)
+    else:
+        known = merged(state.commands for state in present)
         known = merged([known, _changed_by_a_launch(known, present)])
     if not ledger.steering.heard and not (ledger.setup.restarted or ledger.setup.job):
         ledger.steering.before_its_launch |= {command.id for command in known}  # Its run folder is new.
@@ -57,6 +59,7 @@ def read_stored(ledger: Ledger) -> Procedure[bool]:
     """Takes the commands that others have left in the run folder. Says whether any was new."""
     before, stored = ledger.commands, (yield from ask(ledger, ReadCommands(), _READ_SECONDS))
     if not isinstance(stored, Failure):
+        stored = _without_edits(stored) if ledger.has_state else stored
         ids, step = {command.id for command in before}, ledger.progress.step
         ledger.obey(merged([before, tuple(c._replace(step=max(c.step, step)) for c in stored if c.id not in ids)]))
     return ledger.commands != before
@@ -70,14 +73,20 @@ def stay_paused(ledger: Ledger) -> Procedure[None]:
     yield from sleep(ledger, _IDLE_SECONDS)
 
 
+def _without_edits(commands: Commands) -> Commands:
+    """An edit counts only if the job is founded with it. A replica that starts cut off takes itself for a launch."""
+    return tuple(command for command in commands if not command.is_an_edit)
+
+
 def _changed_by_a_launch(known: Commands, present: Sequence[MemberState]) -> Commands:
     """Ends a stop, and lets a value that was edited in the config file since beat the one that was set live."""
     changes, run = [], latest_on(known, RUN)
-    if run.value == "stop" and any(run.id in state.launched_after for state in present):
+    older = {name for state in present for name in state.launched_after}
+    if run.value == "stop" and run.id in older:
         changes.append(run.followed_by("resume", run.step))
     for command in of_settings(known):
         in_files = {state.in_file[LIVE_KEYS.index(command.key)] for state in present}
-        if len(in_files) == 1 and (value := in_files.pop()) != command.instead_of:
+        if command.id in older and len(in_files) == 1 and (value := in_files.pop()) != command.instead_of:
             changes.append(command.followed_by(value, command.step)._replace(instead_of=value))
     return tuple(changes)
 
