@@ -12,13 +12,14 @@ import pytest
 from tests.harness import DEMO, PATIENCE, flags
 from tests.launching import BIN
 from titan_elastic import spool
+from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.launch import early_checks, slurm_job, slurm_steps
 from titan_elastic.launch.host import Shape
 from titan_elastic.launch.slurm import BatchJob
 from titan_elastic.launch.task_results import Result
 from titan_elastic.protocol import requeues
-from titan_elastic.protocol.exits import FINISHED, Exit, Objection, host_fault, refusal
+from titan_elastic.protocol.exits import DRAINED, FINISHED, Exit, Objection, host_fault, refusal
 
 ERROR = Exit(outcome="failed", reason="error")
 MORE_RANKS = Exit(outcome="failed", reason="refused", refused_for="more_ranks")
@@ -127,6 +128,21 @@ def test_refused_input_ends_the_job_only_at_a_first_start(cluster, why, restart)
     failing = f"if {starts(1)}; then {tell(ERROR, 'b')} exit 1; fi\n" * restart + tell(why, "b") + "exit 78"
     assert cluster.run({"a": healthy, "b": failing}) == (0 if restart else 78)
     assert not cluster.lines("requests")
+
+
+def test_a_step_that_starts_again_is_no_launch_and_so_ends_no_drain(cluster):
+    note = f'echo "${{{environment.RESTARTS}:-0}}" >> "$HOME/restarts"\n'
+    failing = f"{note}if {starts(1)}; then {tell(ERROR, 'b')} exit 1; fi\n{tell(FINISHED, 'b')}"
+    assert cluster.run({"a": until(starts(2)) + tell(FINISHED, "a"), "b": failing}) == 0
+    assert cluster.lines("restarts") == ["0", "1"]
+
+
+def test_a_drained_replica_that_outlives_the_others_does_not_finish_the_job(cluster, monkeypatch):
+    monkeypatch.setattr(requeues, "backoff", lambda *_, **__: PATIENCE)
+    monkeypatch.setattr(slurm_steps, "say", lambda _: (cluster.folder / "said").touch())
+    drained = until('[ -e "$HOME/said" ]') + tell(DRAINED, "a")
+    assert cluster.run({"a": drained, "b": tell(ERROR, "b") + "exit 1"}) == 1
+    assert "requeue 1" in cluster.lines("requests")
 
 
 def test_the_faulty_hosts_of_a_replica_are_excluded_and_not_the_one_that_ends_first(cluster):

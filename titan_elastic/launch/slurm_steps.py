@@ -69,6 +69,7 @@ class Step:
         command += [*self._task, f"--hosts={','.join(self.task_nodes)}"]
         command += ["--resilience.auto_continue_train"] * (self._runs > 1)
         environ = os.environ | {environment.RESULTS: mark, environment.REPLICA_ID: str(self.replicas[0])}
+        environ[environment.RESTARTS] = str(self._runs - 1)
         # srun answers SIGTERM by killing its tasks, so one that is sent to the script's group must not reach it.
         self.srun = subprocess.Popen(
             command,
@@ -159,8 +160,10 @@ class Steps:
                 step.stop(self._grace + _EXIT_SECONDS)
             return
         end = self._end(step)
-        if end.why.reason == "drain" and (self._running or self.last):
+        if end.why.reason == "drain":
             say(f"{step} is drained, and is not started again")
+            if not (self._running or self.last):  # The others have failed since, and that is how the job ends.
+                self.last += [*(ends.pop() for ends in self._outlived.values() if ends), end]
             return
         if code_of(end.why) == Code.FATAL or end.why.reason == "stop":  # One that is starting would take the job up.
             self._stop_all()
