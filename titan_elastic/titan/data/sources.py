@@ -52,6 +52,8 @@ class Source:
     """Raises BadInput if a streamed file is broken: Hugging Face's own errors do not say where."""
     hub: Mapping[File, HubData] = field(default_factory=dict)
     """Those of its files that are streamed from the Hub. They have no digest: in the positions, that is their pin."""
+    weight_in_file: float | None = None
+    """Of a source whose weight was changed while the job ran."""
 
     @property
     def outline(self) -> str:
@@ -141,8 +143,12 @@ class Corpus:
         self._sources = self._weighed(self.sources)
 
     def _weighed(self, sources: list[Source]) -> list[Source]:
-        pairs = zip(sources, self._weights, strict=False)
-        return [replace(source, weight=weight) for source, weight in pairs] or sources
+        return [
+            replace(
+                each, weight=new, weight_in_file=each.weight if each.weight_in_file is None else each.weight_in_file
+            )
+            for each, new in zip(sources, self._weights, strict=False)
+        ] or sources
 
     def offers(self, *, undivided: bool) -> list[Source]:
         return [self._undivided()] if undivided and self._undivided and len(self.sources) > 1 else self.sources

@@ -121,11 +121,15 @@ class Streams(BaseDataLoader):
         """Gives a hash of the files that the job reads, which may be fewer than this launch found.
 
         Before the first batch it also tells the commits on the Hub, so that replicas which pinned different ones begin
-        different lineages, and heal. Later it does not: a finished run's is compared with `Corpus.signature`.
+        different lineages, and heal. Later it does not: a finished run's is compared with `Corpus.signature`. A start
+        does that before it takes any weights that were set live, so these are the config's.
         """
-        parts = self.positions.parts
+        parts, weights = self.positions.parts, list(self.positions.weights)
+        for number, (source, _) in self._pipelines.found.items():
+            if source.weight_in_file is not None:
+                weights[parts[number].source] = source.weight_in_file
         files = ([file for part in parts if part.source == n for file in part.files] for n in range(len(parts)))
-        of_files = signature(zip(self.positions.weights, files, strict=False))
+        of_files = signature(zip(weights, files, strict=False))
         return of_files if self.positions.batches else "@".join([of_files, *self._commits()])
 
     def _commits(self) -> list[str]:
