@@ -67,7 +67,7 @@ def _trainers():
 
 def blind_roster():
     """As if the file system were slow to show it, so that only the quorum can tell."""
-    Roster.objection = lambda self: None
+    Roster.objection = lambda self, set_live: None
 
 
 def signal_in_step(step, number, rank=0):

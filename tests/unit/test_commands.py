@@ -34,6 +34,7 @@ def test_a_value_is_read_as_a_flag_is(words, value):
         ("set lr 0.1", "lr is no setting"),
         ("set optimizer.lr nan", "optimizer.lr is nan"),
         ("set training.steps 0", "should be greater than or equal to 1"),
+        (f"set training.steps 1{'0' * 400}", "should be at most 1e+12"),
         ("set training.dataset_mix 0,0", "not all 0"),
         ("set training.dataset_mix 1,nan", "a weight for each source"),
         ("drain one", "The commands are: save | pause"),

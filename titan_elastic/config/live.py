@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import operator
 from collections.abc import Mapping
 
@@ -28,6 +27,8 @@ LIVE_KEYS = (
     "guards.suspect_steps",
 )
 """Member states list their values in this order, so a change needs a new version of the protocol."""
+_LARGEST = 1e12
+"""A value that overflowed in the trainer would end every member at once."""
 
 
 def live_values(settings: Settings) -> tuple[Value, ...]:
@@ -67,12 +68,14 @@ def parse_value(name: str, text: str) -> Value:
     except ValidationError as error:
         raise BadInput(explain(error, {})[0][1]) from None
     value: Value = operator.attrgetter(name)(checked)
+    if not isinstance(value, str) and value > _LARGEST:
+        raise BadInput(f"{name} is {text:.80}, and should be at most {_LARGEST:g}")
     return value
 
 
 def _parse_weights(text: str) -> str:
     with contextlib.suppress(ValueError):
         weights = [float(word) for word in text.strip("[] ").split(",")]
-        if any(weights) and all(0 <= weight < math.inf for weight in weights):
+        if any(weights) and all(0 <= weight <= _LARGEST for weight in weights):
             return ",".join(map(str, weights))
     raise BadInput(f"{MIX} is {text!r:.80}, and should be a weight for each source, as in 0.7,0.3, and not all 0")
