@@ -113,6 +113,7 @@ def _rank(argv, environ, log, hooks, entry):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.stdout.reconfigure(line_buffering=True)
+    sys.orig_argv = ["python", "-m", "titan_elastic.train", *argv]
     for hook, *arguments in hooks:
         (getattr(library, hook) if isinstance(hook, str) else hook)(*arguments)
     (getattr(library, entry) if isinstance(entry, str) else entry)(argv)

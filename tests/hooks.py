@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import json
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from titan_elastic.config import environment
 from titan_elastic.corpus import index
 from titan_elastic.job.injector import Injector
 from titan_elastic.job.roster import Roster
-from titan_elastic.launch import worker
 from titan_elastic.methods.gradients import GradientMean
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.runtime.driver import Driver
@@ -286,11 +284,6 @@ def driver_is_initialised():
     from titan_elastic.runtime import siblings
 
     siblings.fork_is_safe = lambda: False
-    original = worker.main
-    worker.main = lambda argv: (
-        setattr(sys, "orig_argv", ["python", "-m", "titan_elastic.train", *argv]),
-        original(argv),
-    )
 
 
 def spoil_weight(step, how, rank=0):

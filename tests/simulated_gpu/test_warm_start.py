@@ -92,7 +92,7 @@ def test_what_a_supervisor_prepares_does_not_start_the_driver():
 @pytest.mark.soak
 def test_a_graph_is_captured_before_the_first_step_and_real_batches_fit_it(new_job):
     options = {"size": 2, "settings": AS_ON_A_GPU | NCCL | {"training.steps": 4}, "hooks": [*HOOKS, (with_graphs,)]}
-    warm, cold = new_job("warm", **options).run(), new_job("cold", **options).run(environ=COLD)
+    warm, cold = new_job("warm", **options).run(), new_job("cold", **options).run(settings=COLD)
     assert (notes(warm, "captured"), notes(cold, "captured")) == (["before steps"] * 2, ["in steps"] * 2)
     assert warm.digests() == cold.digests()
     assert not faults_of(warm), "\n".join(faults_of(warm))
