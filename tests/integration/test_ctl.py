@@ -10,12 +10,13 @@ import time
 
 import pytest
 
-from tests.harness import FOREVER, NO_CHECKPOINTS, semi_sync
+from tests.harness import FOREVER, NO_CHECKPOINTS, semi_sync, wait_until
 from tests.integration.test_data import jsonl, texts
 from tests.integration.test_launch import SMALL
 from tests.launching import Launch
 from titan_elastic.cli import main
 from titan_elastic.config import environment
+from titan_elastic.observe.report import write_report
 
 SLOW, SOAK = pytest.mark.slow, pytest.mark.soak
 LONG = {"training.steps": FOREVER, "lr_scheduler.warmup_steps": 0}
@@ -58,6 +59,7 @@ def test_a_job_is_steered_through_a_crash_a_drain_and_a_relaunch(new_job, option
     second = job.start(1)  # With the old rate in its settings.
     job.wait_for("replica.healed", replica=1, step=paused)
     assert not job.events("step.committed", step=lambda step: step > paused)
+    assert write_report(job.folder)[1]["state"] == "paused"
     assert ctl(job, "resume") == paused
     job.wait_for_members([0, 1])
 
@@ -85,6 +87,8 @@ def test_a_job_is_steered_through_a_crash_a_drain_and_a_relaunch(new_job, option
         replica.finish()
     assert job.outcome() == ["finished", "finished"] and job.checkpoints()[-1] == last
     assert not job.events("run.rolled_back")
+    listed = [(each["command"], each["step"]) for each in write_report(job.folder)[1]["commands"]]
+    assert {("save", paused), ("drain 1", drained), ("stop", stopped)} < set(listed) and len(listed) == 11
     job.assert_valid()
 
 
@@ -149,7 +153,7 @@ def test_a_command_outlives_the_replica_that_received_it(new_job):
     job.start_all()
     job.wait_for_members([0, 1])
     step = ctl(job, "set", "optimizer.lr", 0.002)
-    assert sum(replica.alive for replica in job.replicas) == 1
+    wait_until(lambda: sum(replica.alive for replica in job.replicas) == 1, "the receiver's death")
     job.wait_for("step.committed", step=step + 1, lr=0.002)
     job.stop()
     assert [event["step"] for event in job.events("command.agreed")] == [step]

@@ -1,6 +1,7 @@
 """The shipped batch scripts, unchanged, on a real Slurm of four nodes."""
 
 import os
+import re
 
 import psutil
 import pytest
@@ -46,7 +47,7 @@ def test_a_single_job_is_preempted_warned_and_finishes_with_no_step_lost(slurm, 
     assert slurm.field(run.id, "Restarts") == "2"
     assert [event["step"] for event in run.commits()] == list(range(1, 37))
     assert {event["group_size"] for event in run.events("replica.started")} == {2}
-    assert "\n1: Replica 1 finished" in run.output
+    assert re.search(r"\n1: \[elastic\] .* Replica 1 finished", run.output)
     run.assert_valid()
 
 
