@@ -8,7 +8,6 @@ import pytest
 
 from tests.harness import FOREVER, wait_until
 from tests.slurm import Slurm, can_track_by_cgroup
-from titan_elastic.cli import main
 
 pytestmark = pytest.mark.system
 SOAK = pytest.mark.soak
@@ -153,11 +152,11 @@ def test_a_replica_that_fails_in_a_single_job_starts_again_on_its_node(slurm, tm
 
 @SOAK
 def test_a_drained_replica_stays_away_and_a_stopped_job_is_not_requeued(slurm, tmp_path):
-    run = slurm.submit("single.sbatch", tmp_path / "run", settings=ENDLESS)
-    run.wait_for("step.committed", members=[0, 1])
-    assert main(["ctl", str(run.folder), "drain", "1"]) == 0
+    run = slurm.submit("single.sbatch", tmp_path / "run", settings=ENDLESS | {"fault_tolerance.digest_interval": 1})
+    run.wait_for("step.committed", members=[0, 1], step=2)
+    assert "Replica 1 leaves" in slurm("titan-elastic", "ctl", run.folder, "drain", 1)
     wait_for_text(run, "is drained, and is not started again")
-    assert main(["ctl", str(run.folder), "stop"]) == 0
+    assert "Stopping after" in slurm("titan-elastic", "ctl", run.folder, "stop")
     slurm.wait(run, "COMPLETED")
     assert slurm.field(run.id, "Restarts") == "0" and "Outcome: stopped" in run.output
     assert_nothing_lost(run)

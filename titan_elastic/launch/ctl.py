@@ -122,7 +122,10 @@ class _Delivery:
         """Says whether any replica lives. One that is starting takes no command yet."""
         if len(self._receivers) == _MOST_RECEIVERS:
             return True
-        self.trouble, is_alive = f"no replica of the job in {self._run_dir} is running", bool(self._receivers)
+        self.trouble, is_alive = (
+            f"no replica of the job in {self._run_dir} is running, or in reach from here",
+            bool(self._receivers),
+        )
         try:
             self._addresses = attempt(self._read_addresses)
         except OSError as error:
