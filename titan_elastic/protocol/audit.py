@@ -79,10 +79,8 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
         yield from _begin_generation(ledger, newest)
     while founding and (failure := (yield from stop_if_finished(ledger, needed=True))):  # By another launch, meanwhile.
         yield from pause_for_storage(ledger, f"nobody knows whether the run has ended: {failure.message}")
-    if not founding and any(
-        is_far_ahead(ledger, entry) for entry in ahead
-    ):  # They may have gone because they finished.
-        yield from stop_if_finished(ledger, needed=False)
+    if not founding and any(is_far_ahead(ledger, entry) for entry in ahead):
+        yield from stop_if_finished(ledger, needed=False)  # They may have gone because they finished.
     lost, step = max([restored.passed_over, *(entry.step for entry in ahead)]), ledger.progress.step
     if lost > step:
         orphan = not founding and lost <= own.step + ledger.rules.stride

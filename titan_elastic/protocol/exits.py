@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from titan_elastic.history.events import PLANNED_OUTCOMES
+
 Outcome = Literal["finished", "stopped", "interrupted", "failed", "fatal"]
 """`interrupted` and `failed` are worth a relaunch. `fatal` would only happen again. `stopped` is an operator's wish."""
 
@@ -76,7 +78,7 @@ class Exit:
 
     @property
     def is_orderly(self) -> bool:
-        return self.outcome in ("finished", "stopped", "interrupted")
+        return self.outcome in PLANNED_OUTCOMES
 
 
 FINISHED = Exit(outcome="finished", reason="finished")

@@ -12,11 +12,11 @@ from titan_elastic.protocol.commands import RUN, SAVE, Command, Commands, drain_
 from titan_elastic.protocol.effects import Answer, NoteCommands, NoteIdle, Procedure
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.outside import ROSTER_SECONDS
 from titan_elastic.protocol.plans import Plan, Rules
 from titan_elastic.protocol.requests import Failure, ReadCommands
 from titan_elastic.protocol.waiting import ask, sleep
 
-_READ_SECONDS = 10.0
 _IDLE_SECONDS, _NOTE_IDLE_SECONDS = 0.2, 1.0
 
 
@@ -57,7 +57,7 @@ def decide(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> Plan:
 
 def read_stored(ledger: Ledger) -> Procedure[bool]:
     """Takes the commands that others have left in the run folder. Says whether any was new."""
-    before, stored = ledger.commands, (yield from ask(ledger, ReadCommands(), _READ_SECONDS))
+    before, stored = ledger.commands, (yield from ask(ledger, ReadCommands(), ROSTER_SECONDS))
     if not isinstance(stored, Failure):
         stored = _without_edits(stored) if ledger.has_state else stored
         ids, step = {command.id for command in before}, ledger.progress.step

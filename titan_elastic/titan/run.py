@@ -11,7 +11,7 @@ from torchtitan.observability.logging import init_logger
 from titan_elastic.config.schema import Settings
 from titan_elastic.job.background import brief
 from titan_elastic.job.data_waits import Patience
-from titan_elastic.job.process import Enter
+from titan_elastic.job.process import DATA_WEIGHTS, Enter
 from titan_elastic.protocol.exits import Stop
 from titan_elastic.runtime import nccl
 from titan_elastic.runtime.ranks import SiblingLost
@@ -33,7 +33,7 @@ def train(settings: Settings, enter: Enter, patience: Patience) -> NoReturn:
     warnings.filterwarnings("ignore", "To get the last learning rate")  # TorchTitan, loading a schedule.
     config = prepare_launch(settings, patience)
     corpus = config.dataloader.corpus
-    process = enter({"the data's weights": corpus.weights}, corpus.signature)
+    process = enter({DATA_WEIGHTS: corpus.weights}, corpus.signature)
     if settings.job.description:
         logger.info("Job: %s", settings.job.description)
     if settings.model.assets is None:
