@@ -96,7 +96,7 @@ class Rank:
             for name, weight in self.weights.items():
                 weight.grad = None if name in unused else torch.full_like(weight, after.step)
             if forwards:
-                self.donor.forward(Forward(after, alone=True))
+                self.donor.forward(Forward(after, alone=True), [])
                 self.donor.stop_serving()
             self._replayer.step(after.step, self._replayer.note(alone=True))
             self.own["random"].add_(1)

@@ -34,6 +34,7 @@ class Faults:
         self.holds_the_job = 0
         """The faults that will start replicas again."""
         self.lasting_cuts = []
+        self.resizing = False
         for fault in faults:
             if fault.kind not in _KINDS:
                 raise ValueError(f"There is no fault {fault.kind!r}. The kinds are {', '.join(_KINDS)}")
@@ -233,7 +234,7 @@ def cut(world, fault):
     links = [(one, fault.other, fault.rank), (fault.other, one, fault.rank)] if one != fault.other else []
     if (
         fault.seconds == math.inf
-        and world.job.replicas > max(world.job.min_members, 2)
+        and min(world.job.size, world.wanted) > max(world.job.min_members, 2)
         and not world.faults.lasting_cuts
     ):
         world.network.severed.update(links)
@@ -479,7 +480,8 @@ def nan_once(world, fault):
 def bad_batch(world, fault):
     """A batch gives NaN, whoever computes it."""
     for process in _one(world, fault):
-        world.bad_batches.add((process.replica, process.trainer.state.cursors[process.replica] + 1))
+        share = process.replica % len(cursors := process.trainer.state.cursors)
+        world.bad_batches.add((share, cursors[share] + 1))
     yield 0.0
 
 
@@ -557,6 +559,33 @@ def drain(world, fault):
     yield from world.operator.send("drain", str(max(fault.replica, 0)), first=fault.other)
 
 
+@_kind(3)
+def resize(world, fault):
+    """The job gets the hosts up to `replica`, or all. The operator insists on it, and starts those that are new."""
+    size = world.first_spare if fault.replica < 0 else min(fault.replica + 1, world.first_spare)
+    if size < world.job.min_members + len(world.faults.lasting_cuts) * 2 or world.faults.resizing:
+        return
+    world.faults.resizing = True
+    while not (answer := (yield from world.operator.send("resize", str(size), first=fault.other))):
+        yield 5.0
+    world.faults.resizing = False
+    if not answer.refusal:
+        _use_hosts(world, size)
+
+
+def join(world, fault):
+    """The hosts that come later start their replicas, with no command."""
+    if not world.faults.has("resize"):
+        _use_hosts(world, world.first_spare)
+    yield 0.0
+
+
+def _use_hosts(world, size):
+    before, world.wanted = world.wanted, size
+    for host in range(before, size):
+        world.start(world.launch, host, world.random(), new_allocation=True, anew=True)
+
+
 @_kind(2)
 def stop(world, fault):
     yield from world.operator.send("stop", first=fault.other)
@@ -569,4 +598,5 @@ def edit_rate(world, fault):
     yield 0.0
 
 
+_KINDS["join"] = join  # The search adds it to a job that follows.
 _KINDS["edit_rate"] = edit_rate  # For scenarios only: unless the rate was set live first, the replica is turned away.

@@ -1,18 +1,20 @@
 """A model of both sides of a heal. Each piece of a rank's state has the number that the rank's weights had."""
 
 import math
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tests.simulation.oracle import Violation
-from tests.simulation.trainer import State, updated
-from titan_elastic.protocol.effects import Pieces
+from tests.simulation.trainer import State, advanced, update_of, updated
+from titan_elastic.protocol.effects import Commit, Pieces
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.serving import KEPT_UPDATES
 
 PIECES = ("a", "b", "c", "d")
+_NO_PATIENCE = SimpleNamespace(patience=0.0)
 
 
 class Offer(NamedTuple):
@@ -36,10 +38,14 @@ class Healer:
         self.forwarded_step = -1
         self.updates = {}
         """By the lineage that each follows, the progress after it and its gradient."""
+        self._commits = {}
+        """By the same, the `Commit`, whether it has been made, and the state that it leads to, less the weights."""
         self._pieces = {}
         """By piece and rank, the weights, and whether a flipped bit has come into them."""
         self._has_stash = False
         self._update = self._record = self._ahead = None
+        self._is_commit = False
+        """The update and the record came together."""
 
     def sending(self):
         now, awaited = self._world.scheduler.now, (self.updates.get(lineage) for lineage in self._awaited)
@@ -59,12 +65,25 @@ class Healer:
     def forward(self, order):
         if not order.alone:
             self._world.oracle.deciding(self._process, order.progress)
-        update = order.progress, self._trainer.reduced_update(alone=order.alone)
-        self.updates = dict([*self.updates.items(), (self._trainer.progress.lineage, update)][-KEPT_UPDATES:])
+        contributions, parent = self._trainer.contributions(alone=order.alone), self._trainer.progress.lineage
+        update = order.progress, update_of(contributions)
+        if not self.on_offer or self.on_offer.state[1:3] != self._trainer.state[1:3]:
+            raise Violation("offer", f"{self._process.name} forwards a step, and has not offered the state before it")
+        self._commits = {lineage: self._commits[lineage] for lineage in self.updates}
+        self._commits[parent] = [
+            Commit(order.progress, order.digest),
+            False,
+            advanced(self._trainer.state, contributions),
+        ]
+        self.updates = dict([*self.updates.items(), (parent, update)][-KEPT_UPDATES:])
         self.forwarded_step = order.progress.step
         self._world.network.changed.fire()
         self._world.faults.enter(self._process, "serve")
         yield 0.001
+
+    def committed(self, parent):
+        if parent in self.updates:
+            self._commits[parent][1] = True
 
     def board(self, _):
         self._trainer.overlapped = False
@@ -137,7 +156,7 @@ class Healer:
 
     def fetch_update(self, order):
         self._world.faults.enter(self._process, "heal")
-        (begun, task), self._ahead = self._ahead or (None, None), None
+        (begun, task), self._ahead, self._is_commit = self._ahead or (None, None), None, False
         if begun and (begun.lineage, begun.held) == (order.lineage, order.held):
             has_begun = order.lineage in self._world.processes[begun.donors[0].incarnation].healer.updates
             while has_begun and not task.done:
@@ -174,14 +193,41 @@ class Healer:
                 break
         return [answers.get(rank, Failure("peer", "no donor has the next step")) for rank in self._ranks], update
 
+    def fetch_commit(self, order):
+        world = self._world
+        world.faults.enter(self._process, "heal")
+        for state in order.donors:
+            donor = world.processes[state.incarnation]
+            theirs = donor.healer
+            ranks = yield from self._wait_for(donor, _NO_PATIENCE, lambda: True, lambda: True)
+            if len(ranks) < len(self._ranks):
+                continue
+            if order.lineage in theirs.updates and (found := theirs._commits[order.lineage])[1]:
+                progress, update = theirs.updates[order.lineage]
+                yield self._seconds(donor, ("update", progress.step), 1 / 3)
+                if order.lineage in theirs.updates and donor.alive and world.bad_donors[donor.replica] <= 0:
+                    self._update, self._record, self._is_commit = (update, PIECES), Offer(progress, found[2]), True
+                    return found[0]
+            elif state.step <= order.step:
+                return None
+        return Failure("peer", "no donor has the next commit")
+
+    def _take_own_pieces(self):
+        """A spare's pieces are its own state."""
+        if not (trainer := self._trainer).overwritten:
+            weights, flipped = trainer.state.weights, trainer.state.flipped
+            self._pieces = {(piece, rank): (weights[rank], flipped) for piece in PIECES for rank in self._ranks}
+
     def replay(self, order):
         self._trainer.forget_digest()
-        update, held = (self._trainer.reduced_update(), PIECES) if order.reduced else self._update
+        self._take_own_pieces()
+        self._trainer.overwritten = True
+        update, held = (update_of(self._trainer.contributions()), PIECES) if order.reduced else self._update
         self._pieces = {
             (piece, rank): (updated([weights], update if piece in held else 0, self._process.settings)[0], flipped)
             for (piece, rank), (weights, flipped) in self._pieces.items()
         }
-        if order.reduced and self._process.replica in self._world.bad_replays:
+        if (order.reduced or self._is_commit) and self._process.replica in self._world.bad_replays:
             self._world.bad_replays.remove(self._process.replica)
             self._world.oracle.spoiled()
             self._pieces = {key: (each and each ^ 1, True) for key, (each, _) in self._pieces.items()}
@@ -198,20 +244,23 @@ class Healer:
         ranks = yield from self._wait_for(donor, order, is_offered, lambda: donor.healer.offered_step > order.step)
         if len(ranks) < len(self._ranks) or not is_offered():
             return Failure("peer", "the donor does not offer that state")
-        self._record = donor.healer.on_offer
+        self._record, self._is_commit = donor.healer.on_offer, False
         return self._record.progress
 
     def install(self, _):
-        yield 0.05
-        state = State(self.weights(), self._record.state.cursors, any(flipped for _, flipped in self._pieces.values()))
-        theirs = self._record.state
-        spoiled_since = self._process.node.plan.passengers and (
-            state.flipped or theirs.flipped or None in theirs.weights
-        )
-        if state.weights != theirs.weights and not spoiled_since:
+        ledger, theirs = self._process.node._ledger, self._record.state
+        yield 0.005 if ledger.is_spare else 0.05
+        self._take_own_pieces()
+        state = theirs._replace(weights=self.weights(), flipped=any(flipped for _, flipped in self._pieces.values()))
+        is_spoiled = state.flipped or theirs.flipped or None in theirs.weights
+        if self._is_commit:
+            self._world.oracle.took_commit(self._process, self._record.progress, state)
+        elif state.weights != theirs.weights and not (
+            is_spoiled and (self._process.node.plan.passengers or ledger.is_spare)
+        ):
             raise Violation("one model", f"{self._process.name} installs weights that are not its donor's")
         self._has_stash = False
-        self._trainer.replace(self._record.progress, state)
+        self._trainer.replace(self._record.progress, state, is_examined=not ledger.is_spare)
         return self._trainer.progress
 
     def _wait_for(self, donor, order, is_there, is_past):

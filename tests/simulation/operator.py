@@ -1,6 +1,7 @@
 """A model of `titan-elastic ctl`, and what its answers promise."""
 
 from tests.simulation.oracle import Violation
+from titan_elastic.config.live import SIZE
 from titan_elastic.protocol.commands import RUN, latest_on, parse
 
 _WAIT_SECONDS = 400.0
@@ -20,6 +21,8 @@ class Operator:
         self.done = []
         self.steps = {world.job.steps}
         """Every value that `training.steps` may have had."""
+        self.sizes = {world.job.size + world.job.later * world.job.follows}
+        """And every size."""
 
     def send(self, *words, first=0):
         """Gives the answer, or None. It is a fault's generator, and `first` the replica that it goes to first."""
@@ -28,6 +31,8 @@ class Operator:
         deadline, receivers = world.scheduler.now + _WAIT_SECONDS, []
         if command.key == "training.steps":
             self.steps.add(command.value)
+        if command.key == SIZE:
+            self.sizes.add(command.value)
         self._holding.pop(command.key, None)
         self._open.append(command.key)
         while command.id not in self._answers and world.scheduler.now < deadline and world.of(-1):
@@ -68,7 +73,11 @@ class Operator:
         for key, command in self._holding.items():
             if key == RUN and command.value != "resume" and order.progress.step > command.step + process.stride:
                 raise Violation("command", f"{process.name} commits step {order.progress.step} after `{command.text}`")
-            if key == "optimizer.lr" and process.settings.optimizer.lr != command.value:
+            members = len(order.fields["members"])
+            if key == SIZE and members > command.value:
+                raise Violation("command", f"{process.name} commits with {members} members after `{command.text}`")
+            factor = members / world.job.size if world.job.scales_rate else 1
+            if key == "optimizer.lr" and process.settings.optimizer.lr != command.value * factor:
                 raise Violation(
                     "command", f"{process.name} commits step {order.progress.step} without `{command.text}`"
                 )

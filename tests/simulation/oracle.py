@@ -40,7 +40,7 @@ _EXCUSES = {
     "no_checkpoint_loads": ("lose_file", "short_reads"),
     "bad_input": ("rewind",),
     "stop": ("stop",),
-    "drain": ("drain",),
+    "drain": ("drain", "resize"),
     "refused": ("freeze_and_replace", "freeze_and_relaunch", "rival_job"),
 }
 """By the reason of an exit, the faults of which one must have struck."""
@@ -76,7 +76,7 @@ class Oracle:
         self._spoiled_at, self._old_launch_seen_at = math.inf, -math.inf
         self._audited_blindly = False
         """An audit could not know of a loss, because the roster had lost the file that showed it."""
-        self._disputed = set()
+        self._disputed, self._ever_needed = set(), set()
         self.woke_at = Counter()
         self._audits = {}
         """By auditor: the changes that the world had seen when it began, and the live replicas that were ahead."""
@@ -104,6 +104,7 @@ class Oracle:
             self._disturbed_at = self._world.scheduler.now  # A fault may show long after it struck.
         if plan.cause == "disputed":
             self._disputed.add(process)
+        self._ever_needed.update(state.replica for state in (*plan.holders, *plan.in_group))
         self._audits.pop(process, None)
         self._planned_at[process] = self._world.scheduler.now
         if plan.action == "audit" and plan.busy[0].incarnation == process.incarnation:
@@ -214,16 +215,31 @@ class Oracle:
             self.deciding(process, order.progress)
         if len(members) < self._world.job.min_members:
             raise Violation("members", f"{process.name} commits with {members}, below min_replica_size")
-        shares = sorted(share for each in contributions for share, _ in each.reads)
-        if self._world.job.method == "fixed" and shares != list(range(self._world.job.replicas)):
-            raise Violation("data", f"{process.name} applies the shares {shares} as a fixed global batch")
+        self._check_portions(process, order, [each.portion for each in contributions])
         for each in contributions:
             if each.basis.weights != state.weights and not (each.basis.flipped or state.flipped):
                 raise Violation("one model", f"{process.name} applies a gradient of other weights")
             if each.basis.weights != state.weights and order.fields["parent"] in self._digested:
                 raise Violation("one model", f"{process.name} trains on with a member that had another digest")
-            if any(index < state.cursors[share] for share, index in each.reads):
+            cursors = state.cursors if len(state.cursors) == each.portion.dealt else None
+            if any(index < (cursors[share] if cursors else max(state.cursors)) for share, index in each.reads):
                 raise Violation("data", f"{process.name} applies a batch that its state has had: {each.reads}")
+
+    def _check_portions(self, process, order, portions):
+        job, shares = self._world.job, sorted(share for each in portions for share in each.shares)
+        if len({each[1:] for each in portions}) > 1 or len(set(shares)) < len(shares):
+            raise Violation("data", f"the members of step {order.progress.step} do not read one deal: {portions}")
+        if len(portions) > max(self._world.operator.sizes):
+            raise Violation("members", f"{process.name} commits with {len(portions)} members, beyond the job's size")
+        passes, dealt = portions[0].passes, portions[0].dealt
+        if job.method == "fixed" and (len(shares) != dealt or passes * dealt != job.size * (1 + job.later)):
+            raise Violation("data", f"{process.name} applies {portions} as a fixed global batch")
+        # Each share is read once in a commit, so one that rests falls behind the furthest by a batch an inner step.
+        cursors = process.trainer.state.cursors
+        skipped = len(self._world.bad_batches) or self._world.faults.has(*_SPOILERS)
+        unread = [cursor for share, cursor in enumerate(cursors) if share not in shares and len(cursors) == dealt]
+        if unread and max(cursors) - min(unread) > job.absence_steps + 2 * self._stride and not skipped:
+            raise Violation("data", f"step {order.progress.step} starves a share: {cursors}")
 
     def committed(self, process, order):
         state, lineage = process.trainer.state, order.progress.lineage
@@ -245,15 +261,20 @@ class Oracle:
         world = self._world
         harmless = {*_ROSTER_TROUBLE, *_LIGHTHOUSE_TROUBLE, "purge_identity", "set_rate", "set_steps"}
         harmless.update(_CHECKPOINT_TROUBLE if world.job.background_saves else ())
-        others = [fault for fault in world.faults.struck if fault.kind not in harmless]
+        others = [fault for fault in world.faults.struck if fault.kind not in harmless and not self._hit_a_spare(fault)]
         stall = sum(fault.seconds if fault.kind in ("cut", "isolate", "partition") else math.inf for fault in others)
         if not self._commits or self._disturbed_at or stall > _STALL_SECONDS or (stall and world.job.timeout < 5):
             return
         since, members = self._commits[-1]
-        if members == world.job.replicas > len(order.fields["members"]):
+        if members == world.wanted > len(order.fields["members"]):
             raise Violation("pace", f"step {order.progress.step} lacks a member, though none has failed")
-        if members == world.job.replicas and (gap := world.scheduler.now - since) > self._commit_seconds() + stall:
+        if members == world.wanted and (gap := world.scheduler.now - since) > self._commit_seconds() + stall:
             raise Violation("pace", f"a commit took {gap:.1f} s, though no member has failed")
+
+    def _hit_a_spare(self, fault):
+        """Says whether the fault struck a spare alone, and one that has never been needed."""
+        is_its_own = fault.kind in ("kill", "power_loss", "hang", "freeze", "bad_replay", "nan_weights")
+        return is_its_own and fault.replica >= self._world.first_spare and fault.replica not in self._ever_needed
 
     def _check_for_a_split(self, process, order):
         """Holds that two parts of a launch do not go on side by side, while both can see the other in the roster."""
@@ -274,11 +295,11 @@ class Oracle:
         """Gives the most seconds between two commits."""
         return max((later - earlier for (earlier, _), (later, _) in itertools.pairwise(self._commits)), default=0.0)
 
-    def replacing(self, process, progress, state):
+    def replacing(self, process, progress, state, *, is_examined):
         old = process.trainer.progress
         self._donors_tried.pop(process, None)
         self._commits_since_a_save.pop(process, None)
-        if None in state.weights:
+        if None in state.weights and is_examined:
             raise Violation("finite", f"{process.name} takes weights that are not finite")
         healthy = _is_healthy(process)
         same = (progress.era, progress.lineage, progress.detour) == (old.era, old.lineage, old.detour)
@@ -293,6 +314,14 @@ class Oracle:
             raise Violation("backwards", f"{process.name} takes state from before a rollback")
         if healthy and progress.step < old.step and not condemned:
             raise Violation("backwards", f"{process.name} gives up a healthy step {old.step} for step {progress.step}")
+
+    def took_commit(self, process, progress, state):
+        """Holds that a spare has the state that the members have, data and all."""
+        if progress.lineage not in self._lineages and process.storage is self._world.storage:
+            raise Violation("one model", f"{process.name} takes step {progress.step}, which nobody has committed")
+        theirs = self._states.get(progress.lineage, state)
+        if theirs != state and not (state.flipped or None in state.weights or self._world.faults.has(*_SPOILERS)):
+            raise Violation("one model", f"{process.name} has another step {progress.step} than the members")
 
     def _check_no_better_checkpoint_is_given_up(self, process, progress):
         """Holds that a short outage of its disk does not make a replica that comes back heal to an older step."""
@@ -467,6 +496,8 @@ class Oracle:
     def _commit_seconds(self):
         job = self._world.job
         shares = 2 if job.method == "fixed" and self._world.faults.lasting_cuts else 1
+        shares *= 2 * job.size / self._world.wanted if job.method == "fixed" and job.size != self._world.wanted else 1
+        shares *= 2 if job.method == "fixed" and job.follows else 1
         return (job.step_seconds * self._stride * shares + job.reduce_seconds + 0.1) / _PACE + 2 * bool(job.interval)
 
     def watch_progress(self):
@@ -483,7 +514,7 @@ class Oracle:
             recent = [members for time, members in self._commits if time > settled]
             if len(recent) < (now - settled) // allowed():
                 raise Violation("liveness", f"{len(recent)} commits in the {now - settled:.0f} s since it had settled")
-            if recent and min(recent) < world.job.replicas - len(world.faults.lasting_cuts):
+            if recent and min(recent) < world.wanted - len(world.faults.lasting_cuts):
                 raise Violation("liveness", f"a step has {min(recent)} members, long after the last fault")
 
     def _check_stops_are_heeded(self):
@@ -577,6 +608,8 @@ _HARMLESS = {
     "set_rate",
     "save",
     "drain",
+    "resize",
+    "join",
     "stop",
     "cut",
     "isolate",

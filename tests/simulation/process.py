@@ -94,7 +94,7 @@ class Process(Owner):
     def emit(self, event, rank=0, /, **fields):
         line = {"event": event, "time": self.wall_time, "replica": self.replica, "step": self._step} | fields
         self._world.note(self, line)
-        if event in (events.REPLICA_HEALED, events.CHECKPOINT_LOADED):
+        if event in events.TAKE_STATE:
             self._lineage = line["lineage"]
         for each in range(len(self._logs)) if rank is None else [rank]:
             self.write(each, line | {"rank": each})
@@ -161,7 +161,7 @@ class Process(Owner):
                 message = "another live process has the same fault_tolerance.replica_id"
                 return refusal(self.replica, Objection("duplicate", message)), False
         # One that expects a heal has not initialised its weights.
-        blank = self.settings.fault_tolerance.min_replica_size < world.job.replicas and any(
+        blank = self.settings.fault_tolerance.min_replica_size < len(world.hosts_in_use) and any(
             entry.step for entry in folder.roster.values()
         )
         first = FIRST.replace(lineage=f"blank {self.incarnation}") if blank else FIRST
@@ -179,7 +179,7 @@ class Process(Owner):
             folder=folder.name,
             lineage=first.lineage,
             ranks=world.job.ranks,
-            group_size=world.job.replicas,
+            group_size=world.job.size,
             stride=stride(self.settings),
             rank_interval=1,
         )
@@ -225,6 +225,7 @@ class Process(Owner):
             effects.Unstash: self.healer.unstash,
             effects.FetchPieces: self.healer.fetch_pieces,
             effects.FetchUpdate: self.healer.fetch_update,
+            effects.FetchCommit: self.healer.fetch_commit,
             effects.FetchAhead: self.healer.fetch_ahead,
             effects.Replay: self.healer.replay,
             effects.FetchRecord: self.healer.fetch_record,

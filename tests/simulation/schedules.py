@@ -19,6 +19,14 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
 
     seed: int = 0
     replicas: int = 2
+    """The hosts, each of which may run a replica."""
+    spares: int = 0
+    """The last hosts, which run spares."""
+    later: int = 0
+    """The hosts before those. They join once the job has grown, or after a few steps if it follows."""
+    follows: bool = False
+    absence_steps: int = 100
+    scales_rate: bool = False
     ranks: int = 1
     steps: int = 30
     step_seconds: float = 1.0
@@ -48,6 +56,11 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Seconds of each allocation; 0 for no limit."""
     batches: int = 0
     """In each share of the data; 0 where it has no end."""
+
+    @property
+    def size(self):
+        """Gives `fault_tolerance.group_size`."""
+        return self.replicas - self.spares - self.later
 
 
 class Fault(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -121,11 +134,14 @@ def settings_of(job):
 @functools.lru_cache(maxsize=256)
 def _settings(job):
     sections = {
-        "training": {"steps": job.steps},
+        "training": {"steps": job.steps, "local_batch_size": 1, "global_batch_size": job.size * (1 + job.later)},
         "fault_tolerance": _METHODS[job.method]
         | {
             "enable": True,
-            "group_size": job.replicas,
+            "group_size": job.size,
+            "max_replica_size": job.size + job.later if job.follows else None,
+            "absence_steps": job.absence_steps,
+            "lr_scaling": "linear" if job.scales_rate else None,
             "min_replica_size": job.min_members,
             "digest_interval": job.digest_interval,
             "process_group_timeout_ms": int(job.timeout * 1000),
@@ -176,6 +192,18 @@ def draw(seed, kinds):
         digest_seconds=pick([0.01, 0.01, 0.1]),
         captures=rng.random() < 0.2,
     )
+    if rng.random() < 0.4:
+        spares = min(pick([0, 1, 1, 1, 2]), replicas - 1)
+        later = min(pick([0, 0, 1, 2] if spares else [1, 2, 4]), replicas - spares - 1)
+        job = msgspec.structs.replace(
+            job,
+            spares=spares,
+            later=later,
+            follows=rng.random() < 0.3,
+            min_members=min(job.min_members, replicas - spares - later),
+            scales_rate=method == "sync" and rng.random() < 0.4,
+        )
+    job = msgspec.structs.replace(job, absence_steps=pick([100, 100, 2, 5]))
     faults, step, replica = [], 0, 0
     for kind in rng.choices(list(kinds), list(kinds.values()), k=pick([3, 3, 4, 4, 5, 6])):
         # Faults come in bursts: most bugs need a second fault in the recovery from a first.
@@ -192,4 +220,6 @@ def draw(seed, kinds):
             seconds=pick([0.2, 1, 2, 5, 12, 25, 70, 150]) if rng.random() < 0.97 else math.inf,
         )
         faults.append(fault)
+    if job.later:
+        faults.append(Fault("join" if job.follows else "resize", step=rng.randrange(12), replica=-1))
     return Schedule(job, tuple(faults))

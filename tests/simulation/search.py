@@ -29,6 +29,7 @@ def search(seeds):
         world, violation = run(draw(seed, WEIGHTS))
         reached.update(world.reached.keys())
         reached[f"method {world.job.method}"] += 1
+        reached.update(name for name in ("spares", "follows", "scales_rate") if getattr(world.job, name))
         reached[f"replicas {world.job.replicas}"] += 1
         reached["schedules with 3 faults or more"] += len(world.faults.struck) >= 3
         if violation:
@@ -52,7 +53,7 @@ def _simpler(schedule):
     job, faults = schedule.job, schedule.faults
     for place in range(len(faults)):
         yield Schedule(job, faults[:place] + faults[place + 1 :])
-    if job.replicas > max(2, job.min_members, *(1 + max(fault.replica, fault.other) for fault in faults)):
+    if job.size > job.min_members and job.replicas > max(2, *(1 + max(f.replica, f.other) for f in faults)):
         yield Schedule(replace(job, replicas=job.replicas - 1), faults)
     if job.ranks > 1:
         yield Schedule(replace(job, ranks=1), tuple(replace(fault, rank=0) for fault in faults))

@@ -12,6 +12,7 @@ from titan_elastic.protocol.guards import Measure, Trip
 from titan_elastic.protocol.intervals import next_interval
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import Failure
+from titan_elastic.protocol.shares import Portion
 
 FIRST = Progress(lineage="first")
 VALIDATION_INTERVAL, VALIDATION_WAIT_SECONDS = 10, 10.0
@@ -25,6 +26,8 @@ class State(NamedTuple):
     """By rank; None where they are not finite."""
     cursors: tuple
     """By share of the data, the next batch."""
+    first: int = 0
+    """The number of the first batch of the present deal."""
     flipped: bool = False
     """A bit has flipped in it, or in a state that it came from. The protocol cannot see this field."""
 
@@ -35,6 +38,20 @@ class Contribution(NamedTuple):
     reads: list
     """The share and the index of each batch."""
     cursors: dict
+    portion: Portion
+
+
+def dealt(state, shares):
+    """Gives the state with a new deal, whose batches have numbers that no earlier one had."""
+    first = max(state.cursors)
+    return state if len(state.cursors) == shares else state._replace(cursors=(first,) * shares, first=first)
+
+
+def advanced(state, contributions):
+    for each in contributions:
+        before = enumerate((state := dealt(state, each.portion.dealt)).cursors)
+        state = state._replace(cursors=tuple(max(index, each.cursors.get(share, 0)) for share, index in before))
+    return state
 
 
 def update_of(contributions):
@@ -54,9 +71,8 @@ class Trainer:
         self._world = world
         self._process = process
         self._ranks = ranks = world.job.ranks
-        self._deal = DealFields(world.job.replicas * ranks, world.job.replicas * ranks, 0, 0)
         self.progress = FIRST
-        self.state = State(tuple(range(ranks)), (0,) * world.job.replicas)
+        self.state = State(tuple(range(ranks)), (0,) * world.job.size)
         self.overwritten = False
         """A heal has written to the tensors, so `state` says only what they were."""
         self._examined = None
@@ -77,8 +93,8 @@ class Trainer:
         """The loader makes the same wait of an error, a hang and a short read."""
         return self._world.data_outages.has("away", self._process.replica)
 
-    def replace(self, progress, state):
-        self._world.oracle.replacing(self._process, progress, state)
+    def replace(self, progress, state, *, is_examined=True):
+        self._world.oracle.replacing(self._process, progress, state, is_examined=is_examined)
         self.progress, self.state, self.overwritten, self._examined = progress, state, False, None
 
     def spoil(self, rank):
@@ -126,19 +142,20 @@ class Trainer:
         return [None if weights is None else str(weights) for weights in of_ranks]
 
     def compute(self, order):
-        reads = [(share, self.state.cursors[share]) for share in order.shares]
+        cursors = dealt(self.state, order.portion.dealt).cursors
+        reads = [(share, cursors[share]) for share in order.portion.shares]
         if why := (yield from self._take(reads, order.seconds_left)):
             return why
-        seconds = self._pass_seconds()
+        seconds = self._pass_seconds() * order.portion.passes / (1 + self._world.job.later)
         yield seconds * len(reads)
         offer = self._offer(self._is_finite(reads), len(reads), seconds)
-        self._own = Contribution(offer, self.state, reads, {share: index + 1 for share, index in reads})
+        self._own = Contribution(offer, self.state, reads, {share: index + 1 for share, index in reads}, order.portion)
         return Computed(offer, self._transient())
 
     def inner_step(self, order):
-        share, interval = self._process.replica, next_interval(self.progress.step, self._process.settings)
+        (share,), interval = order.portion.shares, next_interval(self.progress.step, self._process.settings)
         if order.first:
-            self._inner, self._next_batch = [], self.state.cursors[share]
+            self._inner, self._next_batch = [], dealt(self.state, order.portion.dealt).cursors[share]
         read = (share, self._next_batch)
         if why := (yield from self._take([read], order.seconds_left)):
             return why
@@ -151,13 +168,13 @@ class Trainer:
         else:
             self._record_skip([read])
             if not spoiled and self._world.job.nan_action == "rollback":
-                trip = Trip("nan", share, self._process.origins[0], "loss", math.nan, None, "rollback")
+                trip = Trip("nan", self._process.replica, self._process.origins[0], "loss", math.nan, None, "rollback")
         step = self.progress.step + len(self._inner)
         if step < interval.last and not (trip or spoiled):
             return Stepped(step, seconds, step >= interval.sends_after, self._transient())
         self.overlapped = order.overlap and interval.sends_after < interval.last
         offer = self._offer(not spoiled, len(self._inner), seconds * len(self._inner))._replace(trip=trip)
-        self._own = Contribution(offer, self.state, self._inner, {share: self._next_batch})
+        self._own = Contribution(offer, self.state, self._inner, {share: self._next_batch}, order.portion)
         return Computed(offer, self._transient())
 
     def _take(self, reads, seconds_left):
@@ -206,12 +223,10 @@ class Trainer:
             self._process.leave_group()
         return [failure] * self._ranks
 
-    def reduced_update(self, *, alone=False):
-        if alone:
-            return update_of([self._own])
-        if not self._reduced:
+    def contributions(self, *, alone=False):
+        if not (alone or self._reduced):
             raise Violation("one model", f"{self._process.name} replays gradients that were not reduced")
-        return update_of(self._swapped)
+        return [self._own] if alone else self._swapped
 
     def reduce(self, _):
         result = yield from self._collective("reduce", None)
@@ -241,11 +256,12 @@ class Trainer:
         self._world.oracle.applying(process, order, contributions, reduced=alone or self._reduced)
         yield 0.005
         weights, self._examined = updated(self.state.weights, update_of(contributions), process.settings), None
-        self.state = State(weights, self._advanced(contributions), self.state.flipped)
+        self.state = advanced(self.state, contributions)._replace(weights=weights)
         while self.after_optimizer:
             self.after_optimizer.pop()()
         process.adopt(order.progress)
         digests = self._digests() if order.digest else [None] * self._ranks
+        readers = len(self.state.cursors) * self._ranks
         microbatches = self._ranks * sum(len(each.reads) for each in contributions)
         for rank, digest in enumerate(digests):
             reads, step = self._reads(self._own.reads, rank), order.progress.step
@@ -264,7 +280,7 @@ class Trainer:
                 lr=process.settings.optimizer.lr,
                 schedule=step,
                 microbatches=microbatches,
-                deal=self._deal,
+                deal=DealFields(readers, readers, 0, 0, self.state.first),
                 reads=reads,
                 batches=[f"{stream}-{index}" for stream, index, *_ in reads],
                 steps=step - before,
@@ -272,6 +288,7 @@ class Trainer:
                 generation=fields["generation"],
             )
             process.write(rank, line)
+        process.healer.committed(fields["parent"])
         self._world.committed(process, order)
         if order.digest:
             digests = yield from self.digest() if order.digest == "now" else self.examine()
@@ -291,17 +308,10 @@ class Trainer:
         culprits = [
             c for c in contributions if c.offer.measure.replica in verdict.culprits and verdict.action != "abort"
         ]
-        self.state = self.state._replace(cursors=self._advanced(culprits))
+        self.state = advanced(self.state, culprits)
         for each in culprits:
             self._record_skip(each.reads)
         yield 0.001
-
-    def _advanced(self, contributions):
-        cursors = list(self.state.cursors)
-        for each in contributions:
-            for share, index in each.cursors.items():
-                cursors[share] = max(cursors[share], index)
-        return tuple(cursors)
 
     def _reads(self, reads, rank):
         return [(share * self._ranks + rank, index, 0, share * self._ranks + rank) for share, index in reads]

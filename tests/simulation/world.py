@@ -24,7 +24,8 @@ _DETAILS = ("reason", "cause", "action")
 
 
 class Launch:
-    def __init__(self, storage, lighthouse, settings):
+    def __init__(self, storage, lighthouse, settings, first_spare):
+        self._first_spare = first_spare
         self.storage = storage
         self.lighthouse = lighthouse
         self._settings = settings
@@ -34,7 +35,9 @@ class Launch:
 
     def settings_of(self, replica):
         if replica not in self._by_replica:
-            self._by_replica[replica] = self._settings.replace("fault_tolerance", replica_id=replica)
+            self._by_replica[replica] = self._settings.replace(
+                "fault_tolerance", replica_id=replica, spare=replica >= self._first_spare
+            )
         return self._by_replica[replica]
 
     def edit(self, replica, section, **values):
@@ -70,8 +73,18 @@ class World:
         self.operator = Operator(self)
         self.faults = Faults(self, schedule.faults)
         self._starting = 0
+        self.wanted = self.job.size
+        """The hosts, spares aside, on which the operator runs a replica."""
         self.launches = []
         self.launch = self.new_launch()
+
+    @property
+    def first_spare(self):
+        return self.job.replicas - self.job.spares
+
+    @property
+    def hosts_in_use(self):
+        return [*range(self.wanted), *range(self.first_spare, self.job.replicas)]
 
     def run(self):
         """Raises `oracle.Violation`."""
@@ -87,8 +100,8 @@ class World:
         self.operator.launches_again()
         lighthouse = lighthouse or Lighthouse(self, f"lighthouse-{len(self.launches)}")
         settings = self.settings.replace("checkpoint", **checkpoint) if checkpoint else self.settings
-        self.launches.append(launch := Launch(storage or self.storage, lighthouse, settings))
-        for replica in range(replicas or self.job.replicas):
+        self.launches.append(launch := Launch(storage or self.storage, lighthouse, settings, self.first_spare))
+        for replica in range(replicas) if replicas else self.hosts_in_use:
             self.start(launch, replica, self.random(), new_allocation=True, anew=True)
         return launch
 
@@ -98,7 +111,7 @@ class World:
             while self.scheduler.now < self.down_until[replica]:
                 yield self.down_until[replica] - self.scheduler.now
             self._starting -= 1
-            if launch.restarts and (beside_the_living or not self.of(replica, launch)):
+            if launch.restarts and replica in self.hosts_in_use and (beside_the_living or not self.of(replica, launch)):
                 if new_allocation:
                     launch.allocated_at[replica] = self.scheduler.now
                 process = Process(self, launch, replica, len(self.processes), restarted=not anew)
@@ -141,7 +154,7 @@ class World:
         )
         if why.outcome == "finished" and process.storage is self.storage and not told:
             self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)
-        if why.outcome == "stopped" and process.storage is self.storage:
+        if why.outcome == "stopped" and process.storage is self.storage and process.replica in self.hosts_in_use:
             self.faults.bring_back(process, why)
         if why.outcome in ("interrupted", "failed") or why.reason == "refused":
             self.start(process.launch, process.replica, _RESTART_SECONDS * (1 + self.random()), new_allocation=True)

@@ -9,14 +9,15 @@ from pydantic import ValidationError
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.explain import explain
-from titan_elastic.config.schema import Settings, keys
+from titan_elastic.config.schema import MOST_REPLICAS, Settings, keys
 from titan_elastic.config.values import convert
 
 Value = int | float | str
 MIX = "training.dataset_mix"
 """Only its weights can change. Its value is a text that lists them, in the order of the sources."""
+RATE, SIZE = "optimizer.lr", "fault_tolerance.group_size"
 LIVE_KEYS = (
-    "optimizer.lr",
+    RATE,
     "training.steps",
     MIX,
     "checkpoint.interval",
@@ -25,6 +26,7 @@ LIVE_KEYS = (
     "guards.max_skips_in_a_row",
     "guards.max_transient_faults",
     "guards.suspect_steps",
+    SIZE,
 )
 """Member states list their values in this order, so a change needs a new version of the protocol."""
 _LARGEST = 1e12
@@ -68,8 +70,8 @@ def parse_value(name: str, text: str) -> Value:
     except ValidationError as error:
         raise BadInput(explain(error, {})[0][1]) from None
     value: Value = operator.attrgetter(name)(checked)
-    if not isinstance(value, str) and value > _LARGEST:
-        raise BadInput(f"{name} is {text:.80}, and should be at most {_LARGEST:g}")
+    if not isinstance(value, str) and value > (largest := MOST_REPLICAS if name == SIZE else _LARGEST):
+        raise BadInput(f"{name} is {text:.80}, and should be at most {largest:g}")
     return value
 
 

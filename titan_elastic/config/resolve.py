@@ -40,11 +40,14 @@ _IN_LAYOUT_IF_SET = (
 
 def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) -> Settings:
     """Refuses what cannot work, and fills in what was left to derive. `ranks` is a replica's, where it is known."""
+    if (ft := settings.fault_tolerance).max_replica_size and not ft.group_size:
+        settings = settings.replace("fault_tolerance", group_size=ft.min_replica_size)
     problems = contradictions(settings)
     warnings = list(settings.sources.warnings)  # Held back, so that a refusal is the only message.
     try:
         settings = settings if ranks is None else _with_shard_degree(settings, ranks)
         settings = _with_global_batch(settings, warnings.append)
+        problems += _passes_problems(settings) if ranks else []
     except BadInput as error:
         problems.append(str(error))
     refuse(problems)
@@ -60,6 +63,7 @@ def contradictions(settings: Settings) -> list[str]:
     """Lists the problems across settings that do not depend on the number of replicas or of ranks."""
     checks = (
         _group_problems,
+        _size_problems,
         _exit_problems,
         _data_problems,
         weights_problems,
@@ -75,7 +79,7 @@ def with_lighthouse(settings: Settings, lighthouse: str | None) -> Settings:
     ft = settings.fault_tolerance
     if not ft.enable or lighthouse:
         return settings
-    if ft.replica_id > 0 or ft.group_size > 1 or ft.min_replica_size > 1:
+    if ft.replica_id > 0 or ft.group_size > 1 or ft.min_replica_size > 1 or ft.spare:
         raise BadInput(
             f"Replica {ft.replica_id} is one of several, and {environment.LIGHTHOUSE} names no lighthouse. Start one "
             f"with `titan-elastic lighthouse` and set {environment.LIGHTHOUSE}=http://HOST:PORT, "
@@ -162,7 +166,10 @@ def shared_settings(settings: Settings) -> dict[str, Any]:
             "process_group",
             "group_size",
             "min_replica_size",
+            "max_replica_size",
             "global_batch",
+            "absence_steps",
+            "lr_scaling",
             "digest_interval",
             "keep_gradients",
             *(semisync.KEYS if settings.fault_tolerance.semi_sync_method else ()),
@@ -200,11 +207,6 @@ def differ_by_ranks_alone(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
 
 def _group_problems(settings: Settings) -> Iterator[str]:
     ft = settings.fault_tolerance
-    if ft.group_size and ft.replica_id >= ft.group_size:
-        yield (
-            f"fault_tolerance.replica_id is {ft.replica_id}, outside a group of fault_tolerance.group_size = "
-            f"{ft.group_size}. The ids run from 0 to {ft.group_size - 1}"
-        )
     if ft.group_size and ft.min_replica_size > ft.group_size:
         yield (
             f"fault_tolerance.min_replica_size is {ft.min_replica_size}, above fault_tolerance.group_size = "
@@ -219,6 +221,29 @@ def _group_problems(settings: Settings) -> Iterator[str]:
             f"fault_tolerance.replica_id is {ft.replica_id} but fault_tolerance.enable is false, so this replica "
             "would train apart from the others"
         )
+
+
+def _size_problems(settings: Settings) -> Iterator[str]:
+    ft = settings.fault_tolerance
+    for key in ("spare", "max_replica_size", "lr_scaling"):
+        if getattr(ft, key) and not ft.enable:
+            yield f"fault_tolerance.{key} needs fault_tolerance.enable = true"
+    if ft.max_replica_size and ft.max_replica_size < (least := max(ft.group_size, ft.min_replica_size)):
+        key = "group_size" if least == ft.group_size else "min_replica_size"
+        yield f"fault_tolerance.max_replica_size is {ft.max_replica_size}, below fault_tolerance.{key} = {least}"
+    if ft.lr_scaling and (ft.semi_sync_method or ft.global_batch == "fixed"):
+        key = "semi_sync_method" if ft.semi_sync_method else 'global_batch = "fixed"'
+        yield f"fault_tolerance.lr_scaling follows the batch of a step, which does not change under {key}"
+
+
+def _passes_problems(settings: Settings) -> list[str]:
+    ft, passes = settings.fault_tolerance, accumulation(settings) * group_size(settings)
+    if ft.global_batch != "fixed" or (ft.max_replica_size or 0) <= passes:
+        return []
+    return [
+        f"fault_tolerance.max_replica_size is {ft.max_replica_size}, and the fixed global batch has {passes} passes "
+        "to share out. Raise training.global_batch_size, or lower training.local_batch_size"
+    ]
 
 
 def _exit_problems(settings: Settings) -> Iterator[str]:
@@ -355,11 +380,14 @@ def _smallest_batch(settings: Settings) -> int:
 
 
 def _with_global_batch(settings: Settings, warn: Callable[[str], None]) -> Settings:
-    training = settings.training
+    training, ft = settings.training, settings.fault_tolerance
     wanted = training.global_batch_size
-    if not group_size(settings) and (wanted > 0 or settings.fault_tolerance.global_batch == "fixed"):
+    if not group_size(settings) and (wanted > 0 or ft.global_batch == "fixed"):
         key = "training.global_batch_size" if wanted > 0 else 'fault_tolerance.global_batch = "fixed"'
         raise BadInput(f"{key} covers all replicas, so it needs their number. Set fault_tolerance.group_size")
+    if not group_size(settings) and (ft.spare or ft.lr_scaling):
+        key = "spare" if ft.spare else "lr_scaling"
+        raise BadInput(f"fault_tolerance.{key} needs the number of members. Set fault_tolerance.group_size")
     unit = _smallest_batch(settings)
     if wanted < 0 or wanted % unit == 0:
         return settings

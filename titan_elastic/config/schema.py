@@ -38,6 +38,8 @@ from titan_elastic.config.titan_sections import (
     Profiling,
 )
 
+MOST_REPLICAS = 4096
+
 
 class FaultTolerance(Section):
     enable: bool = False
@@ -51,11 +53,19 @@ class FaultTolerance(Section):
     replica_id: Index = 0
     """This replica's id."""
     group_size: Index = 0
-    """Number of replicas. 0: from the launcher. Where nothing tells, any id may join and reads all the data."""
+    """Number of replicas, spares aside. 0: from the launcher. Where nothing tells, each replica reads all the data."""
     min_replica_size: Count = 1
     """Fewest members of a step. Below it the job waits."""
+    max_replica_size: Annotated[int, Field(ge=1, le=MOST_REPLICAS)] | None = None
+    """The job follows whoever turns up, with any id, up to so many members. Unset, it keeps its size."""
+    spare: bool = False
+    """This replica stands by, and takes over the share of a member that goes. Its id may lie outside the group."""
     global_batch: Literal["elastic", "fixed"] = "elastic"
     """`elastic`: the batch shrinks while a replica is away. `fixed`: the others take over its share."""
+    absence_steps: Count = 100
+    """With an elastic batch: steps by which an absent replica's data may fall behind, before the others get it."""
+    lr_scaling: Literal["linear", "sqrt"] | None = None
+    """With an elastic batch: multiply each step's rate by its members over `group_size`, or by the root of that."""
     digest_interval: Count = 100
     """Steps between checks that all members hold the same state."""
     start_timeout_seconds: Annotated[float, Field(ge=0, le=1e7)] = 60

@@ -141,7 +141,7 @@ class _Checkpoints:
             return False
         loads = [each for each in self._tree.moments(events.CHECKPOINT_LOADED) if not each.event.get("initial")]
         # A process counts only on checkpoints up to the step that it holds.
-        states = (events.CHECKPOINT_SAVED, events.CHECKPOINT_LOADED, events.REPLICA_HEALED)
+        states = (events.CHECKPOINT_SAVED, *events.TAKE_STATE)
         held = [event["step"] for event in deletion.log.events[: deletion.line] if event["event"] in states]
         reached = max([*held, deletion.last_commit.step if deletion.last_commit else 0])
         return not any(

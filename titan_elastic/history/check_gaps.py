@@ -9,7 +9,7 @@ from titan_elastic.history.commits import Log, Tree
 from titan_elastic.history.traces import Trace
 from titan_elastic.history.verdict import Verdict
 
-_STATES = (events.REPLICA_STARTED, events.REPLICA_HEALED, events.CHECKPOINT_LOADED)
+_STATES = (events.REPLICA_STARTED, *events.TAKE_STATE)
 
 
 class _Gap(NamedTuple):
@@ -110,7 +110,8 @@ def _beyond_the_history(tree: Tree, traces: list[Trace]) -> Iterator[str]:
     for trace in traces:
         if trace.incarnation:
             log = tree.leaders.get(trace.incarnation)
-            if log and log.started and trace.step > log.furthest + int(log.started.get("stride", 1)):
+            reached = furthest if log and log.stands_by else log.furthest if log else 0
+            if log and log.started and trace.step > reached + int(log.started.get("stride", 1)):
                 yield f"{trace.where} shows step {trace.step}, and the file of that process ends at step {log.furthest}"
         elif trace.step > furthest:
             yield f"{trace.where} shows step {trace.step}, and the history ends at step {furthest}"

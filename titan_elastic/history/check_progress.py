@@ -18,7 +18,7 @@ def origins(tree: Tree) -> dict[str, int]:
 def check_progress(tree: Tree, surviving: list[Commit], verdict: Verdict) -> None:
     loads, heals = tree.named(events.CHECKPOINT_LOADED), tree.named(events.REPLICA_HEALED)
     steps = origins(tree)
-    for event in [*heals, *loads]:
+    for event in [*heals, *loads, *tree.named(events.SPARE_PROMOTED)]:
         if commit := tree.commits.get(event["lineage"]):
             steps[commit.lineage] = commit.step
         what = f"replica {event.get('replica')} took step {event['step']} by {event['event']}"

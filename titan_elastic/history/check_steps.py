@@ -22,6 +22,7 @@ _NEEDED: dict[str, dict[str, type]] = {
     events.REPLICA_STARTED: _STATE | {"replica": int, "rank": int, "incarnation": str},
     events.REPLICA_HEALED: _STATE,
     events.CHECKPOINT_LOADED: _STATE,
+    events.SPARE_PROMOTED: _STATE,
     events.STATE_COMPARED: {"step": int, "group": str, "digest": str},
     events.CHECKPOINT_SAVED: {"step": int},
     events.RUN_ROLLED_BACK: {"step": int, "from_step": int},
@@ -89,8 +90,10 @@ class Follower:
             self._state, self._log.started = (0, event["lineage"]), event
             self._stride = int(event.get("stride", 1))
             self._thinned = event["rank"] > 0 and event["rank_interval"] > 1
-        elif name in (events.REPLICA_HEALED, events.CHECKPOINT_LOADED):
-            self._state = (event["step"], event["lineage"])
+        elif name == events.SPARE_READY:
+            self._log.stands_by = True
+        elif name in events.TAKE_STATE:
+            self._state, self._log.stands_by = (event["step"], event["lineage"]), False
             self._log.furthest = max(self._log.furthest, event["step"])
         elif name == events.STEP_REJECTED and self._state and self._log.started and not self._thinned:
             if event["parent"] != self._state[1] or not 0 < event["step"] - self._state[0] <= self._stride:

@@ -81,6 +81,8 @@ class Log:
     """The commits after which its next was on another branch."""
     furthest: int = 0
     """The highest step that it held."""
+    stands_by: bool = False
+    """Whether it ended as a spare, which takes commits beyond `furthest` and records none."""
 
     @property
     def incarnation(self) -> str | None:

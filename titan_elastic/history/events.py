@@ -16,6 +16,8 @@ REPLICA_REFUSED = "replica.refused"
 REPLICA_RESTARTED = "replica.restarted"
 REPLICA_SLOW = "replica.slow"
 REPLICA_DIVERGED = "replica.diverged"
+SPARE_READY = "spare.ready"
+SPARE_PROMOTED = "spare.promoted"
 RANK_FAILED = "rank.failed"
 RANK_HUNG = "rank.hung"
 RANK_SUSPECT = "rank.suspect"
@@ -47,6 +49,8 @@ RUN_ROLLED_BACK = "run.rolled_back"
 RUN_WARNING = "run.warning"
 RUN_EXITED = "run.exited"
 
+TAKE_STATE = (REPLICA_HEALED, CHECKPOINT_LOADED, SPARE_PROMOTED)
+"""The events by which a process holds a state that it did not commit."""
 PLANNED_OUTCOMES = ("finished", "interrupted", "stopped")
 """The outcomes of a replica that ends in good order."""
 BY_COMMAND = ("stop", "drain")

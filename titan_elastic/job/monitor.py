@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -45,7 +46,7 @@ class Monitor:
         self._kept = self._load() if self._learns else {}
         self._deadlines = Deadlines(settings.monitor, learn=self._learns, earlier=self._kept)
         self._activity = Activity()
-        self._section: tuple[SectionName, int] = ("other", 1)
+        self._section: tuple[SectionName, float] = ("other", 1)
         self._allowance = 0.0
         self._since = time.monotonic()
         self._collecting_since = 0.0
@@ -54,7 +55,8 @@ class Monitor:
         gc.callbacks.append(self._on_collection)
 
     @contextlib.contextmanager
-    def section(self, name: SectionName, passes: int = 1) -> Iterator[None]:
+    def section(self, name: SectionName, passes: float = 1) -> Iterator[None]:
+        """`passes` is its work, in the shares that the settings give a replica. Less work gets no shorter deadline."""
         outer = self._section, self._allowance
         self._switch((name, passes), 0.0)
         try:
@@ -107,7 +109,7 @@ class Monitor:
         first = not self._has_stepped or (name == "validation" and not self._validated)
         return "setup" if first and name in LEARNED else name
 
-    def _switch(self, section: tuple[SectionName, int], allowance: float) -> None:
+    def _switch(self, section: tuple[SectionName, float], allowance: float) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
         now = time.monotonic()
@@ -115,7 +117,7 @@ class Monitor:
             self._deadlines.observe(self._name(), (now - self._since) / self._section[1])
         self._section, self._allowance, self._since = section, allowance, now
         name = self._name()
-        deadline = self._deadlines.of(name, section[1])
+        deadline = self._deadlines.of(name, math.ceil(section[1]))
         self._activity = self._activity._replace(
             beats=self._activity.beats + 1,
             limit=deadline.seconds + allowance,

@@ -16,6 +16,7 @@ import msgspec
 
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
+from titan_elastic.config.live import SIZE
 from titan_elastic.job import known_peers, stored_commands
 from titan_elastic.job.background import brief
 from titan_elastic.job.identity import secret_from_environment
@@ -65,6 +66,8 @@ def _effect(command: Command, step: int) -> str:
         return _EFFECTS[str(command.value)].format(step=step)
     if command.key == SAVE:
         return f"Saving step {step}"
+    if command.key == SIZE:
+        return f"The job has room for {command.value} members after step {step}"
     if command.drained is not None:
         return f"Replica {command.drained} leaves after step {step}"
     return f"{command.key} is {command.value} after step {step}"

@@ -324,7 +324,7 @@ class Worker:
             last_word.repeat_after_torchrun(f"{ending}. Any traceback above is torchrun's answer to the signal")
 
     def _tell(self, event: Event) -> None:
-        if event["event"] in (events.STEP_COMMITTED, events.REPLICA_HEALED, events.CHECKPOINT_LOADED):
+        if event["event"] in (events.STEP_COMMITTED, *events.TAKE_STATE):
             self._lineage = event["lineage"]
         if event["event"] not in (events.RUN_EXITED, events.REPLICA_REFUSED):
             announce(event)

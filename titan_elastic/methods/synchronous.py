@@ -2,7 +2,7 @@
 
 import contextlib
 
-from titan_elastic.config.resolve import share_tokens
+from titan_elastic.config.resolve import accumulation, share_tokens
 from titan_elastic.config.schema import Settings
 from titan_elastic.methods.gradients import GradientMean, reduce_in_place
 from titan_elastic.protocol.effects import Exchange, Exchanged
@@ -24,7 +24,10 @@ class SynchronousReduction(Reduction):
         self._accepted = False
 
     def rehearsal(self) -> contextlib.AbstractContextManager[None]:
-        return self._mean.rehearsal(1) if self._mean else super().rehearsal()
+        return self._mean.rehearsal(accumulation(self._settings)) if self._mean else super().rehearsal()
+
+    def retune(self, settings: Settings) -> None:
+        self._settings = settings
 
     def before_passes(self, tokens: int, passes: int) -> None:
         if self._mean and len(self._peers.members) > 1:

@@ -33,7 +33,7 @@ def keep_asking(ledger: Ledger) -> Procedure[None]:
         _warn_of_an_outage(ledger)
     elif view:
         pause = _SECONDS_A_REPLICA * len(view.states)
-        whole = len(view.states) == ledger.rules.group_size
+        whole = len(view.states) >= ledger.rules.size.expected > 0
         if ledger.now >= known.asked_at + max(pause, whole * _WHOLE_GROUP_SECONDS):
             put_request(ledger, replace(ledger.member_state(), in_background=True))
             if found := (yield from poll(ledger, 0.0)):

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.live import LIVE_KEYS, Value, parse_value
+from titan_elastic.config.live import LIVE_KEYS, SIZE, Value, parse_value
 
 RUN, SAVE = "run", "save"
 """Keys. The values of the first are `pause`, `resume` and `stop`. The other keys are `drain_key`s and settings."""
-USAGE = "save | pause | resume | stop | drain REPLICA | set KEY VALUE"
+USAGE = "save | pause | resume | stop | drain REPLICA | resize N | set KEY VALUE"
 
 
 class Command(NamedTuple):
@@ -46,6 +46,8 @@ class Command(NamedTuple):
 
     @property
     def text(self) -> str:
+        if self.key == SIZE:
+            return f"resize {self.value}"
         if self.key in LIVE_KEYS:
             return f"set {self.key} {self.value}"
         if self.drained is not None and self.value is None:
@@ -76,6 +78,8 @@ def parse(words: Sequence[str]) -> Command:
             return Command(SAVE, SAVE)
         case ["drain", replica] if replica.isdecimal() and len(replica) < 10:
             return Command(drain_key(int(replica)), "drain")
+        case ["resize", text]:
+            return Command(SIZE, parse_value(SIZE, text))
         case ["set", key, text]:
             return Command(key, parse_value(key, text))
     raise BadInput(f"{' '.join(words)!r:.80} is no command. The commands are: {USAGE}")
@@ -97,4 +101,9 @@ def of_settings(commands: Commands) -> Commands:
 
 
 def values_of(commands: Commands) -> dict[str, Value]:
-    return {command.key: command.value for command in of_settings(commands) if command.value is not None}
+    """Gives the settings that the ranks use.
+
+    The batch stays that of the `group_size` which the job had before it was resized, whatever a newcomer's file says.
+    """
+    values = {each.key: each.instead_of if each.key == SIZE else each.value for each in of_settings(commands)}
+    return {key: value for key, value in values.items() if value is not None}

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from titan_elastic.protocol.positions import NO_MARK, File, Loading, Part, Place, Positions
+from titan_elastic.protocol.positions import NO_MARK, File, Loading, Order, Part, Place, Positions
 from titan_elastic.protocol.progress import fingerprint
 
 _MARK_DIGITS = 4
@@ -128,6 +128,18 @@ def fit(positions: Positions, offers: Sequence[Offer], readers: int, tokens: int
     positions.packs, positions.tokens = packs, tokens
     positions.change = fingerprint(positions.change, changes, [part.files for part in positions.parts])
     return Fitted(positions, changes)
+
+
+def dealt_anew(positions: Positions, readers: int) -> Positions:
+    """Gives the same unread data to that many readers."""
+    if not positions.batches:  # So that streams are cut for the size at which they are first read.
+        return positions.model_copy(update={"orders": {0: Order(readers=readers)}})
+    parts = [part.model_copy() for part in positions.parts]
+    positions = positions.model_copy(update={"parts": parts, "orders": {0: positions.orders[0].model_copy(deep=True)}})
+    _close_accounts(positions)
+    positions.first_index = positions.unused_index if positions.packs else positions.first_index
+    positions.orders[0] = positions.orders[0].dealt_to(readers, parts)
+    return positions
 
 
 def reweighed(positions: Positions, offers: Sequence[Offer]) -> Positions:

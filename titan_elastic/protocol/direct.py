@@ -18,6 +18,8 @@ JOIN_TIMEOUT_SECONDS = 60.0
 _GLANCE_SECONDS = 1.0
 """The least time that a peer gets to answer, however long it has been waited for already."""
 _LAST_CALL_SECONDS = 3.0
+_SPARE_SECONDS, _LONGEST_SPARE_SECONDS = 2.0, 30.0
+"""How long a round waits for a spare that it needs, beyond a step's time, and at most."""
 _SHORTEST_TICK_SECONDS, _USUAL_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.005, 0.2, 1.0
 
 
@@ -37,7 +39,9 @@ class DirectRound:
         self._probe: Probe | None = None
         self._probed_at = ledger.now
         self._dead: set[str] = set()
-        self._needs_audit = False
+        self._needs_audit = self._has_called_spares = False
+        self._first_seen_in: dict[str, int] = {}
+        """By incarnation, the round that a successor of the leader was in, when this spare first asked it."""
         self.absent = ledger.waits.absent = {}
         # After a first attempt has failed, each is short, so that the replicas' attempts soon begin from one leader.
         self._patience = 2 * ledger.liveness_timeout if ledger.waits.asks_lighthouse else JOIN_TIMEOUT_SECONDS
@@ -48,7 +52,8 @@ class DirectRound:
             for candidate in self._view.states:
                 if candidate.incarnation == self._state.incarnation:
                     return (yield from self._lead())
-                if (found := (yield from self._attend(candidate))) or not self._ledger.is_in_view:
+                found = yield from self._attend(candidate)
+                if found or not (self._ledger.is_in_view or self._state.trails):
                     return found
             return None
         finally:
@@ -77,7 +82,7 @@ class DirectRound:
             missing = [state for state in self._view.states if state.incarnation not in here]
             if pending := [state for state in missing if state.incarnation not in self.absent]:
                 yield from self._look_for(pending)
-            elif not (yield from self._call_the_followers(came)):
+            elif not ((yield from self._call_the_followers(came)) or (yield from self._call_the_spares(came))):
                 break
         if not (self._view.is_majority(here, self._dead) and (yield from self._rule_out_former_views(here))):
             if self._view.is_majority(self.absent, self._dead):
@@ -119,6 +124,32 @@ class DirectRound:
         followers, ledger.serving.expected = list(ledger.serving.expected.values()), {}
         seconds = min(_LAST_CALL_SECONDS + ledger.usual_step_seconds, 0.8 * ledger.peer_timeout)
         yield from ask(ledger, Gather(followers, 0.0 if any(state.hurried for state in came) else seconds))
+        return True
+
+    def _call_the_spares(self, came: Sequence[MemberState]) -> Procedure[bool]:
+        """Waits once for the spares that are taking the last commit, if the next step would lack a member."""
+        ledger, known = self._ledger, self._ledger.serving.spares
+        if self._has_called_spares or not known or any(state.ready or state.job_exit for state in came):
+            return False
+        here = {state.incarnation for state in came}
+        able = sum(s.has_state and (s.in_view or s.incarnation in known) and not s.replica_exit for s in came)
+        awaited = [Peer(name, state.address) for name, (state, _) in known.items() if name not in here]
+        if not (awaited and (room := ledger.rules.size.room_beside(able))):
+            return False
+        self._has_called_spares, probe, step = True, Probe(awaited, _GLANCE_SECONDS), ledger.usual_step_seconds
+        # One that is leaving does not wait long for this round.
+        seconds = _SPARE_SECONDS if any(state.replica_exit for state in came) else _SPARE_SECONDS + step
+        began, names, arrived = ledger.now, {peer.incarnation for peer in awaited}, set[str]()
+        while len(arrived) < min(room, len(names)) and ledger.now < began + min(seconds, _LONGEST_SPARE_SECONDS):
+            tick = min(_SHORTEST_TICK_SECONDS + (ledger.now - began) / 4, _USUAL_TICK_SECONDS)
+            gathered = yield from ask(ledger, Gather(sorted(names), tick))
+            arrived = names.intersection(state.incarnation for state in gathered)
+            if reply := (yield from wait(ledger, probe, 0.0)):
+                found = zip(probe.peers, reply.result, strict=True)
+                names -= {peer.incarnation for peer, seen in found if isinstance(seen, Failure)} - arrived
+                probe = Probe(awaited, _GLANCE_SECONDS)
+        if len(arrived) < room:
+            ledger.serving.spares = {name: seen for name, seen in known.items() if name in here | arrived}
         return True
 
     def _tick(self) -> float:
@@ -175,12 +206,21 @@ class DirectRound:
         if me in seen.view and ledger.is_in_view:
             late = ledger.now > self._began + self._patience
             return "it answers, and does not come to the round" if late else None
+        if self._may_succeed_the_leader(name, seen):
+            return None
         if seen.view[:1] != (name,) or not self._would_follow(name):
             return "it has gone on with others"
         if ledger.is_in_view:
             leader = next(state for state in self._view.states if state.incarnation == name)
             ledger.view, ledger.audited = View((leader,), frozenset(seen.view), ledger.now), None
         return None
+
+    def _may_succeed_the_leader(self, name: str, seen: Presence) -> bool:
+        """Whether a spare should wait at a member that has yet to find out that those before it are gone."""
+        if self._ledger.is_in_view or not self._state.trails:
+            return False
+        is_next = next((each for each in seen.view if each not in self.absent), None) == name
+        return is_next and seen.round <= self._first_seen_in.setdefault(name, seen.round) + 1
 
     def _would_follow(self, name: str) -> bool:
         """Whether that replica comes before this one in the order of leaders, so that this one may be its guest."""

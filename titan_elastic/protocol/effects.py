@@ -17,6 +17,7 @@ from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import Failure, Peer, Quorum, Request
 from titan_elastic.protocol.saves import Saved
+from titan_elastic.protocol.shares import Portion
 from titan_elastic.protocol.stored import Location, Rewind, RosterEntry
 
 T = TypeVar("T")
@@ -88,9 +89,9 @@ class End(Effect, frozen=True):
 
 
 class Compute(Effect, frozen=True):
-    """Runs the passes over those shares of the data. Answers with `Computed`, or an `Exit` if there is no batch."""
+    """Runs the passes over that part of the data. Answers with `Computed`, or an `Exit` if there is no batch."""
 
-    shares: list[int]
+    portion: Portion
     overlap: bool
     """The members have equal work, so the reduction may begin during the backward pass."""
     seconds_left: float
@@ -100,6 +101,7 @@ class Compute(Effect, frozen=True):
 class InnerStep(Effect, frozen=True):
     """Takes one inner step. Answers with `Stepped`, after the interval's last with `Computed`, or with an `Exit`."""
 
+    portion: Portion
     first: bool
     """It begins an interval, from the committed state."""
     overlap: bool
@@ -213,6 +215,8 @@ class Forward(HealEffect, frozen=True):
 
     progress: Progress
     alone: bool
+    digest: str | None = None
+    """Of the state that the step begins from, where one was taken."""
 
 
 class Stash(HealEffect, frozen=True):
@@ -257,6 +261,23 @@ class FetchUpdate(HealEffect, frozen=True):
     patience: float
 
 
+class FetchCommit(HealEffect, frozen=True):
+    """Gets all of the step after `lineage`, for a `Replay` and an `Install`, if a donor has committed that already.
+
+    Answers with a `Commit`, with None, or with a `Failure`.
+    """
+
+    donors: tuple[MemberState, ...]
+    step: int
+    lineage: str
+
+
+class Commit(NamedTuple):
+    progress: Progress
+    digest: str | None
+    """Of the state before it, where the members took one."""
+
+
 class FetchAhead(HealEffect, frozen=True):
     """Begins that fetch in the background. The next `FetchUpdate` takes it over, and any other work ends it."""
 
@@ -288,7 +309,10 @@ class FetchRecord(HealEffect, frozen=True):
 
 
 class Install(HealEffect, frozen=True):
-    """Completes the state with what `FetchRecord` got, and drops any stash. Answers with its `Progress`."""
+    """Completes the state with what `FetchRecord` or `FetchCommit` got, and drops any stash.
+
+    Answers with its `Progress`.
+    """
 
 
 class Load(Effect, frozen=True):

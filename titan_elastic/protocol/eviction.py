@@ -40,14 +40,14 @@ class EvictionPolicy:
             return _evicted(f"{who} gave {count} non-finite results that were finite at the second try")
         return None
 
-    def paced(self, own: float, peers: Sequence[float]) -> Exit | None:
+    def paced(self, own: float, peers: Sequence[float], spares: int = 0) -> Exit | None:
         """Notes a step's computing times. A replica's ranks wait for one another, so all are named as slow."""
         if (ratio := self._pace.observe(own, peers)) is None:
             return None
         ft = self.settings.fault_tolerance
         where = {key: ", ".join(dict.fromkeys(getattr(r, key) for r in self._ranks)) for key in ("host", "device")}
         self._notices.append(Record(events.REPLICA_SLOW, {"subject": ft.replica_id, "ratio": round(ratio, 2), **where}))
-        if self.settings.monitor.evict_stragglers and len(peers) >= ft.min_replica_size:
+        if self.settings.monitor.evict_stragglers and len(peers) + spares >= ft.min_replica_size:
             return _evicted(f"It ({where['device']} on {where['host']}) takes {ratio:.1f} times as long as its peers")
         return None
 

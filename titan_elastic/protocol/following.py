@@ -20,11 +20,14 @@ _PATIENCE_SECONDS = 1.0
 
 
 def follow(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
-    """Follows the members until the copy is whole and current, or until it needs another round."""
+    """Follows the members until the copy is whole and current, or until it needs another round.
+
+    A spare needs it only whole.
+    """
     heals, donors = ledger.heals, plan.followers[ledger.me.incarnation]
     ledger.leave_group()
     copy = heals.copy
-    if not plan.boarding and copy and copy.whole and copy.step < donors[0].step:
+    if not (plan.boarding or ledger.is_spare) and copy and copy.whole and copy.step < donors[0].step:
         _got_no_nearer(ledger, donors, "it was not in time for a step as a passenger")
     try:
         if not (copy and copy.held and (copy.step < donors[0].step or copy.lineage == donors[0].lineage)):
@@ -76,6 +79,8 @@ def _follow_one_step(ledger: Ledger, method: Method, copy: PartialCopy, *, train
         problem = yield from pieces.fetch_pieces(copy, donors[turn:] + donors[:turn], _PATIENCE_SECONDS)
     if copy.held != held:
         ledger.heals.fruitless = 0
+    if copy.whole and ledger.is_spare:
+        return False
     if copy.whole and copy.step >= donors[0].step:
         # If the members have agreed on their next step, it has missed their round, or would begin it a step behind.
         if late := (yield from pieces.replay_next(ledger, copy, donors, 0.0)):
@@ -107,6 +112,7 @@ def _take_step(ledger: Ledger, plan: Plan, method: Method, copy: PartialCopy) ->
         ledger.heals.copy = None  # It stays in the group, in which a member may have yet to end the step.
         _note_setback(ledger, copy.donors, "its digest is not that of the members")
         return False
+    ledger.tune(ledger.commands, len(plan.busy))
     yield Replay(copy.step, reduced=True)
     copy.step, copy.progress, copy.replayed = method.step_after(before.step), None, copy.replayed + 1
     copy.lineage = voting.next_lineage(before, copy.step, plan)
@@ -149,7 +155,8 @@ def _install(ledger: Ledger, plan: Plan, copy: PartialCopy, patience: float) -> 
 def _got_no_nearer(ledger: Ledger, donors: States, problem: str) -> None:
     ledger.heals.fruitless += 1
     if ledger.heals.needs_pause:
-        reason = f"it cannot keep up with the members, who will pause for the rest ({problem})"
+        then = "and will try again" if ledger.is_spare else "who will pause for the rest"
+        reason = f"it cannot keep up with the members, {then} ({problem})"
         ledger.record(events.HEAL_FAILED, donor=donors[0].replica, reason=reason)
 
 

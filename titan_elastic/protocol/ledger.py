@@ -6,10 +6,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from titan_elastic.config.live import LIVE_KEYS, Value, live_values, with_values
+from titan_elastic.config.live import LIVE_KEYS, RATE, Value, live_values, with_values
 from titan_elastic.config.resolve import (
     connect_timeout,
-    group_size,
     heartbeat_timeout,
     liveness_timeout,
     rolls_back,
@@ -29,6 +28,7 @@ from titan_elastic.protocol.plans import Rules
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import AskLighthouse, Presence, ReadFinished, ReadRoster, Request, Stage
 from titan_elastic.protocol.saves import Saved
+from titan_elastic.protocol.shares import Assignment, rate_factor, size_of
 from titan_elastic.protocol.stored import Inventory, Location, Rewind, RosterEntry
 from titan_elastic.protocol.views import View
 
@@ -65,6 +65,9 @@ class Setup(NamedTuple):
     """Those that it found in the run folder."""
     restarted: bool = False
     """It replaces a process that failed. Nobody has asked for it anew."""
+    most_shares: int = 0
+    same_passes: bool = False
+    """`MemberState` explains this field and the last."""
 
 
 @dataclass
@@ -122,6 +125,10 @@ class PartialCopy:
     whole: bool = False
     replayed: int = 0
 
+    def move_to(self, progress: Progress) -> None:
+        self.progress, self.step, self.lineage = progress, progress.step, progress.lineage
+        self.replayed += bool(self.held)
+
 
 @dataclass
 class Heals:
@@ -143,6 +150,12 @@ class Heals:
     """The version of its state at which a step went ahead without it, to see whether it was to blame."""
     commits: int = 0
     """Since its last heal."""
+    trails: bool = False
+    """It is a spare that takes each of the members' commits."""
+    late_rounds: int = 0
+    """In a row, which it needed to draw level with them."""
+    stands_by: bool = False
+    """Its history says so, and does not show the commits that it has taken since."""
 
     def clear_copy(self) -> None:
         """Notes that the tensors are the replica's state again, or have become that."""
@@ -161,6 +174,8 @@ class Serving:
     followers: set[str] = field(default_factory=set)
     expected: dict[int, str] = field(default_factory=dict)
     """By replica, the incarnation that follows any member, and so attends few rounds."""
+    spares: dict[str, tuple[MemberState, int]] = field(default_factory=dict)
+    """By incarnation, each spare that is current, and the step at which it last came to a round."""
     heard_at: int = 0
     """The step at which it last heard from one of them."""
     awaits_passenger: bool = False
@@ -234,6 +249,10 @@ class Steering:
     """The commands that it last saw every holder have."""
     tuned: dict[str, Value] = field(default_factory=dict)
     """The live settings that its ranks use."""
+    members: int = 0
+    """Of the step for which the learning rate is scaled."""
+    was_inside: bool = False
+    """It has seen the job with a size that its id fits."""
     heard: bool = False
     """It has taken part in a round."""
     noted_idle_at: float = -math.inf
@@ -242,7 +261,7 @@ class Steering:
 def _rules(settings: Settings, commands: Commands) -> Rules:
     ft, run = settings.fault_tolerance, latest_on(commands, RUN).value
     return Rules(
-        group_size=group_size(settings),
+        size=size_of(settings, commands),
         min_members=ft.min_replica_size if ft.enable else 1,
         interval=settings.checkpoint.interval if settings.checkpoint.enable else None,
         milestone_interval=settings.checkpoint.milestone_interval,
@@ -286,6 +305,8 @@ class Ledger:
         self.digest: str | None = None
         """Of the whole replica, where one was taken since its state last changed."""
         self.disputed = self.healed = self.ready = self.examines = self.on_trial = False
+        self.assignment = Assignment()
+        """By which it last did its part of a step."""
         self.audited: str | None = None
         """The last quorum in which its state was audited, if it has been in every quorum since."""
         self.blind_audits, self.audit_waits = 0, False
@@ -322,6 +343,8 @@ class Ledger:
 
         self.saves, self.heals, self.waits, self.hearsay = Saves(), Heals(), Waits(now), Hearsay()
         self.serving = Serving()
+        self.is_spare = False
+        """That is its role in the present round."""
         self.running = False
         """It has committed since its state was last replaced."""
         self.links = Links(self.notices)
@@ -405,9 +428,13 @@ class Ledger:
         if drain.value and drain.id not in self.steering.before_its_launch:
             self.replica_exit = self.replica_exit or DRAINED
 
-    def tune(self, commands: Commands) -> None:
-        """Has the ranks use those commands' settings."""
-        if (values := values_of(commands)) != self.steering.tuned:
+    def tune(self, commands: Commands, members: int = 0) -> None:
+        """Has the ranks use those commands' settings, in a step of so many members or of as many as before."""
+        values, self.steering.members = values_of(commands), members or self.steering.members
+        if self.ft.lr_scaling:
+            settings = with_values(self.setup.settings, values)
+            values[RATE] = settings.optimizer.lr * rate_factor(settings, self.steering.members)
+        if values != self.steering.tuned:
             self.steering.tuned = values
             self.notices.append(Retune(values))
 
@@ -428,6 +455,7 @@ class Ledger:
         self.move_to(progress)
         self.digest, self.disputed, self.job_exit, self.running, self.on_trial = digest, False, None, False, False
         self.heals.clear_copy()
+        self.heals.trails = False
 
     def adopt(self) -> None:
         """Tells the ranks and the roster that this replica holds the job's state."""
@@ -504,6 +532,7 @@ class Ledger:
             on_trial=self.on_trial,
             fenced_by=self.fenced_by if self.fenced_by > self.generation else "",
             ready=self.ready,
+            assignment=self.assignment if self.ready else None,
             impatient=waits.impatient_at is not None and now >= waits.impatient_at,
             suspects_members=now < waits.suspects_members_until,
             audited=self.audited,
@@ -523,6 +552,13 @@ class Ledger:
             step_seconds=round(self.usual_step_seconds, 3) + 0.001 if self.running and setup.can_follow else 0.0,
             heal_backoff=now < self.heals.backoff_until,
             failed_donors=self.heals.failed_donors,
+            spare=self.ft.spare,
+            is_member=self.running and self.replica in progress.members,
+            trails=self.heals.trails and self.sound,
+            spares=tuple(sorted(state.replica for state, _ in self.serving.spares.values())),
+            others_outside=tuple(replica for replica in self.serving.expected if replica >= self.rules.size.most),
+            most_shares=setup.most_shares,
+            same_passes=setup.same_passes,
             saved=self.saves.saved,
             saves_early=self._saves_early,
             saves_beside=self._stages and len(self.step_seconds) >= _FIRST_STEPS,

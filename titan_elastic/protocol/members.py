@@ -9,9 +9,10 @@ from titan_elastic.config.live import LIVE_KEYS, Value
 from titan_elastic.protocol.commands import Commands
 from titan_elastic.protocol.exits import Exit, Objection
 from titan_elastic.protocol.saves import Saved
+from titan_elastic.protocol.shares import Assignment
 from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
-VERSION = 7
+VERSION = 8
 """Of the protocol. Raise it with any change after which two releases could plan differently from the same states, or
 compute unlike digests."""
 UNSOUND = "unsound"
@@ -82,6 +83,8 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
 
     ready: bool = False
     """It has finished the inner steps of a sync interval, and only lacks the sync."""
+    assignment: Assignment | None = None
+    """By which it took those inner steps."""
     impatient: bool = False
     """It has waited long enough for the whole group."""
     suspects_members: bool = False
@@ -121,6 +124,21 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     """It lets the others train before it tries to heal again."""
     failed_donors: tuple[str, ...] = ()
     """The incarnations from which it failed to heal, the latest last."""
+
+    spare: bool = False
+    """Its settings make it the last to become a member."""
+    is_member: bool = False
+    """This process was one in the last step."""
+    trails: bool = False
+    """It keeps its state current with the members' commits, and can take over a share once it has the last."""
+    spares: tuple[int, ...] = ()
+    """The replicas that it has lately seen do so."""
+    others_outside: tuple[int, ...] = ()
+    """The ids beyond the group that it has seen follow the members."""
+    most_shares: int = 0
+    """That its data can be dealt into. 0 where it knows of no limit."""
+    same_passes: bool = False
+    """Its trainer cannot change the number of passes in a step."""
 
     saved: Saved = Saved()
     saves_early: bool = False

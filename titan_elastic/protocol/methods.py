@@ -6,7 +6,6 @@ from typing import Any
 
 from titan_elastic.history import events
 from titan_elastic.protocol import admissions, guards, saving
-from titan_elastic.protocol.dealing import deal_shares
 from titan_elastic.protocol.effects import Compute, Computed, InnerStep, Offer, Procedure, Stepped
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.intervals import next_interval
@@ -15,6 +14,7 @@ from titan_elastic.protocol.members import UNSOUND
 from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.progress import Progress
 from titan_elastic.protocol.requests import Peer, SayFarewell, Stage
+from titan_elastic.protocol.shares import Assignment, Portion, assign
 from titan_elastic.protocol.waiting import ask, wait_for_peers
 
 _PARTING_SECONDS = 3.0
@@ -27,9 +27,18 @@ class Method(ABC):
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
+        self._portion: Portion | None = None
+        """That this member's last work was done on."""
 
     def next_step(self) -> int:
         return self.step_after(self._ledger.progress.step)
+
+    def assignment(self, plan: Plan) -> Assignment:
+        """Gives who reads what in the plan's step. Finished sync intervals keep theirs, whoever has gone since."""
+        ledger, kept = self._ledger, {state.assignment for state in plan.busy}
+        if len(kept) == 1 and (found := kept.pop()):
+            return found
+        return assign(ledger.progress.assignment, [state.replica for state in plan.busy], ledger.rules.size)
 
     @abstractmethod
     def step_after(self, step: int) -> int:
@@ -39,9 +48,9 @@ class Method(ABC):
     def work(self, plan: Plan) -> Procedure[Offer | None]:
         """Does this member's part of a step. None where it has nothing to offer."""
 
-    @abstractmethod
     def still_fits(self, plan: Plan) -> bool:
         """Whether work that was done for an earlier plan, from the present state, can be offered under this one."""
+        return self._portions(plan)[self._ledger.replica] == self._portion
 
     @abstractmethod
     def meet(self, plan: Plan) -> Procedure[str | None]:
@@ -53,6 +62,9 @@ class Method(ABC):
     @abstractmethod
     def outlives(self, verdict: guards.Verdict) -> bool:
         """Whether this member's work is still of use after a verdict against the step."""
+
+    def _portions(self, plan: Plan) -> dict[int, Portion]:
+        return self.assignment(plan).portions([state.replica for state in plan.busy], self._ledger.rules.size)
 
     def _unless_unsound(self, offer: Offer) -> Procedure[Offer | None]:
         """Withholds a result that is not finite because of this replica's state. A guard would blame the batch."""
@@ -82,7 +94,6 @@ class Synchronous(Method):
     """The members share the gradients of every step."""
 
     has_own_state = False
-    _shares: list[int]
     _shares_just_done = 0
     """0 where its gradients are kept from an earlier attempt."""
     _share_seconds = 0.0
@@ -91,22 +102,24 @@ class Synchronous(Method):
         return step + 1
 
     def work(self, plan: Plan) -> Procedure[Offer | None]:
-        ledger, self._shares = self._ledger, self._shares_in(plan)
-        even = self._most_shares(plan) == 1 or ledger.ft.group_size % len(plan.busy) == 0
-        computed: Computed | None = self._first_try((yield Compute(self._shares, even, ledger.seconds_left())))
+        ledger, portions = self._ledger, self._portions(plan)
+        own = self._portion = portions[ledger.replica]
+        even = all(len(each.shares) == len(own.shares) for each in portions.values())
+        computed: Computed | None = self._first_try((yield Compute(own, even, ledger.seconds_left())))
         if not computed:
             return None
-        self._share_seconds, self._shares_just_done = computed.offer.seconds, len(self._shares)
+        self._share_seconds, self._shares_just_done = computed.offer.seconds, len(own.shares)
         return (yield from self._unless_unsound(computed.offer))
 
     def still_fits(self, plan: Plan) -> bool:
-        return self._ledger.ft.keep_gradients and self._shares_in(plan) == self._shares
+        return self._ledger.ft.keep_gradients and super().still_fits(plan)
 
     def meet(self, plan: Plan) -> Procedure[str | None]:
         """Gives the members that have more to compute the time for it. The exchange's deadline covers only the rest."""
         ledger = self._ledger
         ledger.stage = Stage.DONE
-        extra = (self._most_shares(plan) - self._shares_just_done) * self._share_seconds
+        most = max(len(each.shares) for each in self._portions(plan).values()) if ledger.rules.size.fixed else 1
+        extra = (most - self._shares_just_done) * self._share_seconds
         self._shares_just_done, deadline = 0, ledger.now + 2 * extra
         if extra > ledger.peer_timeout / 4:
             others = [state for state in plan.busy if state != ledger.me]
@@ -119,16 +132,6 @@ class Synchronous(Method):
 
     def outlives(self, verdict: guards.Verdict) -> bool:
         return False
-
-    def _most_shares(self, plan: Plan) -> int:
-        ft = self._ledger.ft
-        return -(-ft.group_size // len(plan.busy)) if ft.enable and ft.global_batch == "fixed" else 1
-
-    def _shares_in(self, plan: Plan) -> list[int]:
-        ft = self._ledger.ft
-        if not ft.enable or ft.global_batch != "fixed":
-            return [ft.replica_id]
-        return deal_shares([state.replica for state in plan.busy], ft.group_size, fixed=True)[ft.replica_id]
 
 
 class SemiSynchronous(Method):
@@ -144,7 +147,8 @@ class SemiSynchronous(Method):
         # A member that has its interval behind it has nothing to overlap, and all must make the same calls.
         overlap = len(ids) > 1 and not plan.boarding and not any(state.ready for state in plan.busy)
         answer, first, longest, told_at = Stepped(ledger.progress.step, 0.0, False), True, 0.0, None
-        ledger.in_interval = True
+        ledger.in_interval, ledger.assignment = True, self.assignment(plan)
+        own = self._portion = self._portions(plan)[ledger.replica]
         while isinstance(answer, Stepped):
             ledger.stepped_at, longest = ledger.now, max(longest, answer.seconds)
             ledger.stage = Stage.SENDING if answer.sent else Stage.WORKING
@@ -155,7 +159,8 @@ class SemiSynchronous(Method):
             ledger.check_time_limit(longest)
             if ledger.replica_exit:
                 break
-            answer, first = self._first_try((yield InnerStep(first, overlap, ledger.seconds_left(longest)))), False
+            answers = yield InnerStep(own, first, overlap, ledger.seconds_left(longest))
+            answer, first = self._first_try(answers), False
         ledger.in_interval, ledger.stepped_at = False, ledger.now
         if isinstance(answer, Computed):
             offer = yield from self._unless_unsound(answer.offer)
@@ -163,9 +168,6 @@ class SemiSynchronous(Method):
             return offer
         yield from self._abandon(plan)
         return None
-
-    def still_fits(self, plan: Plan) -> bool:
-        return True
 
     def meet(self, plan: Plan) -> Procedure[str | None]:
         """Holds the sync barrier: over many inner steps, members drift apart by more than any deadline.

@@ -22,6 +22,7 @@ from titan_elastic.protocol import (
     quorum,
     saving,
     serving,
+    spares,
     steering,
     waiting,
 )
@@ -87,7 +88,13 @@ class Node:
         ledger.stage = Stage.DONE
         ledger.notices.append(LeaveLighthouse())
         orderly = why.is_orderly or why.reason == "data_unavailable"
-        if orderly and saving.saves_at(ledger, why) and ledger.progress.step and self._may_save_own():
+        if (
+            orderly
+            and not ledger.heals.stands_by
+            and saving.saves_at(ledger, why)
+            and ledger.progress.step
+            and self._may_save_own()
+        ):
             yield from pieces.abandon(ledger)
             yield from saving.save_own(ledger, final=True, last=saving.is_last(ledger, why))
         yield End(why, job_over)
@@ -112,7 +119,9 @@ class Node:
         ledger.notices.append(LeaveLighthouse())
         serving.stop(ledger)
         yield from pieces.abandon(ledger)
-        yield from saving.save_alone(ledger, why)
+        if not (yield from spares.has_living_members(ledger)):
+            spares.step_forward(ledger)
+            yield from saving.save_alone(ledger, why)
         raise Stop(why)
 
     def _round(self) -> Procedure[Plan | None]:
@@ -132,8 +141,11 @@ class Node:
             self._take_view(plan, present)
         self._learn(plan, present)
         role = plan.role_of(me)
+        ledger.is_spare = role == "spare"
         if me in plan.holders or role in ("audit", "rollback", "digest"):
             yield from pieces.abandon(ledger)
+            if role != "leave":
+                spares.step_forward(ledger)
         if role in ("audit", "rollback") or not ledger.serving.followers:
             serving.withdraw(ledger)
         if role == "train":
@@ -145,7 +157,7 @@ class Node:
         began = ledger.now
         blocked_by = yield from self._play(role, plan, present)
         ledger.stage = Stage.DONE
-        if role in ("follow", "passenger"):
+        if role in ("follow", "passenger", "spare"):
             waiting.made_progress(ledger)
             return None
         yield from self._wait_for_the_busy(plan)
@@ -201,7 +213,7 @@ class Node:
         if me in plan.deviants:  # It stays so even if the others die.
             ledger.disputed = plan.cause == "disputed" or not plan.holders
             ledger.digest = ledger.digest if ledger.disputed else UNSOUND
-        if me in plan.holders:
+        if me in plan.holders or (plan.holders and me in plan.surplus):
             self._learn_from_holders(plan)
         elif plan.holders:
             ledger.audited = None  # Should its state be the best that is left, it is not the one that was audited.
@@ -260,6 +272,8 @@ class Node:
                 yield from serving.serve(ledger)
             case "follow":
                 yield from following.follow(ledger, plan, self._method)
+            case "spare":
+                yield from spares.stand_by(ledger, plan, self._method)
             case "passenger":
                 yield from following.join_as_passenger(ledger, plan, self._method)
         return None
@@ -293,7 +307,7 @@ class Node:
         """Names the missing members where the group's size is not known, so that the plan could not."""
         ledger = self._ledger
         gone = set(ledger.progress.members) - {state.replica for state in plan.holders}
-        if plan.cause == "too_few" and gone and not ledger.rules.group_size:
+        if plan.cause == "too_few" and gone and not ledger.rules.size.most:
             return f"{plan.message} (the last step also had {', '.join(map(str, sorted(gone)))})"
         return plan.message
 

@@ -103,7 +103,9 @@ def _has_missed_nothing(ledger: Ledger, present: Sequence[MemberState]) -> bool:
     """
     if not ledger.sound or ledger.fenced_by > ledger.generation:
         return False
-    whole = len(present) == ledger.rules.group_size and all(state.has_state for state in present)
+    size, with_state = ledger.rules.size, {state.replica for state in present if state.has_state}
+    known = {*range(size.most), *(replica for replica, _ in ledger.hearsay.met), *ledger.progress.members}
+    whole = size.most > 0 and not size.follows and known <= with_state
     return whole or ledger.audited is not None
 
 

@@ -33,9 +33,10 @@ def begin(ledger: Ledger, holder: MemberState) -> Procedure[PartialCopy]:
     """Begins a copy of that holder's state, with nothing in it. Raises Setback."""
     heals = ledger.heals
     serving.stop(ledger)
+    heals.trails = False
     heals.began = ledger.now if heals.began is None else heals.began
     if not heals.overwritten and ledger.has_state and ledger.digest != UNSOUND:
-        _raise_first_failure((yield Stash()))
+        raise_first_failure((yield Stash()))
         heals.stashed = True
     # Gradients that it kept are overwritten too. With no state, it can no longer pass for a holder of step 0.
     ledger.move_to(ledger.progress if ledger.has_state else ledger.progress.replace(lineage=""))
@@ -67,18 +68,22 @@ def fetch_pieces(copy: PartialCopy, donors: States, patience: float) -> Procedur
 def replay_next(ledger: Ledger, copy: PartialCopy, donors: States, patience: float) -> Procedure[bool]:
     """Takes the members' next step on the pieces held. False if they have not agreed on it. Raises Setback."""
     answers = yield FetchUpdate(donors, copy.step, copy.lineage, copy.held, patience)
-    _raise_first_failure(answers)
+    raise_first_failure(answers)
     if not all(answers):
         return False
     if any(progress.lineage != answers[0].lineage for progress in answers):
         raise Setback("the donors took different steps")
     if copy.held:
-        ledger.tune(answers[0].live_settings)
-        yield Replay(copy.step, reduced=False)
+        yield from replay(ledger, copy.step, answers[0])
         ledger.tune(ledger.commands)
-        copy.replayed += 1
-    copy.progress, copy.step, copy.lineage = answers[0], answers[0].step, answers[0].lineage
+    copy.move_to(answers[0])
     return True
+
+
+def replay(ledger: Ledger, after: int, progress: Progress) -> Procedure[None]:
+    """Takes the step that was fetched, with the settings that the members took it with. The ranks keep those."""
+    ledger.tune(progress.live_settings, len(progress.members))
+    yield Replay(after, reduced=False)
 
 
 def own_digest() -> Procedure[str]:
@@ -91,7 +96,7 @@ def fetch_record(copy: PartialCopy, donors: States, detour: str, patience: float
         answers = yield FetchRecord(donor, copy.step, copy.lineage + detour, patience)
         if not any(isinstance(answer, Failure) for answer in answers):
             break
-    _raise_first_failure(answers)
+    raise_first_failure(answers)
     return answers[0]  # type: ignore[no-any-return]
 
 
@@ -102,6 +107,8 @@ def install(ledger: Ledger, plan: Plan, donor: MemberState, digest: str | None) 
     assert copy and began is not None
     (progress, *_) = yield Install()
     ledger.replace_state(progress, digest)
+    ledger.tune(ledger.commands)
+    heals.stands_by = False
     ledger.healed, ledger.generation = True, max(state.generation for state in plan.holders)
     ledger.on_trial = ledger.examines = digest is None
     heals.failures, heals.failed_donors, heals.commits, heals.setbacks, heals.fruitless = 0, (), 0, 0, 0
@@ -116,7 +123,7 @@ def install(ledger: Ledger, plan: Plan, donor: MemberState, digest: str | None) 
     yield from restore_own(ledger)
 
 
-def _raise_first_failure(answers: list[object]) -> None:
+def raise_first_failure(answers: list[object]) -> None:
     for rank, answer in enumerate(answers):
         if isinstance(answer, Failure):
             raise Setback(f"rank {rank}: {answer.message}")

@@ -12,9 +12,21 @@ from titan_elastic.protocol.exits import STOPPED, Exit, save_failed
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.saves import Saved
-from titan_elastic.protocol.selection import connected, donors_to_follow, is_cut, pair_with_donors, without_suspects
+from titan_elastic.protocol.selection import (
+    connected,
+    donors_of_spare,
+    donors_to_follow,
+    is_cut,
+    joining_among,
+    pair_with_donors,
+    surplus_among,
+    without_suspects,
+)
+from titan_elastic.protocol.shares import Size
 
-Action = Literal["wait", "audit", "digest", "rollback", "heal", "save", "drain", "command", "paused", "train", "end"]
+Action = Literal[
+    "wait", "audit", "digest", "rollback", "heal", "takeover", "save", "drain", "command", "paused", "train", "end"
+]
 Role = Literal[
     "train",
     "audit",
@@ -23,6 +35,7 @@ Role = Literal[
     "catch_up",
     "follow",
     "passenger",
+    "spare",
     "serve",
     "save",
     "drain",
@@ -35,7 +48,7 @@ States = tuple[MemberState, ...]
 
 
 class Rules(Struct, frozen=True, kw_only=True):
-    group_size: int
+    size: Size
     min_members: int
     interval: int | Literal["auto"] | None = None
     """None where there are no checkpoints."""
@@ -66,6 +79,10 @@ class Plan(Struct, frozen=True):
     """By the incarnation of a replica that heals with no pause, its donors. Nobody waits for it."""
     passengers: States = ()
     """The followers that lack at most the last step. They join this step's reduction, and add nothing to it."""
+    spares: States = ()
+    """Those for whom the group has no room. They are among the followers, unless they cannot follow just now."""
+    surplus: States = ()
+    """Those that would be holders if it had."""
     boarding: bool = False
     """The members hold another round at the end of their sync interval, so that followers can be its passengers."""
     writers: States = ()
@@ -85,16 +102,19 @@ class Plan(Struct, frozen=True):
     def role_of(self, state: MemberState) -> Role:
         if self.action == "end" or state in self.leavers:
             return "leave"
-        if state in self.busy and self.action not in ("wait", "command", "paused"):
+        if state in self.busy and self.action not in ("wait", "takeover", "command", "paused"):
             return "catch_up" if self.action == "heal" else self.action
         if state.incarnation in self.followers:
+            if state.trails or state in self.spares or state in self.surplus:
+                return "spare"
             return "passenger" if state in self.passengers else "follow"
         return "serve" if state in self.donors.values() else "stand_by"
 
     @property
     def examines(self) -> bool:
         """Says whether the members compare digests of the state that this step begins from, before they take it."""
-        return bool(self.writers or self.passengers or self.boarding) or any(state.examines for state in self.busy)
+        is_asked = any(state.examines for state in self.busy) or any(state.whole_at >= 0 for state in self.spares)
+        return bool(self.writers or self.passengers or self.boarding) or is_asked
 
     @property
     def in_group(self) -> States:
@@ -150,19 +170,24 @@ def _most_held(voters: States, least: int) -> str | None:
 
 
 def _start(states: Sequence[MemberState], rules: Rules) -> Plan:
-    staying = [state for state in states if not state.replica_exit]
+    staying = [state for state in states if not state.replica_exit and not _is_outside(state, rules)]
     leavers = tuple(state for state in states if state.replica_exit)
     impatient = any(state.impatient for state in staying)
-    if not staying or (len(staying) < rules.group_size and not impatient):
+    is_short = sum(not state.spare for state in staying) < rules.size.expected
+    if not staying or (is_short and not impatient):
         message = f"the first step waits for {_absent(staying, rules)}, up to fault_tolerance.start_timeout_seconds"
-    elif len(staying) < rules.group_size and any(s.suspects_members for s in staying) and not staying[0].job:
+    elif is_short and any(s.suspects_members for s in staying) and not staying[0].job:
         message = "the lighthouse hears from a replica that has not asked it yet, and that may hold the job's state"
     elif unread := copies.with_unread_storage(staying):
         message = f"replica {unread.replica} cannot read its storage, which may hold the best checkpoint"
         return Plan("wait", "unread", message, leavers=leavers)
     else:
-        return Plan("audit", busy=(copies.founder_among(staying),), leavers=leavers)
+        return Plan("audit", busy=(copies.founder_among(sorted(staying, key=lambda s: s.spare)),), leavers=leavers)
     return Plan("wait", "start", message, leavers=leavers)
+
+
+def _is_outside(state: MemberState, rules: Rules) -> bool:
+    return rules.size.excludes(state.replica, spare=state.spare)
 
 
 def _newest(states: Sequence[MemberState]) -> States:
@@ -202,16 +227,18 @@ def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> 
     """Gives donors to those who can heal beside the plan's work."""
     if len(plan.holders) == len(states) and not any(state.awaits_passenger for state in states):
         return plan
-    if (
-        plan.action in ("wait", "rollback", "paused", "end")
-        or plan.final
-        or any(state.job_exit for state in plan.holders)
-    ):
+    if plan.action in ("wait", "rollback", "end") or plan.final or any(state.job_exit for state in plan.holders):
         return plan
     members = plan.busy if plan.action == "train" else connected(plan.holders)
     others = [state for state in states if state not in (*plan.holders, *plan.busy, *plan.leavers)]
-    followers = [state for state in _healers(others, members) if _can_follow(state, members, rules)]
-    plan = replace(plan, followers={s.incarnation: donors_to_follow(n, members) for n, s in enumerate(followers)})
+    healers, taken = _healers(others, members, rules), (*members, *(plan.busy if plan.action == "heal" else ()))
+    joining = joining_among([state for state in healers if state not in plan.surplus], taken, rules.size)
+    followers = [state for state in joining if not state.trails and _can_follow(state, members, rules)]
+    donors = {state.incarnation: donors_to_follow(place, members) for place, state in enumerate(followers)}
+    donors |= {s.incarnation: donors_of_spare(s, members) for s in healers if s.trails or s not in joining}
+    is_full = rules.size.room_beside(len(taken) + len(joining)) == 0 and not any(s.replica_exit for s in members)
+    spares = tuple(state for state in others if state not in joining and (is_full or state in healers))
+    plan = replace(plan, followers=donors, spares=spares)
     if plan.action != "train" or plan.writers or any(state.rejections or state.skips for state in plan.holders):
         return plan
     if rules.has_intervals and not all(state.ready for state in members):
@@ -226,9 +253,9 @@ def may_board(follower: MemberState, rules: Rules) -> bool:
     return rules.has_intervals and (follower.whole_at >= 0 or not rules.delays_syncs)
 
 
-def _healers(behind: Sequence[MemberState], members: States) -> list[MemberState]:
+def _healers(behind: Sequence[MemberState], members: States, rules: Rules) -> list[MemberState]:
     """Gives those that want to heal. One that could not train with all the members would only fall behind again."""
-    willing = (state for state in behind if not state.replica_exit and not state.heal_backoff)
+    willing = (state for state in behind if not (state.replica_exit or state.heal_backoff or _is_outside(state, rules)))
     return [state for state in willing if not any(is_cut(state, member) for member in members)]
 
 
@@ -244,15 +271,18 @@ def _examined_first(plan: Plan) -> Plan:
     if (finishes or plan.action in ("heal", "save")) and (
         unexamined := tuple(state for state in plan.holders if state.digest is None)
     ):
-        return Plan("digest", holders=plan.holders, busy=unexamined, saved=plan.saved, audited=plan.audited)
+        known = {"saved": plan.saved, "audited": plan.audited, "surplus": plan.surplus}
+        return replace(Plan("digest", holders=plan.holders, busy=unexamined), **known)
     return plan
 
 
 def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules: Rules) -> Plan:
-    saved = copies.newest_saved(holders)
-    staying = tuple(state for state in holders if not state.replica_exit)
     behind = [state for state in states if state not in holders] if len(holders) < len(states) else []
-    base = Plan("wait", holders=holders, saved=saved, leavers=tuple(state for state in behind if state.replica_exit))
+    if surplus := surplus_among(holders, rules.size, rules.min_members):
+        holders = tuple(state for state in holders if state not in surplus)
+    saved, staying = copies.newest_saved(holders), tuple(state for state in holders if not state.replica_exit)
+    leavers = tuple(state for state in behind if state.replica_exit)
+    base = Plan("wait", holders=holders, surplus=surplus, saved=saved, leavers=leavers)
 
     # At step 0, those with no state count as holders, since their initial weights are the same.
     with_state = tuple(state for state in holders if state.has_state)
@@ -269,6 +299,8 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
     job_exit = next((state.job_exit for state in holders if state.job_exit), None)
     if fenced:  # Those that leave may not save, and the job goes on without them.
         return replace(base, cause="too_few", holders=(), leavers=base.leavers + holders)
+    if not (job_exit or staying) and any(state.trails for state in _healers(behind, holders, rules)):
+        return replace(base, action="takeover")  # The last members stay until a spare has their state.
     if job_exit or not staying:
         return _finish(base, job_exit, rules)
     # Finished intervals are committed first. Whoever joined in would keep them waiting for a whole interval more.
@@ -305,8 +337,10 @@ def _audit(base: Plan, staying: States) -> Plan:
 def _heal_or_train(base: Plan, behind: Sequence[MemberState], rules: Rules) -> Plan:
     members = connected(base.holders)
     enough = len(members) >= rules.min_members
-    healers = [] if enough and base.leavers else _healers(behind, members if enough else ())
-    healers = [state for state in healers if not _can_follow(state, members, rules)]
+    joining = joining_among(_healers(behind, members if enough else (), rules), members, rules.size)
+    if any(state.trails for state in _healers(joining, members, rules)):
+        return replace(base, action="takeover")
+    healers = [] if enough and base.leavers else [s for s in joining if not _can_follow(s, members, rules)]
     if donors := pair_with_donors(healers, members if enough else base.holders):
         return replace(base, action="heal", busy=tuple(h for h in healers if h.incarnation in donors), donors=donors)
     if rules.paused:
@@ -343,7 +377,7 @@ def _finish(base: Plan, job_exit: Exit | None, rules: Rules) -> Plan:
 
 
 def _absent(present: Sequence[MemberState], rules: Rules) -> str:
-    absent = sorted(set(range(rules.group_size)) - {state.replica for state in present})
+    absent = sorted(set(range(rules.size.expected)) - {state.replica for state in present})
     if not absent:
         return "more replicas"
     return f"replica{'s' if len(absent) > 1 else ''} {', '.join(map(str, absent))}"

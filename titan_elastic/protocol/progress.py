@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from titan_elastic.protocol.commands import Commands
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Memory
+from titan_elastic.protocol.shares import Assignment
 
 
 def fingerprint(*parts: object) -> str:
@@ -32,6 +33,7 @@ class Progress(BaseModel, frozen=True):
     """A hash chained over those skips."""
     members: tuple[int, ...] = ()
     """The replicas that took the last step."""
+    assignment: Assignment = Assignment()
     wants_rollback: bool = False
     """The members agreed on this field and the next at this step, and have yet to carry them out."""
     job_exit: Exit | None = None

@@ -1,12 +1,16 @@
-"""Chooses who trains together, and who heals from whom, when not every replica can reach every other."""
+"""Chooses who trains together and who heals from whom, where there are too many, or not all reach one another."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.progress import fingerprint
+from titan_elastic.protocol.shares import Size
 
 _REJECTIONS_TO_SEARCH = 3
 _MOST_DONORS = 4
+_DONORS_TO_TRAIL = 2
+"""Each copies the gradients of every step. With one, its death would cost the spare its place."""
 
 
 def is_cut(one: MemberState, other: MemberState) -> bool:
@@ -22,6 +26,29 @@ def connected(states: tuple[MemberState, ...]) -> tuple[MemberState, ...]:
         worst = max(states, key=lambda state: (cuts[state.replica], state.suspicion, state.replica))
         states = tuple(state for state in states if state is not worst)
     return states
+
+
+def surplus_among(holders: tuple[MemberState, ...], size: Size, least: int) -> tuple[MemberState, ...]:
+    """Gives the holders for whom the next step has no room. Those who are members stay that."""
+    staying = tuple(state for state in holders if not state.replica_exit)
+    if any(state.trails for state in staying) and sum(state.ready for state in staying) >= least:
+        return tuple(state for state in staying if not state.ready)  # Finished sync intervals are committed first.
+    if not 0 < size.most < len(staying):
+        return ()
+    linked = connected(staying)
+
+    def rank(state: MemberState) -> tuple[bool, ...]:
+        is_outside = size.excludes(state.replica, spare=state.spare)
+        return not state.has_state, is_outside, state not in linked, not state.ready, not state.is_member, state.spare
+
+    return tuple(sorted(staying, key=rank)[size.most :])
+
+
+def joining_among(healers: Sequence[MemberState], members: Sequence[MemberState], size: Size) -> list[MemberState]:
+    """Gives the healers for whom there is room, the nearest to the members' state first."""
+    room = size.room_beside(sum(not state.replica_exit for state in members))
+    chosen = sorted(healers, key=lambda state: (not state.trails, state.whole_at < 0, state.spare))[:room]
+    return [state for state in healers if state in chosen]
 
 
 def without_suspects(members: tuple[MemberState, ...], least: int) -> tuple[MemberState, ...]:
@@ -61,3 +88,9 @@ def donors_to_follow(place: int, members: Sequence[MemberState]) -> tuple[Member
     """Gives the donors of the follower at that place. The first forwards the steps, and each follower has another."""
     first = place % len(members)
     return (*members[first:], *members[:first])[:_MOST_DONORS]
+
+
+def donors_of_spare(spare: MemberState, members: Sequence[MemberState]) -> tuple[MemberState, ...]:
+    """Gives donors that stay the same while other members come and go, and that differ from spare to spare."""
+    order = sorted(members, key=lambda state: fingerprint(state.replica, spare.replica))
+    return tuple(order[: _DONORS_TO_TRAIL if spare.trails else _MOST_DONORS])

@@ -25,15 +25,32 @@ def note_followers(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -
         known.expected.pop(state.replica, None)
         if state.incarnation in plan.followers:
             known.expected[state.replica] = state.incarnation
+    _note_spares(ledger, plan, present)
     if known.followers and plan.action == "train":
         _forget(ledger, {state.incarnation for state in plan.busy})
     if names := {name for name, donors in plan.followers.items() if ledger.me in donors}:
         known.followers |= names
         known.heard_at = ledger.progress.step
         # A follower may be too busy for the round that begins an interval, so its donors speak for it.
-        known.awaits_passenger |= any(may_board(state, ledger.rules) for state in present if state.incarnation in names)
-    if plan.passengers or (plan.boarding and ledger.rules.delays_syncs):
+        healers = [state for state in present if state.incarnation in names and plan.role_of(state) != "spare"]
+        known.awaits_passenger |= any(may_board(state, ledger.rules) for state in healers)
+    if plan.passengers or (plan.boarding and ledger.rules.delays_syncs) or _is_full(ledger, plan):
         known.awaits_passenger = False
+
+
+def _note_spares(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> None:
+    known, step = ledger.serving, ledger.progress.step
+    if not (known.spares or plan.followers):
+        return
+    here, since = {state.incarnation for state in present}, step - KEPT_UPDATES * ledger.rules.stride
+    known.spares = {name: seen for name, seen in known.spares.items() if name not in here and since <= seen[1] <= step}
+    current = (state for state in present if state.incarnation in plan.followers and state != ledger.me)
+    known.spares |= {state.incarnation: (state, step) for state in current if state.trails or state in plan.surplus}
+
+
+def _is_full(ledger: Ledger, plan: Plan) -> bool:
+    """Says whether the step has all its members, so that whoever follows is a spare."""
+    return plan.action == "train" and ledger.rules.size.room_beside(len(plan.busy)) == 0
 
 
 def serve_followers(ledger: Ledger) -> Procedure[None]:
@@ -48,7 +65,7 @@ def serve_followers(ledger: Ledger) -> Procedure[None]:
 def forward(ledger: Ledger, plan: Plan, progress: Progress) -> Procedure[None]:
     """Offers the gradients of the step that is about to be applied, if anyone follows who does not have them."""
     if ledger.serving.followers.difference(state.incarnation for state in plan.passengers):
-        yield Forward(progress, alone=len(plan.in_group) == 1)
+        yield Forward(progress, len(plan.in_group) == 1, ledger.digest)
         yield from linger(ledger, plan)
 
 
@@ -68,7 +85,7 @@ def linger(ledger: Ledger, plan: Plan) -> Procedure[None]:
     On a slow link fewer members take shorter steps, in which the link could not carry a step's gradients to a follower.
     """
     known = ledger.serving
-    if plan.passengers or len(plan.busy) >= known.most_members:
+    if plan.passengers or len(plan.busy) >= known.most_members or _is_full(ledger, plan):
         return
     own = ledger.now - known.committed_at
     until = known.committed_at + min(statistics.median(known.fullest_steps), _MOST_SLOWDOWN * own)

@@ -6,8 +6,9 @@ that every holder has it. Only then is it recorded and answered, and only then d
 
 from collections.abc import Sequence
 
-from titan_elastic.config.live import LIVE_KEYS, MIX, Value, weights_in
+from titan_elastic.config.live import LIVE_KEYS, MIX, SIZE, Value, weights_in
 from titan_elastic.history import events
+from titan_elastic.protocol import resizing
 from titan_elastic.protocol.commands import RUN, SAVE, Command, Commands, drain_key, latest_on, merged, of_settings
 from titan_elastic.protocol.effects import Answer, NoteCommands, NoteIdle, Procedure
 from titan_elastic.protocol.ledger import Ledger
@@ -37,7 +38,7 @@ def decide(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> Plan:
     """Gives the plan, or one that does nothing but ask for another round, if the holders' commands have changed."""
     known = ledger.commands
     if not (known or any(state.proposals for state in present)):
-        return plan
+        return _another_round(plan) if resizing.send_outsiders_away(ledger, present, plan) else plan
     holders = [state for state in plan.holders or present if state.has_state]
     if any(state.commands != known for state in holders):
         # One that only an outsider knew of takes effect now, and not when that accepted it.
@@ -47,7 +48,7 @@ def decide(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> Plan:
         return _another_round(plan)
     if plan.audited and not (plan.action == "train" and any(state.ready for state in plan.busy)):
         _judge_proposals(ledger, present, plan)
-    if ledger.commands != known:
+    if resizing.send_outsiders_away(ledger, present, plan) or ledger.commands != known:
         return _another_round(plan)
     _confirm(ledger, has_holders=bool(holders))
     if plan.audited and ledger.me in holders and ledger.progress.live_settings != of_settings(known):
@@ -92,7 +93,15 @@ def _changed_by_a_launch(known: Commands, present: Sequence[MemberState]) -> Com
 
 
 def _another_round(plan: Plan) -> Plan:
-    return Plan("command", holders=plan.holders, followers=plan.followers, saved=plan.saved, audited=plan.audited)
+    return Plan(
+        "command",
+        holders=plan.holders,
+        followers=plan.followers,
+        spares=plan.spares,
+        surplus=plan.surplus,
+        saved=plan.saved,
+        audited=plan.audited,
+    )
 
 
 def _judge_proposals(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> None:
@@ -109,6 +118,11 @@ def _judge_proposals(ledger: Ledger, present: Sequence[MemberState], plan: Plan)
             continue
         in_file = receiver.in_file[LIVE_KEYS.index(proposal.key)] if proposal.key in LIVE_KEYS else None
         reason = _reason_to_refuse(proposal, before, plan, ledger.rules)
+        if proposal.key == SIZE:
+            in_file = before.instead_of or in_file
+            reason = reason or resizing.reason_to_refuse(ledger, int(proposal.value or 0), plan)
+        elif proposal.drained is not None:
+            reason = reason or resizing.reason_not_to_drain(ledger.rules, proposal.drained, present, plan)
         if reason := reason or (_misfit_of_weights(proposal.value, plan) if proposal.key == MIX else ""):
             ledger.notices.append(Answer(proposal.id, step, reason))
         elif not (proposal.key == SAVE and any(state.saving for state in plan.holders)):
@@ -128,12 +142,6 @@ def _reason_to_refuse(proposal: Command, before: Command, plan: Plan, rules: Rul
         return "the job has yet to take a step"
     if proposal.key == "training.steps" and int(proposal.value or 0) <= step:
         return f"the job is at step {step} already. To end it here, use `stop`"
-    if (replica := proposal.drained) is not None:
-        if 0 < rules.group_size <= replica:
-            return f"the ids run from 0 to {rules.group_size - 1}"
-        others = sum(state.replica != replica and not state.replica_exit for state in plan.holders)
-        if others < min(rules.min_members, len(plan.holders)):
-            return f"it would leave {others} members, and fault_tolerance.min_replica_size is {rules.min_members}"
     return ""
 
 
@@ -167,4 +175,5 @@ def _record(ledger: Ledger, command: Command) -> None:
     value = None if command.value == command.instead_of else command.value
     if not earlier or (command.key != SAVE and value not in (None, "resume")):
         fields = {"id": command.id, "step": command.step, "command": command.text, "key": command.key, "value": value}
+        fields |= {"size": ledger.rules.size.most} if command.key == SIZE else {}
         ledger.record(events.COMMAND_AGREED, 0, **fields | ({"earlier": True} if earlier else {}))

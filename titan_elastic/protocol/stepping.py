@@ -39,6 +39,7 @@ class Stepper:
         ledger, method = self._ledger, self._method
         began, self._spent = ledger.now - (self._spent if ledger.ready else 0.0), 0.0
         self._phases["wait"] += waited
+        ledger.tune(ledger.commands, len(plan.busy))
         voting.join_group(ledger, plan)
         yield from serving.serve_followers(ledger)
         if problem := (yield from voting.connect_early(ledger, plan)):
@@ -149,6 +150,7 @@ class Stepper:
     def _commit(self, plan: Plan, agreed: Agreed, began: float) -> Procedure[None]:
         ledger, settings, before = self._ledger, self._ledger.settings, self._ledger.progress
         step, tokens = self._method.next_step(), sum(offer.tokens for offer in agreed.offers)
+        members, assignment = tuple(state.replica for state in plan.busy), self._method.assignment(plan)
         progress = before.replace(
             step=step,
             lineage=voting.next_lineage(before, step, plan),
@@ -157,7 +159,8 @@ class Stepper:
             guards=agreed.verdict.memory,
             skips=0,
             detour="",
-            members=tuple(state.replica for state in plan.busy),
+            members=members,
+            assignment=assignment.after(members, step - before.step, ledger.rules.size),
             job_exit=self._exit_after(before.step, step),
         )
         alone = len(plan.in_group) == 1
@@ -173,6 +176,10 @@ class Stepper:
             "seconds": ledger.now - began,
             "phases": self._phases,
         }
+        if assignment.owners != tuple(range(assignment.configured)):
+            fields["owners"] = list(assignment.owners)
+        if ledger.me.spares:
+            fields["spares"] = [replica for replica in ledger.me.spares if replica not in members]
         if (saved_at := ledger.saves.saved.time) != self._told_saved_at:
             self._told_saved_at = fields["saved_at"] = saved_at
         digest = self._digest_after(plan, progress)
@@ -209,7 +216,7 @@ class Stepper:
         ledger.heals.commits += 1
         ledger.running = True
         seconds = {offer.measure.replica: offer.seconds for offer in offers}
-        evicted = ledger.eviction.paced(seconds.pop(ledger.replica), list(seconds.values()))
+        evicted = ledger.eviction.paced(seconds.pop(ledger.replica), list(seconds.values()), len(ledger.serving.spares))
         ledger.replica_exit = ledger.replica_exit or evicted
 
 

@@ -70,7 +70,8 @@ def view_after(plan: Plan, present: Sequence[MemberState], stride: int, now: flo
     if plan.action == "train":
         states, voters = plan.in_group, plan.busy
     else:
-        states = tuple(s for s in present if s not in plan.leavers and s.incarnation not in plan.followers)
+        guests = {*plan.followers, *(state.incarnation for state in (*plan.leavers, *plan.spares))}
+        states = tuple(state for state in present if state.incarnation not in guests)
         holders = [state for state in plan.holders or states if state.has_state]
         best = max(((state.era, state.step) for state in holders), default=(0, 0))
         voters = tuple(state for state in states if state.has_state and (state.era, state.step + stride) >= best)

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from typing import Any
 
 import torch
 
@@ -25,6 +26,11 @@ def of_record(state: str) -> str:
     return f"record {state}"
 
 
+def of_commit(lineage: str) -> str:
+    """Names the update after that state, once the donor has applied it and recorded that."""
+    return f"commit {lineage}"
+
+
 class Donor:
     def __init__(self, process: Process, state: State, peers: Peers, replayer: Replayer | None) -> None:
         self._process = process
@@ -34,6 +40,8 @@ class Donor:
         self._updates = Offers(process.server, UPDATE, peers.timeout, peers.would_be_slowed_by)
         self._copies: deque[dict[str, torch.Tensor]] = deque()
         """The host memory of the updates on offer."""
+        self._record: dict[str, Any] = {}
+        """Of the state that it last offered."""
 
     @property
     def requests(self) -> int:
@@ -46,15 +54,15 @@ class Donor:
 
     def serve(self) -> None:
         """Offers the state at a step boundary. The shards then stay as they are through the next passes."""
-        progress, record, tensors = self._state.progress, self._state.record(), self._state.tensors()
-        note = {"record": record, "names": fingerprint(sorted(tensors))}
+        progress, self._record, tensors = self._state.progress, self._state.record(), self._state.tensors()
+        note = {"record": self._record, "names": fingerprint(sorted(tensors))}
         self._states.offer(
             progress.step, (progress.lineage, of_record(progress.lineage + progress.detour)), tensors, note
         )
         self._process.injector.at("heal", lambda: progress.step)
 
-    def forward(self, order: Forward) -> None:
-        """Offers a copy of the update that the optimizer is about to apply."""
+    def forward(self, order: Forward, extras: list[Any]) -> None:
+        """Offers a copy of the update that the optimizer is about to apply. `extras` are those of the members."""
         assert self._replayer
         before = self._state.progress
         tensors, note = self._replayer.update(before.step, alone=order.alone)
@@ -66,7 +74,11 @@ class Donor:
             self.stop_forwarding()
             return
         note = {"progress": order.progress.model_dump(), "update": note}
+        note |= {"digest": order.digest, "record": self._record, "extras": extras}
         self._updates.offer(order.progress.step, (before.lineage,), copies, note)
+
+    def committed(self, parent: str) -> None:
+        self._updates.add_key(parent, of_commit(parent))
 
     def stop_serving(self) -> None:
         self._states.withdraw()

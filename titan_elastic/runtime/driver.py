@@ -44,7 +44,7 @@ Order = Compute | InnerStep | Apply | Skip
 _WRITES = Apply | effects.Load | effects.StartAfresh | effects.FetchPieces | effects.Replay | effects.Unstash
 _WRITES |= effects.FetchRecord | effects.Install | effects.RestoreOwn
 """The effects that change the state's tensors."""
-_ENDS_A_FETCH = _WRITES | Order
+_ENDS_A_FETCH = _WRITES | Order | effects.FetchCommit
 _NOT_FINITE = "non-finite"
 _TICK_SECONDS = 0.2
 """The longest that rank 0 waits before its siblings and the monitor hear from it."""
@@ -86,7 +86,11 @@ class Driver:
         reduction: Reduction,
         origin: Origin,
         replayer: Replayer | None = None,
+        *,
+        most_shares: int = 0,
+        same_passes: bool = False,
     ) -> None:
+        """`MemberState` explains the last two arguments."""
         _require_same_settings(process, ranks, origin.host)
         self._process = process
         self._state = state
@@ -106,7 +110,7 @@ class Driver:
         self._requests = Requests(process, self._rounds, self._client, directory, self._identity)
         self.incarnation, self.follows = peers.incarnation, ranks.broadcast(process.folder.last_member())
         origins = ranks.gather(origin)
-        self._node = Node(self._setup(origins), time.monotonic()) if ranks.leads else None
+        self._node = Node(self._setup(origins, most_shares, same_passes), time.monotonic()) if ranks.leads else None
         self._presence = PresenceServer(process.server, self._node.presence()) if self._node else None
         self._inbox = Inbox(process.server, self._node.commands) if self._node else None
         self._examiner = Examiner(state, peers.computes_on)
@@ -152,6 +156,7 @@ class Driver:
             phases = {name: round(spent, 4) for name, spent in (order.fields["phases"] | {"apply": applying}).items()}
             timing = {"seconds": round(order.fields["seconds"] + applying, 4), "phases": phases}
             process.history.emit(events.STEP_COMMITTED, late, **order.fields | timing, **fields)
+        self._donor.committed(order.fields["parent"])
         process.monitor.committed(order.progress.step)
         process.stops.after_step(before, order.progress.step)
         self.answer(digest)
@@ -160,7 +165,7 @@ class Driver:
         if self._client:
             self._client.close()
 
-    def _setup(self, origins: list[Origin]) -> Setup:
+    def _setup(self, origins: list[Origin], most_shares: int, same_passes: bool) -> Setup:
         process, client = self._process, self._client
         assert process.roster
         return Setup(
@@ -181,6 +186,8 @@ class Driver:
             captures=self._reduction.captured,
             commands=process.commands,
             restarted=environment.is_restart(),
+            most_shares=most_shares,
+            same_passes=same_passes,
         )
 
     def _next_effect(self, patience: float) -> Effect:
@@ -249,8 +256,8 @@ class Driver:
                 return self._links.check(peers, timeout)
             case effects.Serve():
                 return self._donor.serve()
-            case effects.Forward():
-                return self._donor.forward(effect)
+            case effects.Forward(alone=alone):
+                return self._donor.forward(effect, [each.extra for each in self._reduction.contributions(alone=alone)])
             case effects.Stash():
                 return self._healer.stash()
             case effects.Unstash():
@@ -259,6 +266,8 @@ class Driver:
                 return self._healer.fetch_pieces(effect)
             case effects.FetchUpdate():
                 return self._healer.fetch_update(effect)
+            case effects.FetchCommit():
+                return self._healer.fetch_commit(effect)
             case effects.FetchAhead(update):
                 return self._healer.fetch_ahead(update)
             case effects.Replay():
@@ -328,6 +337,7 @@ class Driver:
             case effects.Retune(values):
                 process.retune(values)
                 self._state.retune(process)
+                self._reduction.retune(process.settings)
             case effects.Answer() if self._inbox:
                 self._inbox.answer(notice)
             case effects.NoteCommands(commands):

@@ -11,11 +11,11 @@ import torch
 from titan_elastic.config.resolve import liveness_timeout
 from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.process import Process
-from titan_elastic.protocol.effects import FetchPieces, FetchRecord, FetchUpdate, Pieces, Replay
+from titan_elastic.protocol.effects import Commit, FetchCommit, FetchPieces, FetchRecord, FetchUpdate, Pieces, Replay
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import Failure
-from titan_elastic.runtime.donor import STATE, UPDATE, of_record
+from titan_elastic.runtime.donor import STATE, UPDATE, of_commit, of_record
 from titan_elastic.runtime.fetching import Fetcher, NotOffered, Transfer
 from titan_elastic.runtime.host_memory import passing_copy
 from titan_elastic.runtime.peers import Peers
@@ -54,6 +54,8 @@ class Healer:
         self._ahead: _Ahead | None = None
         self._update: Any = None
         self._record: dict[str, Any] = {}
+        self._extras: list[Any] | None = None
+        """Of the members of a commit, where `_record` has the data's positions from before that."""
 
     def stash(self) -> Failure | None:
         self._stash = None
@@ -113,6 +115,19 @@ class Healer:
                 return None
         return Failure("peer", f"no donor has step {order.step + 1} for it: {error}")
 
+    def fetch_commit(self, order: FetchCommit) -> Commit | Failure | None:
+        assert self._replayer
+        room = self._replayer.room_for(order.step, frozenset(self._replayer.pieces()))
+        for donor in order.donors:
+            transfer = Transfer(UPDATE, order.step + 1, of_commit(order.lineage), [room], 0.0, True, may_lack=True)
+            if not (error := self._fetch_side_by_side([donor], [transfer])[0]):
+                note = transfer.note
+                self._record, self._extras = note["record"] | {"progress": note["progress"]}, note["extras"]
+                return Commit(self._keep_update(transfer), note["digest"])
+            if isinstance(error, NotOffered) and donor.step <= order.step:
+                return None
+        return Failure("peer", f"no donor has the commit after step {order.step} for it: {error}")
+
     def board(self, after: int) -> None:
         assert self._replayer
         self._replayer.board(after)
@@ -128,11 +143,13 @@ class Healer:
             return Failure("peer", brief(error))
         if transfer.note["names"] != fingerprint(sorted(self._state.tensors())):
             return Failure("peer", "the donor has tensors that this replica lacks")
-        self._record = transfer.note["record"]
+        self._record, self._extras = transfer.note["record"], None
         return Progress.model_validate(self._record["progress"])
 
     def install(self) -> Progress:
         self._state.load(self._state.tensors(), self._record)
+        if self._extras is not None:
+            self._state.advance_data(self._extras)
         self._end()
         return self._state.progress
 

@@ -77,6 +77,12 @@ class Offers:
             self._step = step
             self._changed.notify_all()
 
+    def add_key(self, key: str, more: str) -> None:
+        """Lets receivers ask by a second key for the offer that has the first."""
+        with self._changed:
+            for offer in self._offers:
+                offer.keys += (more,) * (key in offer.keys)
+
     def withdraw(self, keep: int = 0) -> None:
         """Withdraws all but the latest `keep` offers. It waits for no receiver: a transfer under way is cut."""
         with self._changed:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from titan_elastic.config.schema import Settings
 from titan_elastic.protocol.effects import Exchange, Exchanged, Offer
 from titan_elastic.runtime.peers import Peers
 
@@ -41,6 +42,9 @@ class Reduction(ABC):
     def rehearsal(self) -> contextlib.AbstractContextManager[None]:
         """Gives a context for the throwaway passes of one share, in which nothing is sent."""
         return contextlib.nullcontext()
+
+    def retune(self, settings: Settings) -> None:  # noqa: B027
+        """Takes the job's settings, where they are not those of this replica's config."""
 
     def before_passes(self, tokens: int, passes: int) -> None:  # noqa: B027
         """Lets the reduction begin during the passes."""

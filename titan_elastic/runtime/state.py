@@ -39,6 +39,9 @@ class State(Protocol):
 
     def load(self, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None: ...
 
+    def advance_data(self, extras: list[Any]) -> None:
+        """Moves the data past a step that others took, given each member's `extra`. A collective of all ranks."""
+
     def steady_tensors(self) -> dict[str, torch.Tensor]:
         """Gives `tensors`, with copies of those that passes write to."""
 

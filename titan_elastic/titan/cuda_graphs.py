@@ -24,7 +24,9 @@ def restrict(config: Any, settings: Settings) -> list[str]:
 def _objection(config: Any, settings: Settings) -> str | None:
     ft, model = settings.fault_tolerance, config.model
     attentions = [part for _, part, _, _ in model.traverse(InnerAttention.Config, recurse=True)]
-    stands_in = ft.enable and ft.global_batch == "fixed" and ft.min_replica_size < ft.group_size
+    stands_in = (
+        ft.enable and ft.global_batch == "fixed" and ft.min_replica_size < (ft.max_replica_size or ft.group_size)
+    )
     objections = {
         "compile.cuda_graphs is false": not settings.compile.cuda_graphs,
         'the number of passes in a step changes under fault_tolerance.global_batch = "fixed"': (

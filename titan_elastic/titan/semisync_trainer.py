@@ -90,7 +90,7 @@ class SemiSyncTrainer(ElasticTrainer):
         interval, before = work.interval, work.seconds
         monitor.at(step, self._me.device)
         with monitor.section("step"):
-            if isinstance(taken := self._take([self._process.replica], order.seconds_left, work.taken), Exit):
+            if isinstance(taken := self._take(order.portion, order.seconds_left, work.taken), Exit):
                 return taken
             work.taken.places.update(taken.places)
             applied = self._train_on(work, taken)

@@ -131,9 +131,12 @@ class TrainingState:
         self.streams.load_state_dict(record["data"])
         self.set_step(self.progress.step)
 
-    def fitted_data(self, stored: dict[str, Any], process: Process, *, step: int, lineage: str) -> dict[str, Any]:
+    def advance_data(self, extras: list[Any]) -> None:
+        self.streams.follow([extra["data"] for extra in extras], self._ranks)
+
+    def fitted_data(self, stored: dict[str, Any], process: Process, progress: Progress) -> dict[str, Any]:
         """Gives a checkpoint's data positions as rank 0 carries them over to this launch. Needs every rank."""
-        return self._ranks.decide(lambda: self.streams.fitted(stored, process, step=step, lineage=lineage))
+        return self._ranks.decide(lambda: self.streams.fitted(stored, process, progress))
 
     def set_step(self, step: int) -> None:
         self.engine.load_state_dict({"step": step, "ntokens_seen": 0})

@@ -19,7 +19,7 @@ from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.resolve import data_ranks, group_size, stride
+from titan_elastic.config.resolve import accumulation, data_ranks, group_size, stride
 from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.history import events
 from titan_elastic.job.process import Process
@@ -29,6 +29,7 @@ from titan_elastic.protocol.effects import Apply, Compute, Computed, Offer, Skip
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Origin
 from titan_elastic.protocol.positions import Positions, merged
+from titan_elastic.protocol.shares import Portion
 from titan_elastic.protocol.stepping import mean
 from titan_elastic.runtime.driver import Driver, Order
 from titan_elastic.runtime.peers import Peers
@@ -129,7 +130,18 @@ class ElasticTrainer(Trainer):
         self._reduction.captured = upstream.captures_passes(self.engine)
         self._routing = Routing(self.engine.model_parts)
         replayer = self._new_replayer()
-        self._driver = Driver(process, self.state, checkpoints, ranks, peers, self._reduction, self._me, replayer)
+        self._driver = Driver(
+            process,
+            self.state,
+            checkpoints,
+            ranks,
+            peers,
+            self._reduction,
+            self._me,
+            replayer,
+            most_shares=self.dataloader.room_for_shares,
+            same_passes=self._reduction.captured and not config.training.cuda_graph_per_microbatch_group,
+        )
         self._measurer = Measurer(self.engine, ranks, process.replica)
         self._token_ranks = data_ranks(process.settings) * process.settings.parallelism.context_parallel_degree
         """The number of ranks whose token counts TorchTitan adds up for its log."""
@@ -151,6 +163,7 @@ class ElasticTrainer(Trainer):
             device=self._me.device,
             ranks=ranks.size,
             group_size=group_size(process.settings),
+            spare=process.settings.fault_tolerance.spare,
             steps=config.training.steps,
             stride=stride(process.settings),
             rank_interval=process.settings.history.rank_interval,
@@ -160,7 +173,8 @@ class ElasticTrainer(Trainer):
 
     def train(self) -> None:
         tokens = warm_up.tokens_needed(self.engine)
-        if warm_up.is_worthwhile(self._process) and (batch := self.dataloader.made_up_batch(tokens)) is not None:
+        is_worthwhile = self._ranks.broadcast(warm_up.is_worthwhile(self._process))
+        if is_worthwhile and (batch := self.dataloader.made_up_batch(tokens)) is not None:
             logger.info("Taking a throwaway step. fault_tolerance.warm_up = false turns that off")
             began = time.monotonic()
             with self._process.monitor.section("setup"):
@@ -250,26 +264,31 @@ class ElasticTrainer(Trainer):
         """Computes, and applies the step if the members agree to. True if it was committed."""
         assert isinstance(order, Compute)
         self._process.monitor.at(self.state.progress.step + 1, self._me.device)
-        with self._process.monitor.section("step", len(order.shares)):
-            if isinstance(taken := self._take(order.shares, order.seconds_left), Exit):
+        shares = len(order.portion.shares)
+        with self._process.monitor.section(
+            "step", shares * order.portion.passes / accumulation(self._process.settings)
+        ):
+            if isinstance(taken := self._take(order.portion, order.seconds_left), Exit):
                 self._driver.answer(taken)
                 return False
-            rate, self._reduction.overlap = self._rate(), order.overlap
+            self._reduction.overlap = order.overlap
             try:
-                contributions = self._compute(order.shares, taken)  # Forward and backward, reduce, guard, vote, apply.
+                contributions, rate = self._compute(shares, taken)  # Forward and backward, reduce, guard, vote, apply.
             except NotApplied:
                 return False
             self._commit(contributions, taken, rate)
             return True
 
-    def _take(self, shares: list[int], seconds_left: float, after: Taken | None = None) -> Taken | Exit:
-        """Gives every rank its batches, or all of them the reason why one has none."""
+    def _take(self, portion: Portion, seconds_left: float, after: Taken | None = None) -> Taken | Exit:
+        """Gives every rank its batches, or all of them the reason why one has none. The next passes are theirs."""
         why, labels, process = None, 0, self._process
         patience = process.settings.dataloader.retry_timeout_seconds
         process.stops.allow(seconds_left)
+        self._passes_per_share, self.gradient_accumulation_steps = portion.passes, portion.passes * len(portion.shares)
         try:
             with process.monitor.waiting(patience):
-                taken = self.dataloader.take(shares, self._passes_per_share * self.num_pp_microbatches, process, after)
+                self.dataloader.deal(portion.dealt, self._ranks)
+                taken = self.dataloader.take(portion.shares, portion.passes * self.num_pp_microbatches, process, after)
             labels = _count_labels(taken.batches)
         except NoBatch as error:
             why = error.why
@@ -277,16 +296,22 @@ class ElasticTrainer(Trainer):
         self._labels = sum(labels for _, labels in answers) * data_ranks(process.settings) // self._ranks.size
         return next((why for why, _ in answers if why), None) or taken
 
-    def _compute(self, shares: list[int], taken: Taken) -> list[Contribution]:
-        """Runs TorchTitan's step, with its optimizer only if the protocol orders that. Raises NotApplied."""
+    def _compute(self, shares: int, taken: Taken) -> tuple[list[Contribution], float]:
+        """Runs TorchTitan's step, with its optimizer only if the protocol orders that. Raises NotApplied.
+
+        It also gives the learning rate, which may follow the members that the step has in the end.
+        """
         contributions: list[Contribution] = []
+        rate = 0.0
 
         def around_passes(passes: Pass, tokens: torch.Tensor) -> ForwardBackwardResult:
-            result, self._reduction.own, transient = self._contribute(passes, tokens, len(shares), taken)
+            nonlocal rate
+            result, self._reduction.own, transient = self._contribute(passes, tokens, shares, taken)
             self._driver.answer(Computed(self._reduction.own.offer, transient))
             if not isinstance(order := self._driver.order(), Apply):
                 raise NotApplied
             contributions.extend(self._accept(order))
+            rate = self._rate()
             self.metrics_processor.max_loss = max(each.extra["max_loss"] for each in contributions)
             self.metrics_processor.members = order.progress.members
             self._routing.combine([each.extra["routing"] for each in contributions])
@@ -296,9 +321,8 @@ class ElasticTrainer(Trainer):
             return result._replace(loss=torch.full_like(result.loss, loss))
 
         self.engine.around_passes = around_passes
-        self.gradient_accumulation_steps = self._passes_per_share * len(shares)
         super().train_step(self.microbatch_generator(taken.batches))
-        return contributions
+        return contributions, rate
 
     def _accept(self, order: Apply) -> list[Contribution]:
         self._reduction.accept(alone=order.alone)
@@ -322,7 +346,7 @@ class ElasticTrainer(Trainer):
     ) -> tuple[ForwardBackwardResult, Contribution]:
         self.state.rewind_random_state()
         self._routing.reset()
-        self._reduction.before_passes(self._labels, shares)
+        self._reduction.before_passes(self._labels, self.gradient_accumulation_steps)
         began = time.monotonic()
         result = passes()
         where = {"first_rank": self._ranks.leads, "has_loss": self._has_first_loss}
@@ -343,9 +367,17 @@ class ElasticTrainer(Trainer):
         verdict, step = order.verdict, self.state.progress.step + 1
         for each in self._reduction.contributions(alone=order.alone):
             if (replica := each.offer.measure.replica) in verdict.culprits and verdict.action != "abort":
-                self.dataloader.advance([each.extra["data"]])
+                self._advance([each])
                 self._record_skip(step, replica, each.extra["data"], each.extra["read"])
         self._driver.answer(None)
+
+    def _advance(self, contributions: list[Contribution]) -> None:
+        """Moves the data past those members' batches. The first of them records a new deal."""
+        is_first = self._ranks.leads and contributions[0].offer.measure.replica == self._process.replica
+        if is_first and (fields := self.dataloader.new_deal()):
+            before = self.state.progress
+            self._process.history.emit(events.DATA_CHANGED, step=before.step, lineage=before.lineage, **fields)
+        self.dataloader.advance([each.extra["data"] for each in contributions])
 
     def _record_skip(self, step: int, replica: int, note: Any, read: dict[str, Any]) -> None:
         deal = self.dataloader.describe(note)
@@ -353,7 +385,7 @@ class ElasticTrainer(Trainer):
 
     def _commit(self, contributions: list[Contribution], taken: Taken, rate: float, **fields: Any) -> None:
         settings = self._process.settings
-        self.dataloader.advance([each.extra["data"] for each in contributions])
+        self._advance(contributions)
         self.state.keep_random_state()
         passes = (
             sum(each.offer.measure.shares for each in contributions) * self._passes_per_share * data_ranks(settings)

@@ -21,11 +21,14 @@ _FEW_TOKENS = 16
 
 
 def is_worthwhile(process: Process) -> bool:
-    """Says whether other replicas could be training while this one starts. It is the same on every rank."""
-    size = group_size(process.settings)
-    others_suffice = not size or process.settings.fault_tolerance.min_replica_size < size
-    wanted = process.settings.fault_tolerance.warm_up and not environment.starts_cold()
-    return bool(process.lighthouse) and others_suffice and wanted
+    """Says whether other replicas could be training while this one starts. Only rank 0 knows."""
+    ft, size = process.settings.fault_tolerance, group_size(process.settings)
+    if not (process.lighthouse and ft.warm_up) or environment.starts_cold():
+        return False
+    if ft.min_replica_size < size or ft.replica_id >= size or ft.spare or ft.max_replica_size:
+        return True
+    trained = {entry.replica for entry in (process.roster.others() if process.roster else ()) if entry.step}
+    return len(trained - {ft.replica_id}) >= ft.min_replica_size  # A spare, or a job that has grown.
 
 
 def tokens_needed(engine: Any) -> int | None:

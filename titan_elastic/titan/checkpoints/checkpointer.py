@@ -120,8 +120,8 @@ class Checkpoints(Saver):
         tensors = {stored_name(name, self._ranks.rank % manifest.ranks): t for name, t in state.distributed().items()}
         absent = self._read(reader, index, url, tensors)
         stored = manifest.record["data"]
-        fitted = data or state.fitted_data(stored, self._process, step=manifest.step, lineage=manifest.lineage)
-        progress = Progress.model_validate(manifest.record["progress"]).resumed(era).model_dump()
+        resumed = Progress.model_validate(manifest.record["progress"]).resumed(era)
+        fitted, progress = data or state.fitted_data(stored, self._process, resumed), resumed.model_dump()
         if fitted.get("change") != stored.get("change"):
             # Two replicas that adopted different new data must not pass for the same state.
             progress["detour"] = fingerprint(progress["detour"], fitted.get("change"))

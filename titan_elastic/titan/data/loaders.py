@@ -14,6 +14,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import KnownInputs, held_out_input, training_inputs
+from titan_elastic.protocol.shares import most_shares, size_of
 from titan_elastic.titan.data.hub_revisions import at_folders_commits, reads_the_hub
 from titan_elastic.titan.data.named_sources import find_sources
 from titan_elastic.titan.data.recipe_sources import recipe_corpus
@@ -106,6 +107,7 @@ def build_dataloader(own: Any, settings: Settings, vocabulary: int) -> Any:
         patience=Patience(settings.dataloader.retry_timeout_seconds),
         replica=settings.fault_tolerance.replica_id,
         group_size=group_size(settings),
+        most_shares=most_shares(size_of(settings, ())),
         max_num_documents=loader.max_num_documents,
         num_mtp_layers=loader.num_mtp_layers,
     )

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,8 @@ class Launch:
     corpus: Corpus
     identity: dict[str, Any]
     group_size: int
+    most_shares: int = 0
+    """That the job may deal its data into with no command."""
     data_ranks: int
     tokens: int
     context: int
@@ -42,6 +44,10 @@ class Launch:
     @property
     def readers(self) -> int:
         return self.data_ranks * max(self.group_size, 1)
+
+    def room_for_shares(self, positions: Positions) -> int:
+        """Gives the most shares for which every source has documents, or 0 where that is not known."""
+        return min((samples for _, samples in _samples(positions)), default=0) // self.data_ranks
 
     def first_positions(self, restarts: int = 0) -> Positions:
         sources = [source.pinned([]) for source in self.corpus.sources]
@@ -133,10 +139,10 @@ class Launch:
         )
 
     def _check_sizes(self, positions: Positions) -> None:
-        for source, (name, weight) in enumerate(zip(positions.names, positions.weights, strict=True)):
-            largest = max(part.documents for part in positions.parts if part.source == source)
-            if weight and 0 < largest < self.readers:
-                raise BadInput(f"The data has {largest} samples, fewer than its {self.readers} readers, in {name}")
+        readers = max(self.readers, self.most_shares * self.data_ranks)
+        for name, samples in _samples(positions):
+            if samples < readers:
+                raise BadInput(f"The data has {samples} samples, fewer than its {readers} readers, in {name}")
 
     def _other_kind_of_group(self, positions: Positions) -> str:
         if self.group_size and set(positions.orders) - {0}:
@@ -178,6 +184,13 @@ class Launch:
         return positions.model_copy(
             update={"identity": identity, "names": [source.name], "weights": [source.weight], "undivided": undivided}
         )
+
+
+def _samples(positions: Positions) -> Iterator[tuple[str, int]]:
+    """Gives the name of each source that is read, and the documents of its largest part, where those are known."""
+    for source, (name, weight) in enumerate(zip(positions.names, positions.weights, strict=True)):
+        if weight and (largest := max(part.documents for part in positions.parts if part.source == source)):
+            yield name, largest
 
 
 def _lacking(wanted: Sequence[File], offer: Source) -> str:

@@ -14,15 +14,17 @@ from torchtitan.components.data.loader import BaseDataLoader, GrainDataLoader
 from titan_elastic.config import environment
 from titan_elastic.config.data_sections import Dataloader
 from titan_elastic.config.errors import BadInput
+from titan_elastic.config.resolve import group_size
 from titan_elastic.corpus.files import Outage, Unreadable
 from titan_elastic.history import events
 from titan_elastic.job.data_waits import Patience, Wait
 from titan_elastic.job.peer_server import send_json
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import data_accounts
-from titan_elastic.protocol.data_changes import Misfit, reweighed, signature
+from titan_elastic.protocol.data_changes import Misfit, dealt_anew, reweighed, signature
 from titan_elastic.protocol.exits import Objection, Stop, refusal
 from titan_elastic.protocol.positions import Order, Place, Positions, Span, extend_spans, merged
+from titan_elastic.protocol.progress import Progress
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.titan.data.hub_revisions import commit_of
 from titan_elastic.titan.data.outages import NoBatch, bad_data, naming_outages
@@ -68,6 +70,7 @@ class Streams(BaseDataLoader):
         """Governs every wait for the data but that for a batch."""
         replica: int
         group_size: int
+        most_shares: int = 0
 
     def __init__(
         self,
@@ -96,6 +99,7 @@ class Streams(BaseDataLoader):
                 "the tokenizer's vocabulary": tokenizer.get_vocab_size(),
             },
             group_size=config.group_size,
+            most_shares=config.most_shares,
             data_ranks=dp_world_size,
             tokens=num_tokens_per_microbatch,
             context=max_context_length,
@@ -107,6 +111,8 @@ class Streams(BaseDataLoader):
             is_text=type(config.loader.collator) is TextCollator.Config,
         )
         self._reading: ReadAhead | None = None
+        self._dealt: Pipelines | None = None
+        """Over the positions of a new deal, until a step that used it moves them."""
         self._pipelines = self._look(lambda: self._pipelines_for(self._launch.first_positions()))
 
     def __iter__(self) -> Iterator[Any]:
@@ -117,12 +123,16 @@ class Streams(BaseDataLoader):
     def positions(self) -> Positions:
         return self._pipelines.positions
 
+    @property
+    def room_for_shares(self) -> int:
+        return self._launch.room_for_shares(self.positions)
+
     def signature(self) -> str:
         """Gives a hash of the files that the job reads, which may be fewer than this launch found.
 
-        Before the first batch it also tells the commits on the Hub, so that replicas which pinned different ones begin
-        different lineages, and heal. Later it does not: a finished run's is compared with `Corpus.signature`. A start
-        does that before it takes any weights that were set live, so these are the config's.
+        Before the first batch it also tells the commits on the Hub and how streams are cut, so that replicas which
+        differ in those begin different lineages, and heal. Later it does not: a finished run's is compared with
+        `Corpus.signature`. A start does that before it takes any weights that were set live, so these are the config's.
         """
         parts, weights = self.positions.parts, list(self.positions.weights)
         for number, (source, _) in self._pipelines.found.items():
@@ -130,7 +140,8 @@ class Streams(BaseDataLoader):
                 weights[parts[number].source] = source.weight_in_file
         files = ([file for part in parts if part.source == n for file in part.files] for n in range(len(parts)))
         of_files = signature(zip(weights, files, strict=False))
-        return of_files if self.positions.batches else "@".join([of_files, *self._commits()])
+        by_rows = [f"rows of {n}" for n, part in enumerate(parts) if part.loading and part.loading.by_rows]
+        return of_files if self.positions.batches else "@".join([of_files, *self._commits(), *by_rows])
 
     def _commits(self) -> list[str]:
         parts, found = self.positions.parts, self._pipelines.found.items()
@@ -149,7 +160,7 @@ class Streams(BaseDataLoader):
 
     def describe(self, note: Any = None) -> dict[str, int]:
         """Gives the deal of this replica, or of the one that sent `note`."""
-        positions, order = self.positions, self._order_of(self._order)
+        positions, order = self._in_use.positions, self._order_of(self._order)
         return {
             "streams": order.readers if positions.packs else order.deal(0).streams,
             "readers": order.readers,
@@ -157,8 +168,29 @@ class Streams(BaseDataLoader):
             "restarts": positions.restarts,
         } | ({"first": positions.first_index} if positions.first_index else {})
 
+    def deal(self, shares: int, ranks: Ranks) -> None:
+        """Has the next step read the data as it is when dealt into so many shares. A collective of all ranks.
+
+        The positions stay as they are until `advance`.
+        """
+        readers = shares * self._launch.data_ranks
+        if not shares or (0 in self._in_use.positions.orders and self._order_of(0).readers == readers):
+            return
+        self.close()
+        self._dealt = None
+        if self.positions.orders.setdefault(0, Order(readers=readers)).readers != readers:
+            positions = Positions.model_validate(merged(ranks.gather(self.state_dict())))
+            self._dealt = self._pipelines_for(dealt_anew(positions, readers))
+
+    def new_deal(self) -> dict[str, Any] | None:
+        """Gives the fields of a `data.changed` event, if the step that is under way deals the data anew."""
+        if not (self._dealt and self.positions.batches):
+            return None
+        reason = f"the readers are {self._order_of(0).readers}, and were {self.positions.orders[0].readers}"
+        return {"reason": reason, **data_accounts.remainder(self._dealt.positions)}
+
     def take(self, shares: Sequence[int], count: int, process: Process, after: Taken | None = None) -> Taken:
-        """Gives `count` batches for each of those replicas' shares, `after` any not committed. Raises NoBatch."""
+        """Gives `count` batches for each of those shares, `after` any not committed. Raises NoBatch."""
         seconds, stops = self._config.settings.retry_timeout_seconds, process.stops
         patience = Patience(seconds, process.history.emit, stops.reason_to_stop_waiting, process.monitor.tick)
         try:
@@ -173,9 +205,9 @@ class Streams(BaseDataLoader):
 
     def _take(self, shares: Sequence[int], count: int, wait: Wait, after: Taken | None) -> Taken:
         order, data_ranks = self._order_of(self._order), self._launch.data_ranks
-        reading = self._reading = self._reading or ReadAhead(self._pipelines, order, self._config.corpus)
+        reading = self._reading = self._reading or ReadAhead(self._in_use, order, self._config.corpus)
         taken, ready = Taken(places=dict(after.places) if after else {}), reading.collect(wait)
-        readers = [(share if self._config.group_size else 0) * data_ranks + self._data_rank for share in shares]
+        readers = [(share if self._is_shared else 0) * data_ranks + self._data_rank for share in shares]
         for reader in readers:
             for _ in range(count):
                 place = taken.places.get(reader) or order.place(reader)
@@ -202,10 +234,17 @@ class Streams(BaseDataLoader):
     def note(self, taken: Taken) -> Any:
         """Gives what the other members need, to follow this rank's readers."""
         places = taken.places.items()
-        return [self._order, {str(n): place.model_dump(mode="json", exclude_defaults=True) for n, place in places}]
+        after = {str(reader): place.model_dump(mode="json", exclude_defaults=True) for reader, place in places}
+        return [self._order, after, self._order_of(0).readers // self._launch.data_ranks if self._is_shared else 0]
+
+    def follow(self, notes: Sequence[Any], ranks: Ranks) -> None:
+        """Moves past a step in which this replica took no part. A collective of all ranks."""
+        self.deal(notes[0][2], ranks)
+        self.advance(notes)
 
     def advance(self, notes: Sequence[Any]) -> None:
-        for order, places in notes:
+        self._pipelines, self._dealt = self._in_use, None
+        for order, places, _ in notes:
             self._order_of(order).advance({int(n): Place.model_validate(place) for n, place in places.items()})
 
     def state_dict(self) -> dict[str, Any]:
@@ -215,13 +254,19 @@ class Streams(BaseDataLoader):
         """Takes over stored positions. Raises Stop if these positions are in data that this replica does not have."""
         self.close()
         positions = Positions.model_validate(state_dict)
-        self._pipelines = self._look(lambda: self._find_or_leave(positions))
+        self._pipelines, self._dealt = self._look(lambda: self._find_or_leave(positions)), None
 
-    def fitted(self, state: dict[str, Any], process: Process, *, step: int, lineage: str) -> dict[str, Any]:
-        """Gives a checkpoint's positions, carried over to this launch, and records what changed. Raises BadInput."""
+    def fitted(self, state: dict[str, Any], process: Process, progress: Progress) -> dict[str, Any]:
+        """Gives a checkpoint's positions, carried over to this launch, and records what changed. Raises BadInput.
+
+        A deal that the job made while it ran stays, unless this launch has another `group_size`.
+        """
         self._wait_for_files(state)
+        size, stored = group_size(process.settings), progress.assignment
+        launch = replace(self._launch, group_size=len(stored.owners) if stored.configured == size else size)
+        step, lineage = progress.step, progress.lineage
         try:
-            positions, changes = self._look(lambda: self._launch.fit(state))
+            positions, changes = self._look(lambda: launch.fit(state))
         except Misfit as misfit:
             return self._started_again(state, str(misfit), process).model_dump(mode="json")
         if changes:
@@ -238,13 +283,22 @@ class Streams(BaseDataLoader):
             corpus.reweigh(weights)
             self.close()
             positions = Positions.model_validate(merged(ranks.gather(self.state_dict())))
-            self._pipelines = self._pipelines_for(reweighed(positions, corpus.sources))
+            self._pipelines, self._dealt = self._pipelines_for(reweighed(positions, corpus.sources)), None
 
     def close(self) -> None:
         """Lets go of the readers, and of any read that is under way. It waits for neither."""
         reading, self._reading = self._reading, None
         if reading:
             reading.close()
+
+    @property
+    def _in_use(self) -> Pipelines:
+        return self._dealt or self._pipelines
+
+    @property
+    def _is_shared(self) -> bool:
+        """Says whether the replicas share one order of the data."""
+        return self._config.group_size > 0
 
     def _look(self, call: Callable[[], T]) -> T:
         """Runs a call that may read the data in another thread, and waits out an outage. Raises Stop."""
@@ -318,6 +372,6 @@ class Streams(BaseDataLoader):
             raise Stop(refusal(self._config.replica, Objection("data", reason))) from None
 
     def _order_of(self, number: int) -> Order:
-        if number not in self.positions.orders:
-            self.positions.orders[number] = Order(readers=self._launch.readers)
-        return self.positions.orders[number]
+        if number not in (orders := self._in_use.positions.orders):
+            orders[number] = Order(readers=self._launch.readers)
+        return orders[number]

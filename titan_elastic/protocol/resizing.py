@@ -1,0 +1,78 @@
+"""Judges the commands that change who is in the job, and sends away the replicas whose ids lie outside it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from titan_elastic.config.live import SIZE
+from titan_elastic.protocol.commands import latest_on
+from titan_elastic.protocol.effects import Strike
+from titan_elastic.protocol.exits import DRAINED, Exit, Objection, refusal
+from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.plans import Plan, Rules
+from titan_elastic.protocol.shares import most_shares
+
+
+def reason_to_refuse(ledger: Ledger, wanted: int, plan: Plan) -> str:
+    """Says why the job cannot have that many members, if it cannot."""
+    rules, size = ledger.rules, ledger.rules.size
+    if not ledger.ft.enable:
+        return "it needs fault_tolerance.enable = true"
+    if not size.configured:
+        return "fault_tolerance.group_size is not known, so any replica may join as it is"
+    if wanted < rules.min_members:
+        return f"fault_tolerance.min_replica_size is {rules.min_members}"
+    if size.fixed and wanted > size.all_passes:
+        return f"the fixed global batch has {size.all_passes} passes to share out. See training.global_batch_size"
+    if size.fixed and any(state.same_passes for state in plan.holders):
+        return "a CUDA graph holds the number of passes in a step. Launch the job with compile.cuda_graphs = false"
+    shares = most_shares(size._replace(most=wanted))
+    if most := min((state.most_shares for state in plan.holders if 0 < state.most_shares < shares), default=0):
+        return f"it needs {shares} shares of the data, and a source has documents for only {most}"
+    flagged = {state.replica for state in plan.holders if state.spare}
+    flagged |= {replica for state in plan.holders for replica in state.others_outside if not size.follows}
+    follows = wanted == ledger.ft.max_replica_size
+    return _too_few_stay(rules, plan, lambda replica: follows or replica < wanted or replica in flagged)
+
+
+def reason_not_to_drain(rules: Rules, drained: int, present: Sequence[MemberState], plan: Plan) -> str:
+    known = {replica for state in present for replica in (state.replica, *state.others_outside)}
+    if rules.size.excludes(drained, spare=False) and drained not in known:
+        return f"the ids run from 0 to {rules.size.most - 1}, and no spare has that one"
+    return _too_few_stay(rules, plan, lambda replica: replica != drained)
+
+
+def send_outsiders_away(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> bool:
+    """Gives this replica a reason to leave, if the job's size excludes its id. Says whether any replica has got one.
+
+    Only an audited quorum knows the size for sure. One that finds no job is turned away once its wait for that ends.
+    """
+    size, me = ledger.rules.size, ledger.me
+    outside = [state for state in present if size.excludes(state.replica, spare=state.spare) and not state.replica_exit]
+    if me not in outside:
+        ledger.steering.was_inside |= plan.audited
+    elif plan.audited or (plan.cause == "start" and me.impatient):
+        ledger.replica_exit = ledger.replica_exit or _exit_of_outsider(ledger)
+        if not ledger.has_state:
+            ledger.notices.append(Strike(None))
+    return plan.audited and bool(outside)
+
+
+def _exit_of_outsider(ledger: Ledger) -> Exit:
+    most, replica = ledger.rules.size.most, ledger.replica
+    was_resized = bool(latest_on(ledger.commands, SIZE).value)
+    if was_resized and (ledger.steering.was_inside or ledger.setup.restarted or replica < ledger.ft.group_size):
+        return replace(DRAINED, message=f"`ctl resize {most}` has left no place for it")
+    message = (
+        f"fault_tolerance.replica_id is {replica}, and the ids of this job run from 0 to {most - 1}. Make room with "
+        f"`titan-elastic ctl RUN_DIR resize {replica + 1}`, or start it with fault_tolerance.spare = true"
+    )
+    return refusal(replica, Objection("settings", message))
+
+
+def _too_few_stay(rules: Rules, plan: Plan, stays: Callable[[int], bool]) -> str:
+    able = {state.replica for state in (*plan.holders, *plan.surplus) if not state.replica_exit}
+    able |= {replica for state in plan.holders for replica in state.spares}
+    if (left := sum(map(stays, able))) < min(rules.min_members, len(plan.holders)):
+        return f"it would leave {left} members, and fault_tolerance.min_replica_size is {rules.min_members}"
+    return ""
