@@ -16,10 +16,12 @@ from tests.unit.test_report import HOSTILE, figures
 from titan_elastic.cli import main
 from titan_elastic.config.schema import Settings
 from titan_elastic.history.reader import read_history
+from titan_elastic.history.verify import examine
 from titan_elastic.observe.metrics import Metrics
 from titan_elastic.observe.narration import narrate
 from titan_elastic.observe.progress import Progress
 from titan_elastic.observe.status import Status
+from titan_elastic.observe.summary import summarize
 from titan_elastic.observe.telemetry import Telemetry
 
 BEGAN = 1.7e9
@@ -290,3 +292,80 @@ def test_the_report_lists_hosts_checkpoints_rejected_steps_and_commands_as_text(
         rows = run.table(name)
         assert len(rows) == count and "<script>" in html.unescape(rows[0]) and "<script>" not in rows[0]
     assert "\x1b" not in run.screen()
+
+
+def test_a_save_counts_once_in_a_hundred_steps_also_just_after_it(new_run):
+    run = new_run(until=253)
+    for line in run.lines():
+        line["time"] += 100 * (line["step"] > 250)
+    run.add(350, "checkpoint.saved", 250, path="step-250", lineage=f"{250:016x}", seconds=100)
+    assert run.report()["tokens_per_second"] == run.metrics()["token_rate"] == pytest.approx(256)
+    assert "Tokens a second: 260," in run.screen()  # It skips most lines, and so measures from step 150.
+
+
+def test_a_replica_that_has_logged_nothing_since_its_return_hides_no_figure(new_run):
+    run = new_run(until=62.5, absent=range(41, 61), skew=0.01)
+    for line in run.lines():
+        line |= {"grad_norm": 1.5, "mfu": 0.42} if line["event"] == "step.committed" and not line["replica"] else {}
+    assert "gradient norm: 1.5, MFU: 42.0%" in run.screen() and run.report()["grad_norm"] == 1.5
+
+
+def test_after_a_rollback_the_validation_before_it_is_shown(new_run):
+    run = new_run(until=50)
+    run.add(20.1, "validation.finished", 20, loss=4.5, lineage=f"{20:016x}")
+    run.add(49.1, "validation.finished", 60, loss=3.25, lineage="of another branch")
+    run.add(49.2, "run.rolled_back", 49, [0], from_step=60, steps=11, cause="guard")
+    assert "validation loss at step 20: 4.5" in run.screen() and run.report()["validation_step"] == 20
+    assert run.metrics(0)["validation_loss"] == run.metrics(1)["validation_loss"] == 4.5
+
+
+@pytest.mark.parametrize("source", ["checkpoint.loaded", "replica.healed"])
+def test_the_metrics_of_a_relaunched_replica_have_its_step_before_its_first_commit(new_run, source):
+    run = new_run(until=100)
+    run.start(200, 0, life=1)
+    run.add(201, source, 100, [0], life=1, path="step-100", lineage=f"{100:016x}", seconds=0.1, bytes=1)
+    metrics = run.metrics(since=200)
+    assert (metrics["step_number"], metrics["steps_remaining"]) == (100, 200)
+
+
+def test_a_clean_relaunch_is_no_incident_and_its_resume_is_no_operators(new_run):
+    run = new_run(until=100)
+    run.command(100.1, 100, "stop", "run", "stop")
+    run.exit(101, 100, "stopped", "stop")
+    for replica in (0, 1):
+        run.start(200, replica, life=1)
+    run.add(201, "command.agreed", 100, life=1, id="stop@100+1", command="resume", key="run", value="resume")
+    assert narrate(run.lines()[-1]).text == "Command after step 100: resume (by a launch)"
+    run.add(202, "replica.joined", 100, life=1, subject=1, subject_incarnation="1-1", reason="healed")
+    assert "No incidents" in run.screen()
+    assert [each["by_launch"] for each in run.report()["commands"]] == [False, True]
+    assert ["by a launch" in row for row in run.table("commands")] == [False, True]
+
+    run.add(210, "replica.dropped", 100, [0], life=1, subject=1, subject_incarnation="1-1", reason="it died")
+    run.add(220, "replica.joined", 100, [0], life=1, subject=1, subject_incarnation="1-2", reason="healed")
+    assert run.screen().count("Replica 1 joined") == 1
+
+
+def test_a_slow_replica_counts_against_each_of_its_hosts(new_run):
+    run = new_run(until=100)
+    run.add(70.1, "replica.slow", 70, [0], subject=0, ratio=3, host="host-0, host-9", device="cpu")
+    assert {each["host"]: each["warnings"] for each in run.report()["hosts"]} == {"host-0": 1, "host-1": 0, "host-9": 1}
+
+
+def test_a_damaged_checkpoint_still_shows_as_that_once_it_is_set_aside(new_run):
+    run = new_run(until=100)
+    run.add(50.1, "checkpoint.saved", 50, [0], path="step-50", lineage=f"{50:016x}", seconds=0.1)
+    run.add(60.1, "checkpoint.damaged", 50, [0], path="step-50", reason="a file is short")
+    run.add(60.2, "checkpoint.set_aside", 50, [0], path="step-50", to="set-aside/step-50", reason="a file is short")
+    assert [each["state"] for each in run.report()["checkpoints"]] == ["damaged"]
+
+
+def test_the_summary_of_a_diloco_run_begins_with_its_first_inner_step():
+    tree, verdict = examine(ROOT / "tests/fixtures/release-1/diloco/run")
+    assert tree.surviving()[0].step > 1 and summarize(tree, verdict, 0)[0].startswith("Trained:  steps 1 to ")
+
+
+@pytest.mark.parametrize(("loss", "shown"), [(7.99807071685791, "7.9981"), ("nan", "nan")])
+def test_a_validation_loss_is_told_in_four_decimals(loss, shown):
+    line = narrate({"event": "validation.finished", "step": 20, "loss": loss})
+    assert line.text == f"Validation loss at step 20: {shown}"

@@ -15,6 +15,11 @@ class Period(NamedTuple):
     end: float
 
 
+def is_by_launch(command: Event) -> bool:
+    """Says whether a launch made the command, to end a stop or a drain, or to take an edited value."""
+    return "+" in str(command.get("id"))
+
+
 class Commands:
     def __init__(self) -> None:
         self.given: dict[str, Event] = {}

@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from titan_elastic.history import events
 from titan_elastic.history.commands import Commands
 from titan_elastic.history.commits import Log, Tree
+from titan_elastic.history.events import Event
 from titan_elastic.history.reader import RECENT_COMMITS
 from titan_elastic.observe.narration import duration
 from titan_elastic.observe.pace import Mark, Pace
@@ -26,6 +29,19 @@ class Figures:
     """As a share of the devices' peak."""
     validation_loss: float | None = None
     validation_step: int | None = None
+
+    @classmethod
+    def at(cls, step: int, end: int | None, pace: Pace, commit: Event, validation: Event) -> "Figures":
+        """Gives the figures of a run that is to end at step `end`, from its last commit and validation."""
+        left = None if end is None else max(end - step, 0)
+        return cls(
+            tokens_per_second=pace.tokens_per_second,
+            steps_remaining=left,
+            seconds_remaining=pace.seconds_for(left),
+            **{key: finite(commit.get(key)) for key in ("lr", "grad_norm", "mfu")},
+            validation_loss=finite(validation.get("loss")),
+            validation_step=validation.get("step"),
+        )
 
 
 def finite(value: Any) -> float | None:
@@ -54,22 +70,16 @@ def of_run(tree: Tree, commands: Commands, *, finished: bool) -> Figures:
     """Gives the figures at the end of the surviving run."""
     if not (run := tree.surviving()):
         return Figures()
-    tip, figures = run[-1], Figures(lr=finite(run[-1].lr))
-    members = [log for log in tree.logs if log.last is tip and log.started and log.last_line]
-    if members:
-        log = max(members, key=lambda each: len(each.commits))
-        assert log.last_line
-        starts = (each.started for each in tree.logs if each.started and each.is_admitted)
-        steps = commands.last_step(max(starts, key=lambda event: event["time"], default={}).get("steps"))
-        pace = _pace_of(log)
-        figures.tokens_per_second = pace.tokens_per_second
-        figures.steps_remaining = 0 if finished else steps and max(steps - tip.step, 0)
-        figures.seconds_remaining = pace.seconds_for(figures.steps_remaining)
-        figures.grad_norm, figures.mfu = finite(log.last_line.grad_norm), finite(log.last_line.mfu)
+    tip = run[-1]
+    log = max((log for log in tree.logs if log.last is tip), key=lambda log: len(log.commits), default=Log())
+    starts = (each.started for each in tree.logs if each.started and each.is_admitted)
+    end = commands.last_step(max(starts, key=lambda event: event["time"], default={}).get("steps"))
+    line = msgspec.structs.asdict(log.last_line) if log.last_line else {"lr": tip.lr}
+    validation: Event = {}
     for event in tree.named(events.VALIDATION_FINISHED):
         if (commit := tree.commits.get(str(event.get("lineage")))) and commit.survives:
-            figures.validation_loss, figures.validation_step = finite(event.get("loss")), commit.step
-    return figures
+            validation = event | {"step": commit.step}
+    return Figures.at(tip.step, tip.step if finished else end, _pace_of(log), line, validation)
 
 
 def _pace_of(log: Log) -> Pace:

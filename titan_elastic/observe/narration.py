@@ -4,6 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from titan_elastic.history import events
+from titan_elastic.history.commands import is_by_launch
 from titan_elastic.history.events import Event
 from titan_elastic.spool.console import say
 
@@ -22,7 +23,6 @@ _CALM = {
     events.QUORUM_WAITING: "Replica {replica}: {reason}",
     events.CHECKPOINT_SAVED: "Saved {path} in {seconds:.2f} s",
     events.INSPECTOR_STARTED: "The inspector of replica {replica} is at {url}",
-    events.VALIDATION_FINISHED: "Validation loss at step {step}: {loss}",
     events.CHECKPOINT_LOADED: "Loaded {path}",
     events.CHECKPOINT_INTERVAL: (
         "Saving every {steps} steps: a save blocks for {save_seconds:.2f} s, a step takes {step_seconds:.2f} s, "
@@ -62,7 +62,9 @@ def narrate(event: Event) -> Line | None:
             return Line(f"Data: {describe_data(event)}", False)
         if name == events.COMMAND_AGREED:
             when = "Still in force" if event.get("earlier") else f"Command after step {event['step']}"
-            return Line(f"{when}: {event['command']}", False)
+            return Line(f"{when}: {event['command']}{' (by a launch)' if is_by_launch(event) else ''}", False)
+        if name == events.VALIDATION_FINISHED:
+            return Line(f"Validation loss at step {event['step']}: {float(event['loss']):.4f}", False)
         if name == events.CHECKPOINT_FAILED and event.get("overtaken"):
             return Line(f"Replica {event['replica']} leaves {event['path']} to another that was quicker", False)
         if name == events.RUN_EXITED:

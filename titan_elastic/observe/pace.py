@@ -35,7 +35,8 @@ class Pace:
         marks = self._marks
         if marks and (marks[-1].members != mark.members or marks[-1].time >= mark.time):
             marks.clear()
-        while len(marks) > 1 and marks[0].step < mark.step - RECENT_COMMITS * steps:
+        # `status` skips most commits. Too short a stretch may be mostly one save, so it rather takes a longer one.
+        while len(marks) > 1 and marks[1].step <= mark.step - RECENT_COMMITS * steps:
             marks.popleft()
         if marks:
             steps, tokens, seconds = mark.step - marks[0].step, mark.tokens - marks[0].tokens, mark.time - marks[0].time

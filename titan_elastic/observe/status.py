@@ -17,6 +17,7 @@ from titan_elastic.observe.narration import News, narrate
 from titan_elastic.observe.pace import Mark, Pace
 
 _RECENT = 12
+_MOST_VALIDATIONS = 10_000
 _SILENT_SECONDS = 60
 _OVER = ("down", "refused", "failed", "fatal", *events.PLANNED_OUTCOMES)
 _ROUTINE = (events.STEP_REJECTED, events.RUN_WARNING)
@@ -89,7 +90,8 @@ class Status:
         self._commit: Event = {}
         self._pace = Pace()
         """That of the process which recorded the last commit."""
-        self._validation: Event = {}
+        self._validations: deque[Event] = deque(maxlen=_MOST_VALIDATIONS)
+        """Those that no rollback has undone."""
         self._checkpoint: Event = {}
         self._saved_at: dict[tuple[str, str], float] = {}
         """When each checkpoint was saved, by directory and lineage, for those whose manifest does not say."""
@@ -100,6 +102,8 @@ class Status:
         """The newest step that a rollback has counted as lost since the last commit."""
         self._incidents: deque[dict[str, Any]] = deque(maxlen=_RECENT)
         self._news = News()
+        self._ended_with_the_job: set[int] = set()
+        """The replicas whose next join is part of a launch, and so no incident."""
 
     @property
     def replicas(self) -> dict[int, ReplicaStatus]:
@@ -120,7 +124,7 @@ class Status:
         ):
             self.started[event["replica"], event["rank"]] = own  # The last to start may have been turned away.
         elif name == events.VALIDATION_FINISHED:  # Under pipeline parallelism, another rank than 0 has the loss.
-            self._validation = event
+            self._validations.append(event | {"step": int(event["step"])})
         if event.get("rank") and not name.startswith("rank."):
             return
         self.commands.observe(event)
@@ -134,9 +138,11 @@ class Status:
             self._note_checkpoint(event)
         elif name == events.RUN_ROLLED_BACK:
             self._counted = max(self._counted, event["from_step"])
-            if self._validation.get("step", 0) > event["step"]:
-                self._validation = {}
-        returned = name == events.REPLICA_JOINED and event["reason"] == "healed"
+            self._undo_validations(event["step"])
+        elif name == events.RUN_EXITED and event.get("job_over"):
+            self._ended_with_the_job.add(event["replica"])
+        healed = name == events.REPLICA_JOINED and event["reason"] == "healed"
+        returned = healed and event["subject"] not in self._ended_with_the_job
         left = name == events.REPLICA_LEFT and event["reason"] not in events.BY_COMMAND
         line = narrate(event) if name not in _ROUTINE else None
         if line and (line.alarming or returned or left) and self._news.is_new(event):
@@ -164,20 +170,8 @@ class Status:
         }
 
     def figures(self, configured_steps: int | None) -> Figures:
-        commit, steps = self._commit, self.commands.last_step(configured_steps)
-        remaining = None if steps is None else max(steps - self.step, 0)
-        if self._finished:  # The data may have ended first.
-            remaining = 0
-        return Figures(
-            tokens_per_second=self._pace.tokens_per_second,
-            steps_remaining=remaining,
-            seconds_remaining=self._pace.seconds_for(remaining),
-            lr=finite(commit.get("lr")),
-            grad_norm=finite(commit.get("grad_norm")),
-            mfu=finite(commit.get("mfu")),
-            validation_loss=finite(self._validation.get("loss")),
-            validation_step=self._validation.get("step"),
-        )
+        end = self.step if self._finished else self.commands.last_step(configured_steps)  # The data may end first.
+        return Figures.at(self.step, end, self._pace, self._commit, self._validations[-1] if self._validations else {})
 
     def unsaved(self) -> Unsaved | None:
         """Gives the steps after the last checkpoint. It means something only with the events of all replicas."""
@@ -231,6 +225,13 @@ class Status:
             if len(inspectors) > 1 and inspectors[-1]["time"] > started["time"]:
                 self._inspectors[replica] = inspectors[:-1]
 
+    def _undo_validations(self, step: int, of_replica: int | None = None) -> None:
+        """Forgets the validations of later steps. With `of_replica`, only if that one made the last."""
+        done = self._validations
+        if done and done[-1]["step"] > step and of_replica in (None, done[-1].get("replica")):
+            # A new one, since the inspector's threads may be reading the old one.
+            self._validations = deque((each for each in done if each["step"] <= step), _MOST_VALIDATIONS)
+
     def _note_checkpoint(self, event: Event) -> None:
         """Keeps the job's newest checkpoint. A slow disk's copy of an older one may be the last to be finished."""
         known, copy = self._checkpoint, (str(event.get("directory")), str(event.get("lineage")))
@@ -253,6 +254,8 @@ class Status:
             self._finished = False
         if name in (events.STEP_COMMITTED, events.REPLICA_HEALED):
             process.holds_state = True
+        if name in (events.CHECKPOINT_LOADED, events.REPLICA_HEALED):
+            self.step = self.step or event["step"]  # A watcher knows of no commit of an earlier launch.
         # An interval's first report comes before its first step.
         if name == events.STEP_COMMITTED or (
             name == events.SYNC_INTERVAL_PROGRESSED and event.get("inner_step", 0) > event["step"]
@@ -266,7 +269,7 @@ class Status:
         elif name == events.COMMAND_AGREED and event["key"] == "run":
             if event["value"] == "pause":
                 replica.state, replica.step, replica.detail = "paused", max(replica.step, event["step"]), ""
-                self.step = self.step or event["step"]  # A watcher knows of no commit of an earlier launch.
+                self.step = self.step or event["step"]
             elif replica.state == "paused":
                 replica.state = "training"
         elif name == events.QUORUM_WAITING and not (replica.state == "paused" and self.commands.pause):
@@ -278,7 +281,11 @@ class Status:
             self._inspectors[event["replica"]] = [*self._inspectors.get(event["replica"], [])[-1:], event]
 
     def _note_commit(self, process: _Process, event: Event) -> None:
-        self._commit, self.members, self.step = event, event["members"], event["step"]
+        # A member that has just come back has no gradient norm or MFU until TorchTitan next logs.
+        self._commit = self._commit | event if event.get("lineage") == self._commit.get("lineage") else event
+        self.members, self.step = event["members"], event["step"]
+        self._undo_validations(self.step, event["replica"])  # Only one replica records a rollback.
+        self._ended_with_the_job.discard(event["replica"])
         self._at_stake, self._counted = int(self.step), 0
         process.status.state, process.status.step, process.status.detail = "training", event["step"], ""
         if "total_tokens" in event:
@@ -289,6 +296,8 @@ class Status:
     def _gone(self, event: Event) -> None:
         self.members = [member for member in self.members if member != event["subject"]]
         commanded = event["event"] == events.REPLICA_LEFT and event["reason"] in events.BY_COMMAND
+        if event["event"] == events.REPLICA_DROPPED:
+            self._ended_with_the_job.discard(event["subject"])
         for process in self._processes.get(event["subject"], []):
             if process.status.state not in _OVER and process.started.get("incarnation") == event["subject_incarnation"]:
                 process.status.state, process.status.detail = "stopped" if commanded else "down", event["reason"]

@@ -17,9 +17,8 @@ def summarize(tree: Tree, verdict: Verdict, since: float) -> list[str]:
     lines = []
     if recent:
         first, last = recent[0], recent[-1]
-        lines.append(
-            f"Trained:  steps {first.step} to {last.step}; the loss went from {first.loss:.3f} to {last.loss:.3f}"
-        )
+        steps = f"steps {first.step - first.steps + 1} to {last.step}"
+        lines.append(f"Trained:  {steps}; the loss went from {first.loss:.3f} to {last.loss:.3f}")
         digests = (last.digests or {}).values()
         if digests and all(len(d) == len(last.members) > 1 and len(set(d.values())) == 1 for d in digests):
             lines.append(f"State:    bit-identical in replicas {', '.join(map(str, last.members))} at step {last.step}")

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from titan_elastic.history import events
-from titan_elastic.history.commands import Commands
+from titan_elastic.history.commands import Commands, is_by_launch
 from titan_elastic.history.commits import Tree
 from titan_elastic.history.events import Event
 from titan_elastic.history.incidents import Incident
@@ -42,7 +42,8 @@ def hosts(tree: Tree, incidents: list[Incident]) -> list[Row]:
             host = found[str(event["host"])]
             host.failed_checks, host.last_failure = host.failed_checks + 1, event["message"]
         elif event["event"] in (events.REPLICA_SLOW, events.RANK_SUSPECT):
-            found[str(event["host"])].warnings += 1
+            for name in str(event["host"]).split(", "):  # A slow replica names all its hosts.
+                found[name].warnings += 1
     for incident in incidents:
         if incident.host:
             host = found[incident.host]
@@ -52,7 +53,7 @@ def hosts(tree: Tree, incidents: list[Incident]) -> list[Row]:
 
 
 def checkpoints(tree: Tree) -> list[Row]:
-    """Gives a row for each save that became whole, with what has happened to it since."""
+    """Gives a row for each save that became whole, with what first became of it."""
     rows: list[Row] = []
     latest: dict[tuple[str, str], Row] = {}
     for event in tree.others:
@@ -61,7 +62,7 @@ def checkpoints(tree: Tree) -> list[Row]:
             measured = {key: finite(event.get(key)) for key in ("seconds", "blocked_seconds")}
             latest[place] = _row(event, "path", "bytes") | measured | {"loads": 0, "state": "kept"}
             rows.append(latest[place])
-        elif name in _FATES and place in latest:
+        elif name in _FATES and place in latest and latest[place]["state"] == "kept":
             latest[place]["state"] = _FATES[name]
         elif name == events.CHECKPOINT_LOADED and place in latest and not event.get("rank"):
             latest[place]["loads"] += 1
@@ -75,7 +76,7 @@ def rejected_steps(tree: Tree) -> list[Row]:
 
 def commands(given: Commands) -> list[Row]:
     keys = ("time", "step", "id", "command", "key", "value")
-    return [{key: event.get(key) for key in keys} for event in given.given.values()]
+    return [{key: each.get(key) for key in keys} | {"by_launch": is_by_launch(each)} for each in given.given.values()]
 
 
 def _row(event: Event, *more: str) -> Row:
