@@ -1,6 +1,7 @@
 """Values of `OTEL_*` that a cluster sets for other programs, and that Python's SDK fails on."""
 
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -23,7 +24,7 @@ def own_environment():
 
 
 def export_a_span(receiver):
-    telemetry = Telemetry(Settings(), otlp.targets(Settings().telemetry))
+    telemetry = Telemetry(Settings(), otlp.targets(Settings().telemetry, lambda text: print(text, file=sys.stderr)))
     telemetry.tracer.start_span("step").end()
     for provider in telemetry._providers:
         provider.shutdown()
@@ -49,7 +50,8 @@ def test_telemetry_still_arrives_after_one_warning(collector, tmp_path, capsys, 
     os.environ[name] = value
     check_files(Settings().replace("job", dump_folder=str(tmp_path)))
     export_a_span(receiver)
-    assert capsys.readouterr().err.count(f"warning: {name} is {value!r}") == 1
+    line = rf"^\[elastic] [-\d]+ [:,\d]+ - WARNING - {name} is {value!r}"
+    assert len(re.findall(line, capsys.readouterr().err, re.MULTILINE)) == 1
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_usable_values_stay_and_no_compression_needs_no_warning(collector, capsy
     }
     os.environ.update(usable, OTEL_EXPORTER_OTLP_COMPRESSION="none")
     export_a_span(receiver)
-    assert usable.items() <= os.environ.items() and "warning" not in capsys.readouterr().err
+    assert usable.items() <= os.environ.items() and "Telemetry uses" not in capsys.readouterr().err
 
 
 def test_the_sdk_can_be_imported_after_the_checks_of_a_job_that_exports_nothing(tmp_path, capsys):

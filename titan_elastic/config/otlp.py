@@ -2,7 +2,7 @@
 
 import os
 import re
-import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 from titan_elastic.config.schema import Telemetry
@@ -30,17 +30,18 @@ class Target(NamedTuple):
     """The URL to export to, or None where the exporter finds it in the environment."""
 
 
-def targets(settings: Telemetry) -> dict[str, Target]:
+def targets(settings: Telemetry, warn: Callable[[str], None] = lambda _: None) -> dict[str, Target]:
     """Gives the target of each of `traces`, `metrics` and `logs` that is exported.
 
     It first sets aside the variables that the SDK would fail on, for this process and its children. So it has to be
-    called before torchft is imported: that imports the SDK, which reads some of them at once.
+    called before torchft is imported: that imports the SDK, which reads some of them at once. Only the first
+    call finds any to `warn` of.
     """
     warnings = [*_set_aside_unusable(), *_fit_batches_to_queues()]
     found = _targets(settings)
     if found and os.environ.get("LOCAL_RANK", "0") == "0":
         for warning in warnings:
-            print(f"warning: {warning}", file=sys.stderr)
+            warn(warning)
     return found
 
 

@@ -22,6 +22,7 @@ from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.preflight import preflight
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.exits import Exit, Stop
+from titan_elastic.spool.console import say
 
 STOPPED_EARLY = Exit(outcome="interrupted", reason="signal", message="It was stopped before it started")
 T = TypeVar("T")
@@ -43,7 +44,7 @@ def unless_stuck(call: Callable[[], T], settings: Settings, signalled: Callable[
             raise Stop(unavailable(f"no answer from {stuck_in}"))
         elif stuck_in and time.monotonic() > since + _SLOW_SECONDS and not told:
             told = True
-            print(f"warning: Waiting up to {seconds:g} s for storage: {stuck_in} hangs", file=sys.stderr, flush=True)
+            say("WARNING", f"Waiting up to {seconds:g} s for storage: {stuck_in} hangs", sys.stderr)
     if signalled():  # It may have gone to the site's hook too, whose death is then no fault of the host.
         raise Stop(STOPPED_EARLY)
     return work.result()
@@ -96,4 +97,4 @@ def preflight_unless_away(settings: Settings) -> None:
                 blame.stop_if_the_hosts(error, settings)
             raise
     if outage:
-        print(f"warning: The replicas will wait for {run_dir}: {outage}", file=sys.stderr, flush=True)
+        say("WARNING", f"The replicas will wait for {run_dir}: {outage}", sys.stderr)

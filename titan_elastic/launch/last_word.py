@@ -1,6 +1,7 @@
 """Puts the reason for a rank's exit below the traceback that stock torchrun prints after a failure or a signal."""
 
 import contextlib
+import io
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from titan_elastic import spool
+from titan_elastic.spool.console import say
 
 _OUR_TORCHRUN = "titan_elastic.runtime.torchrun"
 _REPEAT = "import select, sys; select.select([sys.stdin], [], [], 30)[0] and print(sys.argv[1])"
@@ -31,5 +33,6 @@ def repeat_after_torchrun(line: str) -> None:
     with contextlib.suppress(OSError, AttributeError, psutil.Error):  # Not every kernel or Python has pidfds.
         if _OUR_TORCHRUN not in psutil.Process(os.getppid()).cmdline():
             with open(os.pidfd_open(os.getppid())) as torchrun:
-                command = [sys.executable, "-I", "-S", "-c", _REPEAT, line]
+                say("INFO", line, stamped := io.StringIO())
+                command = [sys.executable, "-I", "-S", "-c", _REPEAT, stamped.getvalue().rstrip()]
                 subprocess.Popen(command, stdin=torchrun, start_new_session=True)

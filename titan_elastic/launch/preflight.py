@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from titan_elastic.launch.data_checks import check_data
 from titan_elastic.launch.mounts import Unwritable, check_mounts
 from titan_elastic.protocol.exits import Stop
 from titan_elastic.protocol.restoring import refusal_to_continue
+from titan_elastic.spool.console import say
 from titan_elastic.storage.directory import CheckpointDirectory, checkpoint_location, noted_folder
 from titan_elastic.storage.store import check_location
 
@@ -41,7 +43,7 @@ def preflight(settings: Settings) -> None:
 def check_files(settings: Settings, *, only_new: bool = False) -> None:
     """Checks all but the model, which may take a download."""
     _require(check_versions)
-    otlp.targets(settings.telemetry)
+    otlp.targets(settings.telemetry, lambda text: say("WARNING", text, sys.stderr))
     run = RunFolder(settings)
     with contextlib.suppress(OSError):  # Storage that fails is mounted.
         check_mounts(settings)
