@@ -369,3 +369,10 @@ def test_the_summary_of_a_diloco_run_begins_with_its_first_inner_step():
 def test_a_validation_loss_is_told_in_four_decimals(loss, shown):
     line = narrate({"event": "validation.finished", "step": 20, "loss": loss})
     assert line.text == f"Validation loss at step 20: {shown}"
+
+
+def test_the_pace_after_a_drop_counts_the_work_that_was_done_before_the_rejection(new_run):
+    run = new_run(until=41, absent=range(41, 61))
+    next(line for line in run.lines() if line["step"] == 41)["seconds"] = 0.01
+    assert "Tokens a second: 320," in run.screen()
+    assert [run.report()["tokens_per_second"], run.metrics()["token_rate"]] == pytest.approx([320, 320])

@@ -290,7 +290,9 @@ class Status:
         process.status.state, process.status.step, process.status.detail = "training", event["step"], ""
         if "total_tokens" in event:
             mark = Mark(event["time"], event["step"], event["total_tokens"], event["members"])
-            process.pace.commit(mark, event.get("steps", 1), event["tokens"], event.get("seconds", 0.0))
+            # After a rejection, `seconds` is only the last attempt, which did not compute again.
+            work = events.work_seconds(event.get("seconds", 0.0), event.get("phases", {}))
+            process.pace.commit(mark, event.get("steps", 1), event["tokens"], work)
             self._pace = process.pace
 
     def _gone(self, event: Event) -> None:
