@@ -575,7 +575,7 @@ def resize(world, fault):
 
 def join(world, fault):
     """The hosts that come later start their replicas, with no command."""
-    if not world.faults.has("resize"):
+    if world.job.follows and not world.faults.has("resize"):
         _use_hosts(world, world.first_spare)
     yield 0.0
 

@@ -37,9 +37,10 @@ class Operator:
         self._open.append(command.key)
         while command.id not in self._answers and world.scheduler.now < deadline and world.of(-1):
             receivers = [process for process in receivers if process.alive]
-            able = [p for p in world.of(-1) if p.node and not p.frozen and p not in receivers]
+            able = [p for p in world.living if p.storage is world.storage and p.node and not p.frozen]
+            able = [p for p in able if p not in receivers and p.node.commands() is not None]
             if able and len(receivers) < _MOST_RECEIVERS:
-                process = min(able, key=lambda p: (p.replica != first, -p.trainer.progress.step))
+                process = min(able, key=lambda p: (p.replica != first or bool(receivers), -p.trainer.progress.step))
                 version = command.version or latest_on(process.node.commands(), command.key).version + 1
                 process.proposals += (command := command._replace(version=version),)
                 receivers.append(process)

@@ -63,7 +63,7 @@ def join_as_passenger(ledger: Ledger, plan: Plan, method: Method) -> Procedure[N
         elif not ledger.replica_exit:
             ledger.record(events.HEAL_FAILED, donor=donors[0].replica, reason=str(setback))
             healing.stay_away(ledger)
-            yield from healing.check_links(ledger, plan.busy)
+            yield from healing.check_links(ledger, plan.in_group)
 
 
 def _follow_one_step(ledger: Ledger, method: Method, copy: PartialCopy, *, trains: bool) -> Procedure[bool]:

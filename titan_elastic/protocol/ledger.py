@@ -251,8 +251,6 @@ class Steering:
     """The live settings that its ranks use."""
     members: int = 0
     """Of the step for which the learning rate is scaled."""
-    was_inside: bool = False
-    """It has seen the job with a size that its id fits."""
     heard: bool = False
     """It has taken part in a round."""
     noted_idle_at: float = -math.inf
@@ -363,6 +361,11 @@ class Ledger:
     @property
     def is_in_view(self) -> bool:
         return self.view is not None and self.setup.incarnation in self.view.incarnations
+
+    @property
+    def unconfirmed_edits(self) -> tuple[str, ...]:
+        known = (*self.setup.commands, *self.steering.confirmed)
+        return tuple(each.id for each in self.commands if each.is_an_edit and each not in known)
 
     @property
     def may_examine_beside(self) -> bool:
@@ -570,6 +573,7 @@ class Ledger:
             save_hopeless=self.saves.hopeless,
             in_file=self._in_file,
             commands=self.commands,
+            unconfirmed=self.unconfirmed_edits,
             proposals=self.steering.proposals,
             launched_after=tuple(
                 command.id

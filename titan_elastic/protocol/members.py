@@ -158,6 +158,8 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     in_file: tuple[Value, ...] = ()
     """What its config gives the settings that can change live."""
     commands: Commands = ()
+    unconfirmed: tuple[str, ...] = ()
+    """The ids of the edits among them that no job has been founded with."""
     proposals: Commands = ()
     """The commands that it has received, and has yet to answer."""
     launched_after: tuple[str, ...] = ()

@@ -75,9 +75,9 @@ class Node:
     def presence(self) -> Presence:
         return self._ledger.presence()
 
-    def commands(self) -> Commands:
-        """Gives the operator's commands that hold. Any thread may call it."""
-        return self._ledger.commands
+    def commands(self) -> Commands | None:
+        """Gives the operator's commands that hold, or None before its first round. Any thread may call it."""
+        return self._ledger.commands if self._ledger.steering.heard else None
 
     def _run(self) -> Procedure[None]:
         ledger = self._ledger

@@ -245,7 +245,7 @@ def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> 
         awaited = any(state.awaits_passenger for state in members) or any(may_board(s, rules) for s in followers)
         return replace(plan, boarding=awaited)
     level = members[0].step if rules.has_intervals else members[0].step - 1
-    return replace(plan, passengers=tuple(state for state in followers if 0 <= state.whole_at == level))
+    return replace(plan, passengers=connected(tuple(state for state in followers if 0 <= state.whole_at == level)))
 
 
 def may_board(follower: MemberState, rules: Rules) -> bool:

@@ -49,9 +49,7 @@ def send_outsiders_away(ledger: Ledger, present: Sequence[MemberState], plan: Pl
     """
     size, me = ledger.rules.size, ledger.me
     outside = [state for state in present if size.excludes(state.replica, spare=state.spare) and not state.replica_exit]
-    if me not in outside:
-        ledger.steering.was_inside |= plan.audited
-    elif plan.audited or (plan.cause == "start" and me.impatient):
+    if me in outside and (plan.audited or (plan.cause == "start" and me.impatient)):
         ledger.replica_exit = ledger.replica_exit or _exit_of_outsider(ledger)
         if not ledger.has_state:
             ledger.notices.append(Strike(None))
@@ -60,8 +58,8 @@ def send_outsiders_away(ledger: Ledger, present: Sequence[MemberState], plan: Pl
 
 def _exit_of_outsider(ledger: Ledger) -> Exit:
     most, replica = ledger.rules.size.most, ledger.replica
-    was_resized = bool(latest_on(ledger.commands, SIZE).value)
-    if was_resized and (ledger.steering.was_inside or ledger.setup.restarted or replica < ledger.ft.group_size):
+    resize, in_file = latest_on(ledger.commands, SIZE), ledger.ft.max_replica_size or replica < ledger.ft.group_size
+    if resize.value and (in_file or resize.id not in ledger.steering.before_its_launch):
         return replace(DRAINED, message=f"`ctl resize {most}` has left no place for it")
     message = (
         f"fault_tolerance.replica_id is {replica}, and the ids of this job run from 0 to {most - 1}. Make room with "

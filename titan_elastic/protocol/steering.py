@@ -26,7 +26,7 @@ def take_in(ledger: Ledger, present: Sequence[MemberState]) -> None:
     if any(state.has_state for state in present):
         known = merged(state.commands if state.has_state else _without_edits(state.commands) for state in present)
     else:
-        known = merged(state.commands for state in present)
+        known = merged(tuple(each for each in s.commands if _holds_at_a_founding(each, s, present)) for s in present)
         known = merged([known, _changed_by_a_launch(known, present)])
     if not ledger.steering.heard and not (ledger.setup.restarted or ledger.setup.job):
         ledger.steering.before_its_launch |= {command.id for command in known}  # Its run folder is new.
@@ -79,6 +79,13 @@ def _without_edits(commands: Commands) -> Commands:
     return tuple(command for command in commands if not command.is_an_edit)
 
 
+def _holds_at_a_founding(command: Command, state: MemberState, present: Sequence[MemberState]) -> bool:
+    """Drops an edit that a replica found in a round of its own, once it meets one whose file says otherwise."""
+    if not command.is_an_edit or command.id not in state.unconfirmed:
+        return True
+    return all(each.in_file[LIVE_KEYS.index(command.key)] == command.value for each in present)
+
+
 def _changed_by_a_launch(known: Commands, present: Sequence[MemberState]) -> Commands:
     """Ends a stop, and lets a value that was edited in the config file since beat the one that was set live."""
     changes, run = [], latest_on(known, RUN)
@@ -116,10 +123,11 @@ def _judge_proposals(ledger: Ledger, present: Sequence[MemberState], plan: Plan)
     for _, (proposal, receiver) in sorted(proposals.items()):
         if (before := latest_on(ledger.commands, proposal.key)).id == proposal.id:
             continue
+        # The files may differ once a value was set live, so the one that the job was launched with counts.
         in_file = receiver.in_file[LIVE_KEYS.index(proposal.key)] if proposal.key in LIVE_KEYS else None
+        in_file = before.instead_of if before.id else in_file
         reason = _reason_to_refuse(proposal, before, plan, ledger.rules)
         if proposal.key == SIZE:
-            in_file = before.instead_of or in_file
             reason = reason or resizing.reason_to_refuse(ledger, int(proposal.value or 0), plan)
         elif proposal.drained is not None:
             reason = reason or resizing.reason_not_to_drain(ledger.rules, proposal.drained, present, plan)
@@ -158,7 +166,7 @@ def _misfit_of_weights(value: Value | None, plan: Plan) -> str:
 def _confirm(ledger: Ledger, *, has_holders: bool) -> None:
     """Stores, records and answers the commands that every holder has."""
     steering, known = ledger.steering, ledger.commands
-    if steering.confirmed != known:
+    if steering.confirmed != known and (has_holders or not ledger.unconfirmed_edits):
         ledger.notices.append(NoteCommands(known))
         told = {command.id for command in steering.confirmed}
         for command in sorted(known, key=lambda command: (command.step, command.id)):

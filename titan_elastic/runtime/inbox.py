@@ -19,7 +19,7 @@ _SENDER_SECONDS = 30.0
 
 
 class Inbox:
-    def __init__(self, server: PeerServer, holding: Callable[[], Commands]) -> None:
+    def __init__(self, server: PeerServer, holding: Callable[[], Commands | None]) -> None:
         self._holding = holding
         self._waiting: dict[socket.socket, Command] = {}
         server.handlers["command"] = self._receive
@@ -37,7 +37,9 @@ class Inbox:
                     connection.send(framed(msgspec.json.encode(answer)), socket.MSG_DONTWAIT)
 
     def _receive(self, connection: socket.socket, _: dict[str, Any]) -> None:
-        send_json(connection, self._holding())
+        if (holding := self._holding()) is None:
+            return  # The sender tries again.
+        send_json(connection, holding)
         words, name, version = msgspec.convert(receive_json(connection), tuple[list[str], str, int])
         try:
             command = parse(words)._replace(id=name, version=version)
