@@ -424,7 +424,9 @@ class Oracle:
         other_launch = len(launches) > 1 or world.scheduler.now < self._old_launch_seen_at + 60
         kept_out = world.faults.lasting_cuts or other_launch or self._an_old_launch_has_the_job()
         kept_out = why.reason == "no_quorum" and (kept_out or outlasted)
-        kept_out |= "the ids of this job" in why.message and process.replica not in world.hosts_in_use
+        if "the ids of this job" in why.message:  # Only the job, or its own folder, can tell it of a larger size.
+            alone = world.job.storage != "shared" and not any(other.holds_state for other in world.living)
+            kept_out = alone or process.replica not in world.hosts_in_use
         timed_out = why.reason == "exit_duration" and world.job.time_limit
         if "its secret" in why.message and self._has_two_secrets:
             kept_out = True

@@ -132,7 +132,7 @@ class DirectRound:
         if self._has_called_spares or not known or any(state.ready or state.job_exit for state in came):
             return False
         here = {state.incarnation for state in came}
-        able = sum(s.has_state and (s.in_view or s.incarnation in known) and not s.replica_exit for s in came)
+        able = sum(s.has_state and (s.in_view or s.incarnation in known) and not s.is_leaving for s in came)
         awaited = [Peer(name, state.address) for name, (state, _) in known.items() if name not in here]
         if not (awaited and (room := ledger.rules.size.room_beside(able))):
             return False

@@ -172,6 +172,11 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     job_exit: Exit | None = None
     """The whole job stops at this step."""
 
+    @property
+    def is_leaving(self) -> bool:
+        """A holder that is writing a checkpoint stays, and trains, until that is whole."""
+        return self.replica_exit is not None and not self.saving
+
 
 _DECODE_STATE = msgspec.json.Decoder(MemberState).decode
 _DECODE_IDENTITY = msgspec.json.Decoder(Identity).decode

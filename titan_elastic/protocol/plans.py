@@ -208,7 +208,7 @@ def _roll_back_deviants(states: Sequence[MemberState], deviants: States, cause: 
     """Plans for a quorum in which no state can be trusted."""
     if why := next((s.job_exit for s in deviants if s.job_exit and s.job_exit.reason == "diverged"), None):
         return Plan("end", exit=why, deviants=deviants)
-    leavers = tuple(state for state in states if state.replica_exit and not state.saving)
+    leavers = tuple(state for state in states if state.is_leaving)
     base = Plan("wait", "all_left", "every holder of the state has left", leavers=leavers, deviants=deviants)
     staying = [state for state in deviants if state not in leavers]
     saved = copies.newest_saved(deviants)
@@ -236,7 +236,7 @@ def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> 
     followers = [state for state in joining if not state.trails and _can_follow(state, members, rules)]
     donors = {state.incarnation: donors_to_follow(place, members) for place, state in enumerate(followers)}
     donors |= {s.incarnation: donors_of_spare(s, members) for s in healers if s.trails or s not in joining}
-    is_full = rules.size.room_beside(len(taken) + len(joining)) == 0 and not any(s.replica_exit for s in members)
+    is_full = rules.size.room_beside(sum(not state.is_leaving for state in taken) + len(joining)) == 0
     spares = tuple(state for state in others if state not in joining and (is_full or state in healers))
     plan = replace(plan, followers=donors, spares=spares)
     if plan.action != "train" or plan.writers or any(state.rejections or state.skips for state in plan.holders):
@@ -319,8 +319,7 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
 
 
 def _without_leavers(plan: Plan) -> Plan:
-    """Lets go of the holders that want to leave. One that is writing a checkpoint stays until that is whole."""
-    leavers = tuple(state for state in plan.holders if state.replica_exit and not state.saving)
+    leavers = tuple(state for state in plan.holders if state.is_leaving)
     if not leavers:
         return plan
     return replace(plan, holders=tuple(s for s in plan.holders if s not in leavers), leavers=plan.leavers + leavers)

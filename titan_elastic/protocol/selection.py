@@ -30,8 +30,8 @@ def connected(states: tuple[MemberState, ...]) -> tuple[MemberState, ...]:
 
 def surplus_among(holders: tuple[MemberState, ...], size: Size, least: int) -> tuple[MemberState, ...]:
     """Gives the holders for whom the next step has no room. Those who are members stay that."""
-    staying = tuple(state for state in holders if not state.replica_exit)
-    if any(state.trails for state in staying) and sum(state.ready for state in staying) >= least:
+    staying = tuple(state for state in holders if not state.is_leaving)
+    if any(state.trails for state in staying) and sum(s.ready and not s.replica_exit for s in staying) >= least:
         return tuple(state for state in staying if not state.ready)  # Finished sync intervals are committed first.
     if not 0 < size.most < len(staying):
         return ()
@@ -46,7 +46,7 @@ def surplus_among(holders: tuple[MemberState, ...], size: Size, least: int) -> t
 
 def joining_among(healers: Sequence[MemberState], members: Sequence[MemberState], size: Size) -> list[MemberState]:
     """Gives the healers for whom there is room, the nearest to the members' state first."""
-    room = size.room_beside(sum(not state.replica_exit for state in members))
+    room = size.room_beside(sum(not state.is_leaving for state in members))
     chosen = sorted(healers, key=lambda state: (not state.trails, state.whole_at < 0, state.spare))[:room]
     return [state for state in healers if state in chosen]
 

@@ -133,9 +133,14 @@ def _judge_proposals(ledger: Ledger, present: Sequence[MemberState], plan: Plan)
             reason = reason or resizing.reason_not_to_drain(ledger.rules, proposal.drained, present, plan)
         if reason := reason or (_misfit_of_weights(proposal.value, plan) if proposal.key == MIX else ""):
             ledger.notices.append(Answer(proposal.id, step, reason))
-        elif not (proposal.key == SAVE and any(state.saving for state in plan.holders)):
+        elif not any(state.saving and _waits_for_save(proposal, state) for state in plan.holders):
             ledger.obey(merged([ledger.commands, (proposal._replace(step=step, instead_of=in_file),)]))
             return
+
+
+def _waits_for_save(proposal: Command, writer: MemberState) -> bool:
+    """A smaller size may send the writer away, or make it a spare."""
+    return proposal.key == SAVE or (proposal.key == SIZE and writer.replica >= int(proposal.value or 0))
 
 
 def _reason_to_refuse(proposal: Command, before: Command, plan: Plan, rules: Rules) -> str:
