@@ -72,6 +72,8 @@ class Operator:
         if world.job.storage != "shared" or world.faults.has(*_HIDE_THE_FOLDER, *_LEAVE_OLD_PROCESSES):
             return
         for key, command in self._holding.items():
+            if command.value == "stop" and world.faults.has("resize", "join"):
+                continue  # A replica that is started after a stop is a launch.
             if key == RUN and command.value != "resume" and order.progress.step > command.step + process.stride:
                 raise Violation("command", f"{process.name} commits step {order.progress.step} after `{command.text}`")
             members = len(order.fields["members"])

@@ -426,6 +426,7 @@ class Oracle:
         kept_out = why.reason == "no_quorum" and (kept_out or outlasted)
         if "the ids of this job" in why.message:  # Only the job, or its own folder, can tell it of a larger size.
             alone = world.job.storage != "shared" and not any(other.holds_state for other in world.living)
+            self.ended_for_good |= alone and bool(self._finishers)
             kept_out = alone or process.replica not in world.hosts_in_use
         timed_out = why.reason == "exit_duration" and world.job.time_limit
         if "its secret" in why.message and self._has_two_secrets:

@@ -17,7 +17,7 @@ from titan_elastic.config.resolve import (
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol import exits, members, saves
 from titan_elastic.protocol.commands import RUN, SAVE, Commands, drain_key, latest_on, of_settings, values_of
-from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report, Retune
+from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report, Retune, StopForwarding
 from titan_elastic.protocol.eviction import EvictionPolicy
 from titan_elastic.protocol.exits import DRAINED, FINISHED, STOPPED, Exit
 from titan_elastic.protocol.guards import Origin
@@ -459,6 +459,8 @@ class Ledger:
         self.digest, self.disputed, self.job_exit, self.running, self.on_trial = digest, False, None, False, False
         self.heals.clear_copy()
         self.heals.trails = False
+        if self.serving.followers:  # The steps that it has kept for them may be those that the job has given up.
+            self.notices.append(StopForwarding())
 
     def adopt(self) -> None:
         """Tells the ranks and the roster that this replica holds the job's state."""

@@ -176,6 +176,8 @@ def _start(states: Sequence[MemberState], rules: Rules) -> Plan:
     is_short = sum(not state.spare for state in staying) < rules.size.expected
     if not staying or (is_short and not impatient):
         message = f"the first step waits for {_absent(staying, rules)}, up to fault_tolerance.start_timeout_seconds"
+        if outside := [str(state.replica) for state in states if _is_outside(state, rules)]:
+            message += f". Replica {', '.join(outside)} lies outside the group, and is no spare"
     elif is_short and any(s.suspects_members for s in staying) and not staying[0].job:
         message = "the lighthouse hears from a replica that has not asked it yet, and that may hold the job's state"
     elif unread := copies.with_unread_storage(staying):
