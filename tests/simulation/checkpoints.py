@@ -111,7 +111,7 @@ class Checkpointer:
         self._world.oracle.resuming(process, order.step)
         progress = progress.resumed(order.era)
         if order.keep_data:
-            state = state._replace(cursors=process.trainer.state.cursors, first=process.trainer.state.first)
+            state = process.trainer.state._replace(weights=state.weights, flipped=state.flipped)
         process.trainer.replace(progress, state)
         self._emit(events.CHECKPOINT_LOADED, order.step, None, **_marks(progress, state))
         return Loaded(progress, process.wall_time)

@@ -2,6 +2,7 @@
 
 import math
 
+from tests.simulation.process import Process
 from tests.simulation.storage import Crash, Link, Storage
 from titan_elastic.storage.manifest import NAME
 
@@ -559,6 +560,13 @@ def drain(world, fault):
     yield from world.operator.send("drain", str(max(fault.replica, 0)), first=fault.other)
 
 
+def start_outsider(world, fault):
+    """Someone starts a replica for which the job has no room."""
+    world.living.append(process := Process(world, world.launch, fault.replica, len(world.processes), restarted=False))
+    world.processes[process.incarnation] = process
+    yield 0.0
+
+
 @_kind(3)
 def resize(world, fault):
     """The job gets the hosts up to `replica`, or all. The operator insists on it, and starts those that are new."""
@@ -598,5 +606,6 @@ def edit_rate(world, fault):
     yield 0.0
 
 
+_KINDS["start_outsider"] = start_outsider  # For scenarios only.
 _KINDS["join"] = join  # The search adds it to a job that follows.
 _KINDS["edit_rate"] = edit_rate  # For scenarios only: unless the rate was set live first, the replica is turned away.

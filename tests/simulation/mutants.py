@@ -27,7 +27,9 @@ from titan_elastic.protocol import (
     voting,
     waiting,
 )
-from titan_elastic.protocol.effects import NoteCommands, NoteIdle
+from titan_elastic.protocol import ledger as ledger_module
+from titan_elastic.protocol.direct import DirectRound
+from titan_elastic.protocol.effects import Forward, NoteCommands, NoteIdle, StopServing
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.views import View
@@ -204,7 +206,7 @@ def an_audit_reads_no_commands(patch):
 
 def a_follower_replays_with_the_newest_settings(patch):
     original = Ledger.tune
-    patch(Ledger, "tune", lambda ledger, _: original(ledger, ledger.commands))
+    patch(Ledger, "tune", lambda ledger, _, members=0: original(ledger, ledger.commands, members))
 
 
 def a_paused_roster_stands_still(patch):
@@ -214,6 +216,40 @@ def a_paused_roster_stands_still(patch):
 def a_restart_ends_a_stop(patch):
     original = Ledger.__init__
     patch(Ledger, "__init__", lambda ledger, setup, now: original(ledger, setup._replace(restarted=False), now))
+
+
+def a_spare_knows_only_the_leader(patch):
+    patch(DirectRound, "_may_succeed_the_leader", lambda *_: False)
+
+
+def no_round_waits_for_a_spare(patch):
+    patch(DirectRound, "_call_the_spares", _nothing)
+
+
+def kept_steps_outlive_a_rollback(patch):
+    patch(ledger_module, "StopForwarding", StopServing)
+
+
+def a_spare_compares_no_digest(patch):
+    patch(serving, "Forward", lambda progress, alone, _: Forward(progress, alone))
+
+
+def finished_intervals_are_dealt_anew(patch):
+    original = Ledger.member_state
+    patch(Ledger, "member_state", lambda ledger: replace(original(ledger), assignment=None))
+
+
+def the_absent_keep_their_data(patch):
+    original = ledger_module.size_of
+    patch(ledger_module, "size_of", lambda *arguments: original(*arguments)._replace(absence_steps=10**9))
+
+
+def an_audit_forgets_former_views(patch):
+    patch(View, "could_go_on_without", lambda view, some, dead: view.is_majority(view.voters.difference(some), dead))
+
+
+def a_lone_edit_is_kept(patch):
+    patch(Ledger, "unconfirmed_edits", ())
 
 
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
@@ -229,5 +265,10 @@ ONLY_SLOWER = {
     "a_passenger_has_a_vote_at_once",
     "a_follower_never_fetches_ahead",
     "a_follower_replays_with_the_newest_settings",
+    "a_spare_knows_only_the_leader",
+    "no_round_waits_for_a_spare",
+    "a_spare_compares_no_digest",
+    "finished_intervals_are_dealt_anew",
+    "a_lone_edit_is_kept",
 }
-"""These cost time during a fault, which only scenarios hold the job to."""
+"""These cost only time or a short batch, or need a fault that the search does not draw. Scenarios hold them."""

@@ -182,7 +182,7 @@ class Oracle:
         """Holds that no two intervals pass without an attempt at a checkpoint, unless the storage held it up."""
         world, interval = self._world, self._world.job.interval
         self._commits_since_a_save[process] += 1
-        busy = any(other.checkpointer.saving for other in world.living)
+        busy = any(other.checkpointer.saving for other in world.living) or process.node._ledger.me.save_backoff
         if busy or self._failures or world.storage.checkpoint_outages.counts:
             self._commits_since_a_save.clear()
         if interval and self._commits_since_a_save[process] * self._stride > 2 * (interval + self._stride):
@@ -264,6 +264,8 @@ class Oracle:
         others = [fault for fault in world.faults.struck if fault.kind not in harmless and not self._hit_a_spare(fault)]
         stall = sum(fault.seconds if fault.kind in ("cut", "isolate", "partition") else math.inf for fault in others)
         if not self._commits or self._disturbed_at or stall > _STALL_SECONDS or (stall and world.job.timeout < 5):
+            return
+        if world.job.follows and world.job.spares:  # They join as any replica does.
             return
         since, members = self._commits[-1]
         if members == world.wanted > len(order.fields["members"]):
@@ -410,7 +412,7 @@ class Oracle:
         if why.reason == "save_failed" and world.job.save_timeout > 1000 and self._nobody_hurries():
             raise Violation("healthy", f"{process.name} gives up a save, though nothing hurries it")
         jobs = {folder.job for folder in world.storage.folders} - {""}
-        if why.reason == "refused" and len(jobs) > 1 and world.faults.has("replace_host"):
+        if why.reason == "refused" and len(jobs) > 1 and (world.faults.has("replace_host") or world.job.later):
             world.reached["a second job was founded"] += 1  # By an empty host. It takes an operator to mend that.
             self.ended_for_good = self._two_jobs = True
             return

@@ -18,7 +18,7 @@ def test_a_fixed_set_of_seeds_breaks_no_rule_and_reaches_the_plans_and_faults():
     assert not failures, story(shrink(draw(failures[0][0], WEIGHTS)))
     plans = {name.split()[1] for name in reached if name.startswith("plan ")}
     assert plans >= set(Action.__args__) - {"drain"}  # That one is rare, and has a scenario.
-    assert {name.split()[1] for name in reached if name.startswith("fault ")} == set(WEIGHTS)
+    assert {name.split()[1] for name in reached if name.startswith("fault ")} == {*WEIGHTS, "join"}
 
 
 def test_a_seed_replays_exactly_in_another_process_and_from_its_text():

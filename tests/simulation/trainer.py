@@ -27,7 +27,8 @@ class State(NamedTuple):
     cursors: tuple
     """By share of the data, the next batch."""
     first: int = 0
-    """The number of the first batch of the present deal."""
+    end: float = math.inf
+    """The number of the first batch of the present deal, and that at which each share's data ends."""
     flipped: bool = False
     """A bit has flipped in it, or in a state that it came from. The protocol cannot see this field."""
 
@@ -43,8 +44,10 @@ class Contribution(NamedTuple):
 
 def dealt(state, shares):
     """Gives the state with a new deal, whose batches have numbers that no earlier one had."""
-    first = max(state.cursors)
-    return state if len(state.cursors) == shares else state._replace(cursors=(first,) * shares, first=first)
+    if len(state.cursors) == shares:
+        return state
+    first, unread = max(state.cursors), sum(state.end - cursor for cursor in state.cursors)
+    return state._replace(cursors=(first,) * shares, first=first, end=first + unread / shares)
 
 
 def advanced(state, contributions):
@@ -72,7 +75,7 @@ class Trainer:
         self._process = process
         self._ranks = ranks = world.job.ranks
         self.progress = FIRST
-        self.state = State(tuple(range(ranks)), (0,) * world.job.size)
+        self.state = State(tuple(range(ranks)), (0,) * world.job.size, end=world.job.batches or math.inf)
         self.overwritten = False
         """A heal has written to the tensors, so `state` says only what they were."""
         self._examined = None
@@ -142,9 +145,9 @@ class Trainer:
         return [None if weights is None else str(weights) for weights in of_ranks]
 
     def compute(self, order):
-        cursors = dealt(self.state, order.portion.dealt).cursors
-        reads = [(share, cursors[share]) for share in order.portion.shares]
-        if why := (yield from self._take(reads, order.seconds_left)):
+        state = dealt(self.state, order.portion.dealt)
+        reads = [(share, state.cursors[share]) for share in order.portion.shares]
+        if why := (yield from self._take(reads, state.end, order.seconds_left)):
             return why
         seconds = self._pass_seconds() * order.portion.passes / (1 + self._world.job.later)
         yield seconds * len(reads)
@@ -157,7 +160,7 @@ class Trainer:
         if order.first:
             self._inner, self._next_batch = [], dealt(self.state, order.portion.dealt).cursors[share]
         read = (share, self._next_batch)
-        if why := (yield from self._take([read], order.seconds_left)):
+        if why := (yield from self._take([read], dealt(self.state, order.portion.dealt).end, order.seconds_left)):
             return why
         seconds = self._pass_seconds()
         yield seconds
@@ -177,7 +180,7 @@ class Trainer:
         self._own = Contribution(offer, self.state, self._inner, {share: self._next_batch}, order.portion)
         return Computed(offer, self._transient())
 
-    def _take(self, reads, seconds_left):
+    def _take(self, reads, end, seconds_left):
         self.require_own_tensors()
         world, process = self._world, self._process
         deadline = world.scheduler.now + min(process.settings.dataloader.retry_timeout_seconds, seconds_left)
@@ -185,7 +188,7 @@ class Trainer:
             if world.scheduler.now >= deadline or process.stop:
                 return process.stop or _DATA_AWAY
             yield deadline - world.scheduler.now, world.network.changed, process.poked
-        return _NO_DATA if world.job.batches and any(index >= world.job.batches for _, index in reads) else None
+        return _NO_DATA if any(index + 1 > end for _, index in reads) else None
 
     def _pass_seconds(self):
         return self._world.job.step_seconds * (0.98 + 0.02 * self._world.random())

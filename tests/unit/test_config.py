@@ -70,7 +70,6 @@ def test_flags_are_read(config, flags, key, value):
         ("--fault_tolerance.module_fqns_per_model_fragment [[]]", "and should be a list of 1 or more"),
         ("--checkpoint.interval often", "a valid integer or 'auto'"),
         ("--model.flavor 8bb", "Did you mean '8B'?"),
-        ("--fault_tolerance.group_size 2 --fault_tolerance.replica_id 2", "ids run from 0 to 1"),
         ("--fault_tolerance.group_size 2 --fault_tolerance.min_replica_size 3", "above fault_tolerance.group_size"),
         ("--fault_tolerance.timeout 10", "needs a number and a unit"),
         ("--fault_tolerance.timeout 1s --fault_tolerance.process_group_timeout_ms 5", "same setting"),

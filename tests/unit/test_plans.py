@@ -6,9 +6,10 @@ from titan_elastic.protocol.exits import FINISHED, Exit
 from titan_elastic.protocol.members import UNSOUND, VERSION, MemberState, admit, decode, encode
 from titan_elastic.protocol.plans import Rules, plan_round
 from titan_elastic.protocol.saves import Saved
+from titan_elastic.protocol.shares import Size
 from titan_elastic.protocol.stored import Inventory, Location
 
-RULES = Rules(group_size=3, min_members=1, interval=10)
+RULES = Rules(size=Size(3, 3), min_members=1, interval=10)
 SIGNAL = Exit(outcome="interrupted", reason="signal")
 
 

@@ -302,7 +302,7 @@ class Ledger:
         self.generation = self.fenced_by = ""
         self.digest: str | None = None
         """Of the whole replica, where one was taken since its state last changed."""
-        self.disputed = self.healed = self.ready = self.examines = self.on_trial = False
+        self.disputed = self.healed = self.ready = self.examines = self.on_trial = self.ran_out = False
         self.assignment = Assignment()
         """By which it last did its part of a step."""
         self.audited: str | None = None
@@ -451,7 +451,7 @@ class Ledger:
 
     def move_to(self, progress: Progress) -> None:
         self.progress, self.rejections, self.ready, self.examines = progress, 0, False, False
-        self.version += 1
+        self.version, self.ran_out = self.version + 1, False
 
     def replace_state(self, progress: Progress, digest: str | None = None) -> None:
         """Notes a heal or a load. What was known of the former state no longer holds."""
@@ -538,6 +538,7 @@ class Ledger:
             fenced_by=self.fenced_by if self.fenced_by > self.generation else "",
             ready=self.ready,
             assignment=self.assignment if self.ready else None,
+            ran_out=self.ran_out,
             impatient=waits.impatient_at is not None and now >= waits.impatient_at,
             suspects_members=now < waits.suspects_members_until,
             audited=self.audited,

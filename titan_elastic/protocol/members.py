@@ -85,6 +85,8 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     """It has finished the inner steps of a sync interval, and only lacks the sync."""
     assignment: Assignment | None = None
     """By which it took those inner steps."""
+    ran_out: bool = False
+    """Its share of the data is used up, and that of an absent replica may not be."""
     impatient: bool = False
     """It has waited long enough for the whole group."""
     suspects_members: bool = False

@@ -38,7 +38,9 @@ class Method(ABC):
         ledger, kept = self._ledger, {state.assignment for state in plan.busy}
         if len(kept) == 1 and (found := kept.pop()):
             return found
-        return assign(ledger.progress.assignment, [state.replica for state in plan.busy], ledger.rules.size)
+        size = ledger.rules.size
+        size = size._replace(absence_steps=0) if any(state.ran_out for state in plan.busy) else size
+        return assign(ledger.progress.assignment, [state.replica for state in plan.busy], size)
 
     @abstractmethod
     def step_after(self, step: int) -> int:
@@ -106,6 +108,9 @@ class Synchronous(Method):
         own = self._portion = portions[ledger.replica]
         even = all(len(each.shares) == len(own.shares) for each in portions.values())
         computed: Computed | None = self._first_try((yield Compute(own, even, ledger.seconds_left())))
+        is_unread = sum(len(each.shares) for each in portions.values()) < own.dealt
+        if is_unread and ledger.job_exit and ledger.job_exit.reason == "data_exhausted":
+            ledger.job_exit, ledger.ran_out = None, True
         if not computed:
             return None
         self._share_seconds, self._shares_just_done = computed.offer.seconds, len(own.shares)

@@ -242,7 +242,8 @@ class Node:
         ledger, me = self._ledger, self._ledger.me
         if not plan.exit:
             assert me.replica_exit
-            raise Stop(me.replica_exit, job_over=plan.cause == "all_left" and not plan.deviants)
+            was_last = plan.cause == "all_left" and not plan.deviants and me.replica_exit.reason != "refused"
+            raise Stop(me.replica_exit, job_over=was_last)
         if plan.exit.outcome == "finished":
             ledger.notices.append(MarkFinished(plan.holders[0].step))
             if plan.exit.reason == "data_exhausted" and me in plan.holders:

@@ -230,8 +230,8 @@ def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collectio
     view = ledger.last_view
     absent = [entry for entry in roster if entry.incarnation not in here and entry.generation]
     if view:
-        absent = [entry for entry in absent if entry.incarnation in view.voters]
-        if not view.is_majority(view.voters.difference(here), dead=()):
+        absent = [entry for entry in absent if entry.incarnation in view.voters.union(*view.former)]
+        if not view.could_go_on_without(here, dead=()):
             return None
     elif ledger.has_state:
         return None
@@ -241,7 +241,7 @@ def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collectio
     seen = yield from ask(ledger, Probe([Peer(entry.incarnation, entry.address) for entry in absent], PROBE_SECONDS))
     found = zip(absent, seen, strict=True)
     dead = [entry.incarnation for entry, each in found if isinstance(each, Failure) and each.kind == "dead"]
-    if view and not view.is_majority(view.voters.difference(here), dead):
+    if view and not view.could_go_on_without(here, dead):
         return None
     why = ", and may be training with no lighthouse (fault_tolerance.start_timeout_seconds, quorum_timeout_seconds)"
     return next((_waiting_for(entry, entry.step) + why for entry in moving if entry.incarnation not in dead), None)

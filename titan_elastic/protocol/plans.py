@@ -170,10 +170,10 @@ def _most_held(voters: States, least: int) -> str | None:
 
 
 def _start(states: Sequence[MemberState], rules: Rules) -> Plan:
-    staying = [state for state in states if not state.replica_exit and not _is_outside(state, rules)]
+    staying = [state for state in states if not state.replica_exit]
     leavers = tuple(state for state in states if state.replica_exit)
     impatient = any(state.impatient for state in staying)
-    is_short = sum(not state.spare for state in staying) < rules.size.expected
+    is_short = not {state.replica for state in staying}.issuperset(range(rules.size.expected))
     if not staying or (is_short and not impatient):
         message = f"the first step waits for {_absent(staying, rules)}, up to fault_tolerance.start_timeout_seconds"
         if outside := [str(state.replica) for state in states if _is_outside(state, rules)]:
@@ -184,7 +184,8 @@ def _start(states: Sequence[MemberState], rules: Rules) -> Plan:
         message = f"replica {unread.replica} cannot read its storage, which may hold the best checkpoint"
         return Plan("wait", "unread", message, leavers=leavers)
     else:
-        return Plan("audit", busy=(copies.founder_among(sorted(staying, key=lambda s: s.spare)),), leavers=leavers)
+        founder = copies.founder_among(sorted(staying, key=lambda state: (_is_outside(state, rules), state.spare)))
+        return Plan("audit", busy=(founder,), leavers=leavers)
     return Plan("wait", "start", message, leavers=leavers)
 
 

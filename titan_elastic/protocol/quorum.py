@@ -5,7 +5,9 @@ It does so in a direct round where it can, and else at the lighthouse.
 
 import math
 
+from titan_elastic.config.live import SIZE
 from titan_elastic.protocol import admissions, inventory
+from titan_elastic.protocol.commands import merged
 from titan_elastic.protocol.direct import JOIN_TIMEOUT_SECONDS, DirectRound
 from titan_elastic.protocol.effects import Procedure, Withdraw
 from titan_elastic.protocol.ledger import Ledger
@@ -164,6 +166,8 @@ class _Exchange:
         ledger.view, ledger.audited, ledger.objected = View((best,), voters, ledger.now), None, False
         ledger.last_view = None
         ledger.join_job(best.job)
+        # Should it never reach them, it must not take itself for an outsider.
+        ledger.obey(merged([ledger.commands, tuple(command for command in best.commands if command.key == SIZE)]))
         inventory.remember(ledger, present)
         return True
 

@@ -45,12 +45,11 @@ def reason_not_to_drain(rules: Rules, drained: int, present: Sequence[MemberStat
 def send_outsiders_away(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> bool:
     """Gives this replica a reason to leave, if the job's size excludes its id. Says whether any replica has got one.
 
-    Only an audited quorum knows the size for sure. One that has never heard of a job is turned away once its wait for
-    the first step ends.
+    Only an audited quorum knows the size for sure: it may have to come from a checkpoint.
     """
     size, me = ledger.rules.size, ledger.me
     outside = [state for state in present if size.excludes(state.replica, spare=state.spare) and not state.replica_exit]
-    if me in outside and (plan.audited or (plan.cause == "start" and me.impatient and not ledger.job)):
+    if me in outside and plan.audited:
         ledger.replica_exit = ledger.replica_exit or _exit_of_outsider(ledger)
         if not ledger.has_state:
             ledger.notices.append(Strike(None))

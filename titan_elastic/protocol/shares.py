@@ -106,7 +106,7 @@ def assign(before: Assignment, members: Sequence[int], size: Size) -> Assignment
         count = max(size.expected, len(members))
     found = _with_owners(_dealt(count, size) if is_resized or count != len(before.owners) else before, members)
     unread = (lag for owner, lag in zip(found.owners, found.behind, strict=True) if owner not in members)
-    if not size.fixed and max(unread, default=0) >= size.absence_steps:
+    if not size.fixed and len(members) < count and max(unread) >= size.absence_steps:
         return _with_owners(_dealt(len(members), size), members)
     return found
 

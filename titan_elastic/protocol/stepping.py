@@ -178,8 +178,8 @@ class Stepper:
         }
         if assignment.owners != tuple(range(assignment.configured)):
             fields["owners"] = list(assignment.owners)
-        if ledger.me.spares:
-            fields["spares"] = [replica for replica in ledger.me.spares if replica not in members]
+        if spares := sorted(state.replica for state, _ in ledger.serving.spares.values()):
+            fields["spares"] = spares
         if (saved_at := ledger.saves.saved.time) != self._told_saved_at:
             self._told_saved_at = fields["saved_at"] = saved_at
         digest = self._digest_after(plan, progress)

@@ -40,6 +40,11 @@ class View:
         """Says whether these could have gone on by a former view, with no lighthouse."""
         return any(_is_majority(some, each.difference(dead)) for each in self.former)
 
+    def could_go_on_without(self, some: Collection[str], dead: Collection[str]) -> bool:
+        """Says whether the others are a majority of this view, or of a former one that they may still hold."""
+        others = self.voters.union(*self.former).difference(some)
+        return self.is_majority(others, dead) or self.was_majority(others, dead)
+
     def known_to(self, some: Collection[str]) -> "View":
         """Notes that these incarnations have heard of this view."""
         if not self.former:
