@@ -10,6 +10,7 @@ BENCHMARKS = {
     "turns": "steps.taking_turns",
     "stalls": "stalls.on_loopback",
     "following": "stalls.at_a_rejoin",
+    "spares": "spares.costs",
     "kills": "kills.against_peers",
     "goodput": "kills.taking_turns",
     "heals": "heals.against_peers",
