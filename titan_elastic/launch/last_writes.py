@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from titan_elastic.spool.console import say
 from titan_elastic.spool.unwritten import Unwritten
 from titan_elastic.spool.writer import LINGER_SECONDS
 
@@ -24,10 +25,10 @@ def wait_for_last_writes(unwritten: Unwritten, signalled: Callable[[], object], 
         # Sooner than the writers give up, which would look as if they were done.
         left = min(began + 0.9 * LINGER_SECONDS, signalled_at + after_signal) - now
         if left <= 0:
-            print("warning: The run folder is still away, and lacks the end of the history", file=sys.stderr)
+            say("WARNING", "The run folder is still away, and lacks the end of the history", sys.stderr)
             return False
         if now > began + _QUIET_SECONDS and not told:
             told = True
-            print(f"Waiting up to {left:.0f} s for the run folder to take the end of the history", file=sys.stderr)
+            say("INFO", f"Waiting up to {left:.0f} s for the run folder to take the end of the history", sys.stderr)
         time.sleep(_POLL_SECONDS)
     return True

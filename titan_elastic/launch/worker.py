@@ -73,7 +73,7 @@ def work(read: Callable[[], Settings]) -> NoReturn:
             worker = Worker(settings, warnings, allocation_start())
     except (BadInput, Stop) as error:
         if os.environ["LOCAL_RANK"] == "0":
-            print(f"error: {error}", file=sys.stderr)
+            say("ERROR", str(error), sys.stderr)
         if code := error.why.code if isinstance(error, Stop) else 2:
             last_word.explain_failure(str(error))
         sys.exit(code)
