@@ -4,11 +4,18 @@ import sys
 import time
 from typing import Literal, TextIO
 
+Level = Literal["INFO", "WARNING", "ERROR"]
 
-def say(level: Literal["INFO", "WARNING", "ERROR"], text: str, stream: TextIO | None = None) -> None:
+
+def say(level: Level, text: str, stream: TextIO | None = None) -> None:
     """Prints a line, by default to stdout. It is one write, so that the lines of several ranks do not mix."""
-    now, stream = time.time(), stream or sys.stdout
+    stream = stream or sys.stdout
+    stream.write(line(level, text))
+    stream.flush()
+
+
+def line(level: Level, text: str) -> str:
+    now = time.time()
     moment = f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(now))},{int(now % 1 * 1000):03}"
     label = "error:" if level == "ERROR" else f"{level} -"  # Every command's errors begin so, and scripts look for it.
-    stream.write(f"[elastic] {moment} - {label} {text}\n")
-    stream.flush()
+    return f"[elastic] {moment} - {label} {text}\n"

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import NoReturn
 
-from titan_elastic.spool import outages
+from titan_elastic.spool import console, outages
 from titan_elastic.spool.channel import IN_SHARED_MEMORY, LONGEST_PACKET, Message
 from titan_elastic.spool.destinations import Change, Destination, Folder, History, Log, Output, Piece, Shared
 from titan_elastic.spool.unwritten import UnwrittenFlag
@@ -173,7 +173,7 @@ class Writer:
 
     def _warn(self, text: str) -> None:
         with contextlib.suppress(OSError):
-            self._reports.send(f"warning: {text}\n".encode(errors="replace"), socket.MSG_DONTWAIT)
+            self._reports.send(console.line("WARNING", text).encode(errors="replace"), socket.MSG_DONTWAIT)
 
 
 def main() -> NoReturn:
