@@ -35,6 +35,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.run }} has saved no checkpoint for 2 hours"
+      - alert: TitanElasticNoSpare
+        expr: >-
+          max by (run) (titan_elastic_spares) == 0
+          and on (run) max by (run) (max_over_time(titan_elastic_spares[6h])) > 0
+          unless on (run) titan_elastic_paused == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.run }} had a spare, and has had none that is current for 30 minutes"
       # Counted over the replica, not over its series: by scrape, each host that it ran on has its own.
       - alert: TitanElasticRestartLoop
         expr: changes(max by (run, replica) (titan_elastic_replica_start_time_seconds)[30m:30s]) >= 3

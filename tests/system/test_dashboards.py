@@ -51,7 +51,7 @@ def report_mfu():
 def test_every_panel_has_data_from_a_run_with_a_fault(new_job, collector, tmp_path):
     program, receiver, web = need("prometheus"), collector("http/protobuf"), f"127.0.0.1:{free_port()}"
     settings = {"resilience.run_workload_inspector_server": True, "telemetry.endpoint": receiver.url}
-    settings["telemetry.export_interval_seconds"] = 0.5
+    settings |= {"telemetry.export_interval_seconds": 0.5, "fault_tolerance.absence_steps": FOREVER}
     settings |= {"validation.enable": True, "validation.dataset_path": ROOT / "tests/fixtures/data.jsonl"}
     settings |= {"validation.freq": 50, "validation.steps": 1, "training.steps": FOREVER, "checkpoint.interval": 50}
     job = new_job(size=2, settings=settings, hooks=[(report_mfu,)])

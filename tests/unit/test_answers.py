@@ -75,7 +75,7 @@ class Run:
     def table(self, name):
         """The rows of a table of the last report's page."""
         page = (self.folder / "report.html").read_text()
-        return re.search(f'<table id="{name}">(.*?)</table>', page, re.DOTALL)[1].split("<tr>")[2:]
+        return re.search(f'<table id="{name}"(.*?)</table>', page, re.DOTALL)[1].split("<tr")[2:]
 
     def screen(self):
         self.write()

@@ -145,3 +145,22 @@ def test_a_folder_that_hangs_holds_no_root_back(fleet, monkeypatch):
     fleet.train(*processes[1:])
     thawed.set()
     assert fleet.incidents() == [(0, "replica.drop", [])]
+
+
+def test_a_takeover_is_part_of_the_victims_incident_which_ends_when_that_stands_by(fleet):
+    survivor, victim, spare = fleet.start(0), fleet.start(1), fleet.start(2)
+    fleet.train(survivor, victim)
+    spare.emit("spare.ready")
+    survivor.emit("step.committed", members=[0, 1], spares=[2], phases={})
+    spare.emit("spare.promoted")
+    fleet.train(survivor, spare)
+    again = fleet.start(1, after=victim)
+    again.emit("replica.healed", seconds=0.1)
+    again.emit("spare.ready")
+    first = (1, "replica.drop", ["replica.heal", "replica.restart", "spare.ready", "spare.takeover"])
+    assert fleet.incidents() == [first]
+
+    survivor.emit("step.committed", members=[0, 2], spares=[1], phases={})
+    again.emit("spare.promoted")
+    fleet.train(survivor, again)
+    assert fleet.incidents() == [first, (2, "replica.drop", ["spare.takeover"])]

@@ -122,6 +122,9 @@ class Follower:
             self._compare(line, commit)
             if packed not in commit.packed:
                 commit.packed += packed
+        if line.spares and line.spares != commit.spares:
+            spares = tuple(sorted({*commit.spares, *line.spares}))
+            commit.spares = self._shared.setdefault(spares, spares)
         if spans not in commit.spans:
             commit.spans += spans
         if line.replica not in commit.members:
@@ -169,6 +172,7 @@ class Follower:
             share(layout, layout),
             self._log,
             packed,
+            owners=share(line.owners, line.owners),
         )
 
     def _compare(self, line: CommitLine, commit: Commit) -> None:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from titan_elastic.history import events
 from titan_elastic.history.events import Event
 
+SIZE = "fault_tolerance.group_size"
+"""The key of a resize."""
 _NO_SETTINGS = ("run", "save", "drain")
 
 
@@ -26,6 +28,7 @@ class Commands:
         """The first record of each command, by its id. Every holder records it, and does so again after a restart."""
         self.settings: dict[str, Event] = {}
         """The commands whose value stands in for the config file's, by the setting's name."""
+        self.resizes: list[Event] = []
         self.pauses: list[Period] = []
         """The last has no end while the job is paused."""
         self.pause: Event | None = None
@@ -42,6 +45,11 @@ class Commands:
                 commands.observe(event)
         return commands
 
+    @property
+    def resize(self) -> Event | None:
+        """Gives the resize that is in force."""
+        return self.resizes[-1] if self.resizes else None
+
     def observe(self, event: Event) -> None:
         if event["event"] == events.RUN_EXITED and event["outcome"] == "finished":
             self._end_pause(event["time"])  # A relaunch with fewer steps may end a paused job.
@@ -49,6 +57,8 @@ class Commands:
             return
         key, value = str(event["key"]), event["value"]
         self.given[event["id"]] = event
+        if key == SIZE and isinstance(event.get("size"), int):
+            self.resizes.append(event)
         if key == "run":
             self.stopping = value == "stop"
             if value != "pause":

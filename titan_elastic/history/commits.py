@@ -49,6 +49,9 @@ class Commit(msgspec.Struct, gc=False):
     generation: int = 0
     writers: int = 0
     """The replicas whose rank 0 recorded it, as a sum of `Tree.bit`."""
+    owners: tuple[int, ...] | None = None
+    spares: tuple[int, ...] = ()
+    """Those that any member has lately seen current."""
 
     @property
     def reads(self) -> dict[tuple[int, int, int], tuple[int, int, str]]:

@@ -103,6 +103,8 @@ class CommitLine(msgspec.Struct, gc=False):
     generation: int = 0
     grad_norm: float | str | None = None
     mfu: float | str | None = None
+    owners: tuple[int, ...] | None = None
+    spares: tuple[int, ...] = ()
 
 
 def work_seconds(seconds: float, phases: dict[str, float]) -> float:

@@ -1,6 +1,8 @@
 """Accounts for what each replica did with every second of a run."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +11,8 @@ import numpy
 from titan_elastic.history import events
 from titan_elastic.history.commands import Commands, Period
 from titan_elastic.history.commits import Log, Tree
+from titan_elastic.history.sizes import stretches
+from titan_elastic.history.standby import find_standbys
 
 CAUSES = {
     "training": "steps that count",
@@ -19,7 +23,7 @@ CAUSES = {
     "checkpoints": "saves and loads that held training up",
     "starting": "from a trainer's start to its first step",
     "waiting": "for the lighthouse, peers, data or validation",
-    "down": "a replica was away while others ran",
+    "down": "a place was empty while others ran",
     "stopped": "no replica ran",
     "paused": "an operator had paused the job",
     "drained": "others ran while a replica was away that an operator had drained or stopped",
@@ -36,7 +40,10 @@ _RESOLUTION = 2000
 
 class Span(NamedTuple):
     state: str
-    """`training`, `healing`, `waiting`, `down`, `paused` or `drained`. A later span covers an earlier."""
+    """`training`, `healing`, `waiting`, `down`, `paused`, `drained`, `standby`, or `gone` for one with no place.
+
+    A later span covers an earlier.
+    """
     start: float
     end: float
 
@@ -46,7 +53,7 @@ class Goodput:
     start: float
     end: float
     seconds: dict[str, float]
-    """The run's seconds by cause, as the mean over the replicas. They add up to the wall time."""
+    """The run's seconds by cause, as the mean over the places that the job had. They add up to the wall time."""
     lanes: dict[int, list[Span]]
 
     @property
@@ -78,19 +85,56 @@ def account(tree: Tree) -> Goodput:
         halts += [Period(covered, first)] if first > covered else []
         covered = max(covered, last)
     pauses = _within(Commands.among(tree.others).pauses, Period(start, end))
-    seconds, lanes = dict.fromkeys(CAUSES, 0.0), {}
-    for replica, logs in replicas.items():
-        lane, covered, away, parts = [Span("down", start, end)], start, "down", []
-        for log in logs:
-            first, last = max(extent(log)[0], covered), max(extent(log)[1], covered)
-            parts.append(_spend_away(Period(covered, first), away, halts, pauses, lane))
-            parts.append(_spend(log, first, last, pauses, lane, (end - start) / _RESOLUTION))
-            covered, away = last, "drained" if _was_stopped(log) else "down"
-        parts.append(_spend_away(Period(covered, end), away, halts, pauses, lane))
-        for cause in CAUSES:
-            seconds[cause] += sum(part.get(cause, 0.0) for part in parts) / len(replicas)
-        lanes[replica] = lane + [Span("paused", *pause) for pause in pauses]
-    return Goodput(start, end, seconds, lanes)
+    held, standbys = _places_held(tree, replicas, Period(start, end)), find_standbys(tree)
+    spent, lanes = dict.fromkeys(CAUSES, 0.0), {}
+    for replica in sorted({*replicas, *held}):
+        logs = replicas.get(replica, [])
+        lane = [Span("gone", start, end), *map(_catching_up, logs)]
+        lane += [Span("standby", each.start, each.end) for each in standbys if each.replica == replica]
+        for period in held.get(replica, []):
+            for part in _spend_place(period, logs, halts, pauses, lane, (end - start) / _RESOLUTION):
+                spent |= {cause: spent[cause] + seconds for cause, seconds in part.items()}
+        lanes[replica] = lane
+    mean_size = sum(map(_length, held.values())) / (end - start) if end > start else 0
+    return Goodput(start, end, {cause: seconds / (mean_size or 1) for cause, seconds in spent.items()}, lanes)
+
+
+def _places_held(tree: Tree, replicas: dict[int, list[Log]], run: Period) -> dict[int, list[Period]]:
+    """Gives the times at which each replica had a place. The time since one commit goes with the next one's places.
+
+    Where the size is not known, every replica has one throughout.
+    """
+    parts = stretches(tree, sorted(tree.commits.values(), key=lambda commit: commit.time))
+    if not parts or not all(part.places.most for part in parts):
+        return {replica: [run] for replica in replicas}
+    unrecorded = {member for part in parts for member in part.places.members} - replicas.keys()  # In another folder.
+    edges = [run.start, *(min(max(part.last.time, run.start), run.end) for part in parts[:-1]), run.end]
+    held = defaultdict[int, list[Period]](list)
+    for part, (start, end) in zip(parts, itertools.pairwise(edges), strict=True):
+        for periods in (held[replica] for replica in part.places.replicas - unrecorded):
+            periods.append(Period(periods.pop().start if periods and periods[-1].end == start else start, end))
+    return held
+
+
+def _catching_up(log: Log) -> Span:
+    first, last = extent(log)
+    ready = (event["time"] for event in log.events if event["event"] == events.SPARE_READY)
+    return Span("healing", first, min([last, *log.times[:1], *ready]))
+
+
+def _spend_place(
+    held: Period, logs: list[Log], halts: list[Period], pauses: list[Period], lane: list[Span], visible: float
+) -> Iterator[dict[str, float]]:
+    """Divides a time at which a replica had a place among the causes, and adds its spans to `lane`."""
+    lane.append(Span("down", *held))
+    covered, away = held.start, "down"
+    for log in (log for log in logs if extent(log)[1] >= held.start and extent(log)[0] <= held.end):
+        first, last = (min(max(moment, covered), held.end) for moment in extent(log))
+        yield _spend_away(Period(covered, first), away, halts, pauses, lane)
+        yield _spend(log, first, last, pauses, lane, visible)
+        covered, away = last, "drained" if _was_stopped(log) else "down"
+    yield _spend_away(Period(covered, held.end), away, halts, pauses, lane)
+    lane += [Span("paused", *pause) for pause in _within(pauses, held)]
 
 
 def _was_stopped(log: Log) -> bool:
@@ -115,7 +159,7 @@ def _spend_away(
     """
     paused = _length(_within(pauses, absence))
     stopped = sum(_length([halt]) - _length(_within(pauses, halt)) for halt in _within(halts, absence))
-    if cause == "drained":
+    if cause == "drained" and absence.end > absence.start:
         lane.append(Span(cause, *absence))
     return {"paused": paused, "stopped": stopped, cause: max(_length([absence]) - paused - stopped, 0)}
 
@@ -137,7 +181,9 @@ def _spend(
     lane.append(Span("training", first, last))
     lane += [Span("waiting", marks[at], marks[at] + idle[at]) for at in numpy.flatnonzero(idle > visible)]
     blame, owed = {0: "starting"}, defaultdict[str, float](float)
-    for event in log.events:
+    if any(event["event"] == events.SPARE_READY and event["time"] < first for event in log.events):
+        blame = {}  # Its start was over before it got its place.
+    for event in (event for event in log.events if first <= event["time"] <= last):
         at = int(marks.searchsorted(event["time"]).clip(1, len(gaps))) - 1
         if event["event"] in _BLAME:
             blame[at] = _BLAME[event["event"]]

@@ -1,6 +1,7 @@
 """Finds what went wrong in a run, why, and what it cost."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from titan_elastic.history import events
 from titan_elastic.history.commits import Commit, Log, Tree
 from titan_elastic.history.events import Event
 from titan_elastic.history.goodput import extent, logs_by_replica
+from titan_elastic.history.sizes import Stretch, stretches, successors
 
 _OF_THE_JOB = {
     events.RUN_ROLLED_BACK: ("rollback", "{cause}: back from step {from_step} to step {step}"),
@@ -34,11 +36,13 @@ class Incident:
     stall_seconds: float | None = None
     """The seconds until the job's next commit; None where there was none."""
     away_seconds: float | None = None
-    """The seconds until the replica's next commit; None where it did not come back, or never went."""
+    """The seconds until the job no longer lacked the replica; None where it still does, or never did."""
     missed_steps: int | None = None
     lost_steps: int = 0
     host: str | None = None
     """Where a replica was dropped: the host of the rank at fault, or of its rank 0 if nobody knows that."""
+    successor: int | None = None
+    """Who filled the place: the replica itself, or another. None where it is empty, or the job did away with it."""
 
 
 def find_incidents(tree: Tree) -> list[Incident]:
@@ -95,6 +99,7 @@ def _absences(tree: Tree, run: list[Commit]) -> Iterator[Incident]:
     for event in [*tree.named(events.REPLICA_DROPPED), *tree.named(events.REPLICA_LEFT)]:
         witnessed.setdefault(event["subject_incarnation"], {}).setdefault(event["step"], event)
     failures = [*tree.named(events.RANK_FAILED), *tree.named(events.RANK_HUNG)]
+    parts = stretches(tree, run)
     for replica, logs in logs_by_replica(tree).items():
         for number, log in enumerate(logs):
             assert log.started
@@ -105,10 +110,36 @@ def _absences(tree: Tree, run: list[Commit]) -> Iterator[Incident]:
             # Those before that are times when it was cut off, or frozen, and came back as the same process.
             found = [_cut_off(log, event) for event in seen if log.times and log.times[-1] > event["time"]]
             failure = next((e for e in failures if e["replica"] == replica and first < e["time"] < until), None)
-            found += _exit_incidents(log, last, at_the_end, failure, replaced=bool(later))
+            if not _ended_as_a_spare(log, parts):
+                replaced = bool(later) or _lost_its_place(log, parts)
+                found += _exit_incidents(log, last, at_the_end, failure, replaced=replaced)
             for incident in found:
                 _price(incident, run, [log, *later])
+                _end_without_it(incident, run, parts)
                 yield incident
+
+
+def _ended_as_a_spare(log: Log, parts: list[Stretch]) -> bool:
+    """Says whether a process stood by at its end, or was catching up in order to."""
+    assert log.started
+    marks = zip(log.events, log.places, strict=True)
+    if any(event["event"] == events.SPARE_READY and place == log.count for event, place in marks):
+        return True
+    if log.count or not parts:
+        return not log.count and bool(log.started.get("spare"))
+    then = parts[max(_next_part(parts, extent(log)[1]) - 1, 0)].places
+    return log.started["replica"] not in then.replicas and (then.is_full or bool(log.started.get("spare")))
+
+
+def _lost_its_place(log: Log, parts: list[Stretch]) -> bool:
+    """Says whether the job went on with no place for a member. A spare that outlives all members records no drop."""
+    assert log.started
+    after = (part.places for part in parts[_next_part(parts, extent(log)[1]) :])
+    return bool(log.count) and any(each.most and log.started["replica"] not in each.replicas for each in after)
+
+
+def _next_part(parts: list[Stretch], time: float) -> int:
+    return bisect.bisect_right(parts, time, key=lambda part: part.first.time)
 
 
 def _cut_off(log: Log, drop: Event) -> Incident:
@@ -144,7 +175,35 @@ def _exit_incidents(
 def _price(incident: Incident, run: list[Commit], logs: list[Log]) -> None:
     for log in logs[1:] if logs[0].commits and logs[0].commits[-1].step <= incident.step else logs:
         if (index := bisect.bisect_right(log.times, incident.time)) < len(log.times):
-            incident.away_seconds = log.times[index] - incident.time
-            between = run[_after(run, incident.time) : _after(run, log.times[index])]
-            incident.missed_steps = sum(commit.steps for commit in between if incident.replica not in commit.members)
+            _end(incident, run, log.times[index], incident.replica)
             return
+
+
+def _end_without_it(incident: Incident, run: list[Commit], parts: list[Stretch]) -> None:
+    """Ends an absence where another replica filled the place first, or else where the job gave it up for good."""
+    back = math.inf if incident.away_seconds is None else incident.time + incident.away_seconds
+    size = 0
+    for before, after in itertools.pairwise(parts[max(_next_part(parts, incident.time) - 1, 0) :]):
+        if after.first.time >= back or (size and incident.replica in after.places.replicas):
+            return
+        if size:  # Its data was dealt to the others, and a newcomer may still make the group whole.
+            newcomers = set(after.places.members) - set(before.places.members)
+            successor = min(newcomers) if newcomers and len(after.places.members) >= size else None
+        elif after.places.most and incident.replica in before.places.replicas - after.places.replicas:
+            assert incident.replica is not None
+            size, successor = before.places.size, successors(before, after).get(incident.replica)
+            if back == math.inf:
+                _end(incident, run, after.first.time, None)
+        else:
+            continue
+        if successor is not None:
+            _end(incident, run, after.first.time, successor)
+            return
+
+
+def _end(incident: Incident, run: list[Commit], time: float, successor: int | None) -> None:
+    """`time` is that of the first commit for which the job did not lack the replica."""
+    between = run[_after(run, incident.time) : _after(run, time)]
+    short = (commit for commit in between if incident.replica not in commit.members and commit.time < time)
+    incident.away_seconds, incident.successor = time - incident.time, successor
+    incident.missed_steps = sum(commit.steps for commit in short)

@@ -13,7 +13,7 @@ from titan_elastic.history.incidents import Incident
 from titan_elastic.observe.narration import duration
 
 _COLUMNS = 1000
-_STATES = ("down", "training", "waiting", "healing", "paused", "drained")
+_STATES = ("down", "training", "waiting", "healing", "paused", "drained", "standby", "gone")
 
 
 def _ticks(low: float, high: float, unit: float = 1.0) -> list[float]:
@@ -42,9 +42,10 @@ def _bars(spans: Sequence[Span], start: float, wall: float) -> list[tuple[str, f
     lived = False
     for state, begins, ends in spans:
         first, last = (min(int((moment - start) / wall * _COLUMNS), _COLUMNS - 1) for moment in (begins, ends))
+        follows_itself = lived and _STATES[columns[max(first - 1, 0)]] not in ("standby", "healing", "gone")
         columns[max(first, 0) : last + (state != "waiting" or first == last)] = _STATES.index(state)
         if state == "training":
-            columns[first], lived = 0 if lived else columns[first], True
+            columns[first], lived = 0 if follows_itself else columns[first], True
     edges = [0, *(numpy.flatnonzero(numpy.diff(columns)) + 1), _COLUMNS]
     return [(_STATES[columns[a]], a / _COLUMNS, (b - a) / _COLUMNS) for a, b in itertools.pairwise(edges)]
 

@@ -27,7 +27,8 @@ from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.identity import job_secret
 from titan_elastic.job.peer_server import dial, hang_up, receive_json
 from titan_elastic.job.watchdog_state import WatchdogState
-from titan_elastic.observe.status import Status, is_running
+from titan_elastic.observe.processes import is_running
+from titan_elastic.observe.status import Status
 from titan_elastic.protocol.deadlines import Stall
 
 _OPEN_TO_ALL = ("/healthz", "/readyz", "/trainz", "/metrics")
@@ -164,7 +165,7 @@ class Inspector:
 
     def _readiness(self) -> Answer:
         state = replica.state if (replica := self._status.replicas.get(self._replica)) else "starting"
-        is_member = state in ("training", "paused") or self._is_ahead_of_history()
+        is_member = state in ("training", "paused", "standby") or self._is_ahead_of_history()
         return self._health() if is_member else Answer(503, f"{state}\n")
 
     def _training(self) -> Answer:

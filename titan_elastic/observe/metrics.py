@@ -27,6 +27,8 @@ class Metrics:
         self._known = set(range(group_size(settings)))
         self._first_start = self._commit_at = self._saved_at = self._work = 0.0
         self._loss = math.nan
+        self._stood_by = self._promoted_at = 0.0
+        """The seconds that it spent as a spare, and when that last ended."""
         self._noticed = False
         self._in_stride = False
         """Whether the time since the last commit is that of a step, with no start or pause in it."""
@@ -42,9 +44,14 @@ class Metrics:
         self._step_time = self._histogram("step.duration", "From one commit to the next")
         self._detect = self._histogram("detection.duration", "From the last commit until a peer's loss was noticed")
         self._recover = self._histogram("recovery.duration", "From the last commit before a drop to the first after")
-        self._rejoin = self._histogram("rejoin.duration", "From a peer's drop until it was a member again")
+        self._rejoin = self._histogram("rejoin.duration", "From a peer's drop until it or another took its place")
         self._gauge("members", "{replica}", "Members, as far as this replica knows", lambda: len(status.members))
-        self._gauge("members.required", "{replica}", "fault_tolerance.min_replica_size", lambda: ft.min_replica_size)
+        self._gauge("size", "{replica}", "The members, and the replicas whose places are empty", self._size)
+        self._gauge("spares", "{replica}", "Spares that the members see keep up", self._spares)
+        self._own_gauge("standby", "{replica}", "Of a spare: 1 if it is current, 0 if it catches up", self._standby)
+        self._own_gauge(
+            "members.required", "{replica}", "fault_tolerance.min_replica_size", lambda: ft.min_replica_size
+        )
         self._gauge("step.number", "{step}", "Its last committed step", lambda: status.step)
         self._gauge("steps.remaining", "{step}", "Of training.steps", lambda: self._figures().steps_remaining)
         self._gauge("time.remaining", "s", "At the present pace", lambda: self._figures().seconds_remaining)
@@ -53,12 +60,12 @@ class Metrics:
         self._gauge("gradient.norm", "{norm}", "As TorchTitan last logged it", lambda: self._figures().grad_norm)
         self._gauge("mfu.ratio", "1", "As TorchTitan last logged it", lambda: self._figures().mfu)
         self._gauge("validation.loss", "{nat}", "Of the last validation", lambda: self._figures().validation_loss)
-        self._gauge("paused", "{job}", "1 while an operator has paused the job", lambda: int(bool(commands.pause)))
-        self._gauge("stopping", "{job}", "1 once an operator has stopped the job", lambda: int(commands.stopping))
+        self._own_gauge("paused", "{job}", "1 while an operator has paused the job", lambda: int(bool(commands.pause)))
+        self._own_gauge("stopping", "{job}", "1 once an operator has stopped the job", lambda: int(commands.stopping))
         self._gauge("loss", "{nat}", "The loss of that step", lambda: self._loss)
         self._gauge("goodput.ratio", "1", "The share of its time spent on committed steps", self._goodput)
-        self._gauge("replica.start.time", "s", "When its trainer last started", self._last_start)
-        self._gauge("commit.age", "s", "Since its last commit, or its start", lambda: self._age(self._commit_at))
+        self._own_gauge("replica.start.time", "s", "When its trainer last started", self._last_start)
+        self._gauge("commit.age", "s", "Since its last commit, its start or its takeover", self._commit_age)
         if settings.checkpoint.enable:
             self._gauge("checkpoint.age", "s", "Since the job's last save", self._checkpoint_age)
         meter.create_observable_gauge("titan_elastic.member", [self._membership], "{replica}", "1 if `subject` is in")
@@ -71,7 +78,10 @@ class Metrics:
             self._commit(event)
         elif name == events.REPLICA_STARTED:
             self._first_start, self._noticed, self._in_stride = self._first_start or now, True, False
-        elif name == events.COMMAND_AGREED and event["key"] == "run":
+        elif name == events.SPARE_PROMOTED:
+            self._stood_by += now - max(self._commit_at, self._last_start() or now, self._promoted_at)
+            self._promoted_at = now
+        elif name == events.SPARE_READY or (name == events.COMMAND_AGREED and event["key"] == "run"):
             self._noticed, self._in_stride, self._stalled_since = True, False, 0.0
         elif name in (events.STEP_REJECTED, events.REPLICA_DROPPED):
             self._rejected.add(int(name == events.STEP_REJECTED), labels)
@@ -80,8 +90,11 @@ class Metrics:
                 self._noticed, self._stalled_since = True, self._commit_at
             if name == events.REPLICA_DROPPED:
                 self._gone[event["subject"]] = now
-        elif name == events.REPLICA_JOINED and event["subject"] in self._gone:
-            self._rejoin.record(max(now - self._gone.pop(event["subject"]), 0), labels)
+        elif name == events.REPLICA_JOINED and event["subject"] == self._replica:
+            self._gone = {peer: since for peer, since in self._gone.items() if peer not in event.get("members", ())}
+        elif name == events.REPLICA_JOINED and self._gone:
+            replaced = event["subject"] if event["subject"] in self._gone else next(iter(self._gone))
+            self._rejoin.record(max(now - self._gone.pop(replaced), 0), labels)
         elif name == events.CHECKPOINT_FAILED and not event.get("overtaken"):
             self._failed_saves.add(1, labels)
         elif name in (events.CHECKPOINT_SAVED, events.CHECKPOINT_LOADED):
@@ -107,6 +120,21 @@ class Metrics:
     def _figures(self) -> Figures:
         return self._status.figures(self._steps)
 
+    def _size(self) -> int | None:
+        places = self._status.places
+        return places.size if places.most and self._replica in places.members else None
+
+    def _spares(self) -> int | None:
+        return len(self._status.current_spares) if self._replica in self._status.members else None
+
+    def _standby(self) -> int | None:
+        if not self._status.is_spare(self._replica):
+            return None
+        return int(self._status.replicas[self._replica].state == "standby")
+
+    def _commit_age(self) -> float:
+        return self._age(max(self._commit_at, self._promoted_at))
+
     def _token_rate(self) -> float | None:
         return 0.0 if self._status.commands.pause else self._figures().tokens_per_second
 
@@ -115,7 +143,7 @@ class Metrics:
 
     def _goodput(self) -> float:
         """Gives the goodput up to the last commit, so that a long step in progress does not count as lost."""
-        elapsed = self._commit_at - self._first_start
+        elapsed = max(self._commit_at, self._promoted_at) - self._first_start - self._stood_by
         return min(self._work / elapsed, 1.0) if elapsed > 0 else math.nan
 
     def _checkpoint_age(self) -> float | None:
@@ -126,12 +154,14 @@ class Metrics:
         return time.time() - (since or self._first_start or math.nan)
 
     def _membership(self, _: CallbackOptions) -> Iterator[Observation]:
-        """Reports which replicas are members.
+        """Reports which replicas are members, of those that have a place.
 
         Only the first member does, or the number of series would be the square of the replicas.
         """
-        members = self._status.members
-        for subject in sorted(self._known) if members[:1] == [self._replica] else ():
+        members, places = self._status.members, self._status.places
+        for subject in (
+            sorted(places.replicas if places.most else self._known) if members[:1] == [self._replica] else ()
+        ):
             yield Observation(int(subject in members), self._labels | {"subject": str(subject)})
 
     def _counter(self, name: str, unit: str, text: str, key: str = "", values: tuple[str, ...] = ()) -> Counter:
@@ -147,6 +177,10 @@ class Metrics:
         )
 
     def _gauge(self, name: str, unit: str, text: str, read: Callable[[], float | None]) -> None:
+        """Makes a gauge of the job's progress. A spare leaves it out: it records no step, so it would look behind."""
+        self._own_gauge(name, unit, text, lambda: None if self._status.is_spare(self._replica) else read())
+
+    def _own_gauge(self, name: str, unit: str, text: str, read: Callable[[], float | None]) -> None:
         def observe(_: CallbackOptions) -> list[Observation]:
             return [Observation(value, self._labels)] if (value := read()) is not None and math.isfinite(value) else []
 

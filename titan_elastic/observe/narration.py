@@ -20,6 +20,8 @@ _CALM = {
     events.REPLICA_JOINED: "Replica {subject} joined after step {step}",
     events.REPLICA_LEFT: "Replica {subject} left after step {step} ({reason})",
     events.REPLICA_HEALED: "Replica {replica} healed to step {step} from {donor}: {bytes:,} bytes in {seconds:.2f} s",
+    events.SPARE_READY: "Replica {replica} stands by as a spare, from step {step}",
+    events.SPARE_PROMOTED: "Replica {replica} stops standing by, to take over after step {step}",
     events.QUORUM_WAITING: "Replica {replica}: {reason}",
     events.CHECKPOINT_SAVED: "Saved {path} in {seconds:.2f} s",
     events.INSPECTOR_STARTED: "The inspector of replica {replica} is at {url}",

@@ -50,6 +50,7 @@ class Progress:
             return
         steps = self._commands.last_step(self._steps)
         text = f"step {event['step']}/{steps}  loss {float(event['loss']):.4f}  quorum {members}"
+        text += f"  spares {spares}" if (spares := event.get("spares")) else ""
         if self._console.is_terminal:
             self._live.update(Text(text, style="bold"), refresh=True)
         elif members != self._members or event["step"] == steps or event["time"] > self._shown_at + _PLAIN_SECONDS:

@@ -15,6 +15,7 @@ from titan_elastic.history.commands import Commands
 from titan_elastic.history.commits import Tree
 from titan_elastic.history.goodput import CAUSES, account, logs_by_replica
 from titan_elastic.history.incidents import find_incidents
+from titan_elastic.history.standby import find_standbys
 from titan_elastic.history.verify import examine
 from titan_elastic.job.folder import write_whole
 from titan_elastic.observe import charts, tables
@@ -41,7 +42,7 @@ def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple
         "start": goodput.start,
         "end": goodput.end,
         "wall_seconds": goodput.end - goodput.start,
-        "replicas": list(goodput.lanes),
+        "replicas": list(logs_by_replica(tree)),
         "steps": run[-1].step if run else 0,
         "tokens": run[-1].total_tokens if run else 0,
         "loss": run[-1].loss if run and math.isfinite(run[-1].loss) else None,
@@ -51,6 +52,8 @@ def write_report(run_dir: Path, *others: Path, must_write: bool = True) -> tuple
         "lost_steps": sum(incident.lost_steps for incident in incidents) + (gone.steps if gone else 0),
         "unsaved_steps": unsaved.steps if unsaved else 0,
         "incidents": [asdict(incident) for incident in incidents],
+        "sizes": tables.sizes(tree),
+        "spares": [asdict(standby) for standby in find_standbys(tree)],
         "hosts": tables.hosts(tree, incidents),
         "checkpoints": tables.checkpoints(tree),
         "rejected_steps": tables.rejected_steps(tree),

@@ -1,37 +1,24 @@
 """Works out where a job stands now, from its events so far."""
 
-import contextlib
-import socket
-import time
 from collections import deque
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
-
-import psutil
 
 from titan_elastic.history import events
 from titan_elastic.history.commands import Commands
 from titan_elastic.history.events import Event
+from titan_elastic.history.sizes import Places
 from titan_elastic.observe.figures import Figures, finite
+from titan_elastic.observe.group import Group
 from titan_elastic.observe.narration import News, narrate
 from titan_elastic.observe.pace import Mark, Pace
+from titan_elastic.observe.processes import ENDS, OVER, Process, ReplicaStatus, is_running
 
 _RECENT = 12
 _MOST_VALIDATIONS = 10_000
-_SILENT_SECONDS = 60
-_OVER = ("down", "refused", "failed", "fatal", *events.PLANNED_OUTCOMES)
+_LOST = ("down", "failed", "fatal", "interrupted")
+_DROPPED = ("down", "gone", "refused")
 _ROUTINE = (events.STEP_REJECTED, events.RUN_WARNING)
-
-
-@dataclass
-class ReplicaStatus:
-    state: str = "down"
-    """`starting`, `training`, `paused`, `waiting`, `silent`, `down`, `refused`, or the outcome of its exit."""
-    step: int = 0
-    host: str = ""
-    heard: float = 0.0
-    """The time of its last event."""
-    detail: str = ""
 
 
 class Unsaved(NamedTuple):
@@ -51,38 +38,16 @@ class Unsaved(NamedTuple):
         return f"{steps} committed and never saved"
 
 
-def is_running(started: Event) -> bool | None:
-    """Says whether the process that wrote this event lives. None where it is on another host."""
-    if started["host"] != socket.gethostname():
-        return None
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(started["pid"])
-        # A later process may have got its id. The kernel's start times are good to a second.
-        return bool(process.create_time() < started["time"] + 1 and process.status() != psutil.STATUS_ZOMBIE)
-    return False
-
-
-@dataclass
-class _Process:
-    """One life of a replica's rank 0."""
-
-    started: Event
-    status: ReplicaStatus
-    holds_state: bool = False
-    trained: bool = False
-    """Whether it has committed a step, or taken one within a sync interval."""
-    pace: Pace = field(default_factory=Pace)
-
-
 class Status:
     def __init__(self) -> None:
         self.members: list[int] = []
         self.step = 0
         self.commands = Commands()
+        self._group = Group(self.commands)
         self.started: dict[tuple[int, int], Event] = {}
         """The `replica.started` of each present process, by replica and rank."""
         self._starts: dict[tuple[int, int, int], Event] = {}
-        self._processes: dict[int, list[_Process]] = {}
+        self._processes: dict[int, list[Process]] = {}
         """Each replica's processes that were not turned away. The present one is the last."""
         self._refusals: dict[int, Event] = {}
         """Of each replica whose last news is that a process was turned away."""
@@ -111,8 +76,25 @@ class Status:
 
     @property
     def trained(self) -> set[int]:
-        """Gives the replicas whose present process has committed a step, or taken one within a sync interval."""
-        return {replica for replica, process in self._present().items() if process.trained}
+        """Gives the replicas whose present process has shown that it can train, as far as a pause lets it."""
+        return {replica for replica, process in self._present().items() if process.is_proven}
+
+    @property
+    def places(self) -> Places:
+        return self._group.places(self.members)
+
+    @property
+    def current_spares(self) -> list[int]:
+        """Gives the spares that the last commit names."""
+        return [replica for replica in self._commit.get("spares", ()) if replica not in self.members]
+
+    def is_spare(self, replica: int) -> bool:
+        """Says whether a replica's present process stands by, or is to once it has caught up, or ended so."""
+        if not (process := self._present().get(replica)) or process.stands_by:
+            return bool(process)
+        has_no_room = self.places.is_full and replica not in self.members
+        is_new = not process.joined and process.status.state not in OVER
+        return (is_new and has_no_room) or (not process.joined and bool(process.started.get("spare")))
 
     def observe(self, event: Event) -> None:
         name = event["event"]
@@ -128,6 +110,8 @@ class Status:
         if event.get("rank") and not name.startswith("rank."):
             return
         self.commands.observe(event)
+        awaited = self._group.awaited(self.members) if name == events.REPLICA_JOINED else []
+        self._group.observe(event, self.started.get((event.get("replica", -1), 0), {}), self.members)
         if name == events.REPLICA_REFUSED and "replica" in event:
             self._turn_away(event)
         elif "replica" in event:
@@ -142,7 +126,7 @@ class Status:
         elif name == events.RUN_EXITED and event.get("job_over"):
             self._ended_with_the_job.add(event["replica"])
         healed = name == events.REPLICA_JOINED and event["reason"] == "healed"
-        returned = healed and event["subject"] not in self._ended_with_the_job
+        returned = healed and event["subject"] not in (*self._ended_with_the_job, *awaited)
         left = name == events.REPLICA_LEFT and event["reason"] not in events.BY_COMMAND
         line = narrate(event) if name not in _ROUTINE else None
         if line and (line.alarming or returned or left) and self._news.is_new(event):
@@ -154,7 +138,14 @@ class Status:
         starts = [process.started for process in present.values() if process.started]
         steps = max(starts, key=lambda event: event["time"])["steps"] if starts else None
         # A job that is launched into a pause has holders, and no step to show them.
-        members = {*self.members, *(n for n, process in present.items() if process.status.state == "paused")}
+        paused = (n for n, process in present.items() if process.status.state == "paused" and not self.is_spare(n))
+        members = {*self.members, *paused}
+        active = [n for n in sorted(members) if replicas.get(n, {}).get("state") not in OVER]
+        places = self._group.places(active)
+        self._mark_absent(replicas, places)
+        spares = {n: "standby" for n in self.current_spares if n not in present} | {
+            n: replicas[n]["state"] for n in present if self.is_spare(n) and n not in active
+        }
         return {
             "step": self.step,
             "steps": self.commands.last_step(steps),
@@ -163,8 +154,11 @@ class Status:
             "committed_at": commit.get("time"),
             "paused": {"step": pause["step"], "time": pause["time"]} if pause else None,
             "settings": self.commands.describe_settings(),
-            "members": [n for n in sorted(members) if replicas.get(n, {}).get("state") not in _OVER],
-            "replicas": replicas,
+            "size": places.size if places.most else None,
+            "members": active,
+            "missing": list(places.missing),
+            "spares": dict(sorted(spares.items())),
+            "replicas": dict(sorted(replicas.items())),
             "checkpoint": {key: saved.get(key) for key in ("step", "time", "path", "replica")} if saved else None,
             "incidents": list(self._incidents),
         }
@@ -180,23 +174,23 @@ class Status:
         states = {replica: each["state"] for replica, each in self.snapshot()["replicas"].items()}
         holders = {replica: process for replica, process in self._present().items() if process.holds_state}
         # One that its peers have dropped may only be frozen or cut off.
-        dropped = (process.started for replica, process in holders.items() if states[replica] in ("down", "refused"))
-        held = any(states[n] not in _OVER for n in holders) or any(map(is_running, filter(None, dropped)))
+        dropped = (process.started for replica, process in holders.items() if states[replica] in _DROPPED)
+        held = any(states[n] not in OVER for n in holders) or any(map(is_running, filter(None, dropped)))
         absent = set(self._commit["members"]) - states.keys()
         return Unsaved(saved + 1, self._at_stake, lost=not (held or absent))
 
-    def _present(self) -> dict[int, _Process]:
+    def _present(self) -> dict[int, Process]:
         return {replica: each[-1] for replica, each in self._processes.copy().items()}
 
-    def _process_of(self, event: Event) -> _Process:
+    def _process_of(self, event: Event) -> Process:
         """Gives the process that an event is about. What a supervisor or a watcher says is about the present one."""
         replica, processes = event["replica"], self._processes.get(event["replica"], [])
         if event["event"] == events.REPLICA_STARTED:
             last = processes[-1].status if processes else ReplicaStatus()
-            own = _Process(event, ReplicaStatus("starting", last.step, event["host"]))
+            own = Process(event, ReplicaStatus("starting", last.step, event["host"]))
         else:
             written = (each for each in reversed(processes) if each.started.get("pid") == event.get("pid"))
-            own = next(written, processes[-1] if processes else _Process({}, ReplicaStatus()))
+            own = next(written, processes[-1] if processes else Process({}, ReplicaStatus()))
             if processes and (own is processes[-1] or event["event"] != events.STEP_COMMITTED):
                 return own
         # A new list, since the inspector's threads may be reading the old one.
@@ -214,7 +208,7 @@ class Status:
         elif refused:
             self._forget(replica, refused)
 
-    def _forget(self, replica: int, refused: _Process) -> None:
+    def _forget(self, replica: int, refused: Process) -> None:
         if not (others := [each for each in self._processes[replica] if each is not refused]):
             self._processes.pop(replica, None)
             return
@@ -242,52 +236,51 @@ class Status:
         if not (elsewhere and is_late):
             self._checkpoint = event | {"time": self._saved_at.get(copy) or event.get("saved_at") or event["time"]}
 
-    def _own(self, process: _Process, event: Event) -> None:
-        replica = process.status
-        name, replica.heard = event["event"], event["time"]
-        process.pace.observe(event)
+    def _own(self, process: Process, event: Event) -> None:
+        name, number = event["event"], event["replica"]
+        is_spare = name == events.COMMAND_AGREED and self.is_spare(number)
+        process.observe(event, paused=bool(self.commands.pause), is_spare=is_spare)
         if name not in (events.INSPECTOR_STARTED, events.RUN_WARNING):  # A refused process's watcher may say those.
-            self._refusals.pop(event["replica"], None)
+            self._refusals.pop(number, None)
         if name == events.RUN_EXITED and event["outcome"] == "finished":
             self._finished, self._at_stake = True, 0 if event["step"] == self.step else self._at_stake
         elif name in (events.REPLICA_STARTED, events.STEP_COMMITTED):
             self._finished = False
-        if name in (events.STEP_COMMITTED, events.REPLICA_HEALED):
-            process.holds_state = True
-        if name in (events.CHECKPOINT_LOADED, events.REPLICA_HEALED):
+        is_pause = name == events.COMMAND_AGREED and (event["key"], event["value"]) == ("run", "pause")
+        if name in (events.CHECKPOINT_LOADED, events.REPLICA_HEALED) or is_pause:
             self.step = self.step or event["step"]  # A watcher knows of no commit of an earlier launch.
-        # An interval's first report comes before its first step.
-        if name == events.STEP_COMMITTED or (
-            name == events.SYNC_INTERVAL_PROGRESSED and event.get("inner_step", 0) > event["step"]
-        ):
-            process.trained = True
-        if name == events.STEP_COMMITTED:
+        elif name == events.STEP_COMMITTED:
             self._note_commit(process, event)
         elif name in (events.REPLICA_JOINED, events.SYNC_INTERVAL_PROGRESSED):
             self.members = event.get("members", self.members)
-            replica.state, replica.step, replica.detail = "training", event["step"], ""
-        elif name == events.COMMAND_AGREED and event["key"] == "run":
-            if event["value"] == "pause":
-                replica.state, replica.step, replica.detail = "paused", max(replica.step, event["step"]), ""
-                self.step = self.step or event["step"]
-            elif replica.state == "paused":
-                replica.state = "training"
-        elif name == events.QUORUM_WAITING and not (replica.state == "paused" and self.commands.pause):
-            replica.state, replica.detail = "waiting", event["reason"]
-        elif name in (events.RANK_FAILED, events.RANK_HUNG, events.RUN_EXITED):
-            replica.state, replica.detail = event.get("outcome", "down"), event.get("message") or event["reason"]
-            self.members = [member for member in self.members if member != event["replica"]]
+        elif name in (*ENDS, events.SPARE_READY):
+            self.members = [member for member in self.members if member != number]
+        elif name == events.SPARE_PROMOTED:
+            self.step = max(self.step, event["step"])
         elif name == events.INSPECTOR_STARTED:
-            self._inspectors[event["replica"]] = [*self._inspectors.get(event["replica"], [])[-1:], event]
+            self._inspectors[number] = [*self._inspectors.get(number, [])[-1:], event]
 
-    def _note_commit(self, process: _Process, event: Event) -> None:
+    def _mark_absent(self, replicas: dict[int, dict[str, Any]], places: Places) -> None:
+        """Tells those whom the job does without, and those whom it awaits, from those that are down."""
+        needed = {*places.replicas, *(() if places.members else self._commit.get("members", ()))}
+        for number, process in self._present().items() if places.most and self._commit else ():
+            state = replicas.get(number, {}).get("state")
+            is_lost = state in _LOST or (state == "silent" and process.joined)
+            if is_lost and number not in needed and not self.is_spare(number):
+                replicas[number]["state"] = "gone"
+        resized = (self.commands.resize or {}).get("time", 0)
+        for number in self._group.awaited(places.members):
+            row = replicas.setdefault(number, self._describe(number, None))
+            if row["state"] in OVER and row["heard"] < resized:
+                row |= {"state": "awaited", "detail": "a resize has made room for it"}
+
+    def _note_commit(self, process: Process, event: Event) -> None:
         # A member that has just come back has no gradient norm or MFU until TorchTitan next logs.
         self._commit = self._commit | event if event.get("lineage") == self._commit.get("lineage") else event
         self.members, self.step = event["members"], event["step"]
         self._undo_validations(self.step, event["replica"])  # Only one replica records a rollback.
         self._ended_with_the_job.discard(event["replica"])
         self._at_stake, self._counted = int(self.step), 0
-        process.status.state, process.status.step, process.status.detail = "training", event["step"], ""
         if "total_tokens" in event:
             mark = Mark(event["time"], event["step"], event["total_tokens"], event["members"])
             # After a rejection, `seconds` is only the last attempt, which did not compute again.
@@ -301,30 +294,30 @@ class Status:
         if event["event"] == events.REPLICA_DROPPED:
             self._ended_with_the_job.discard(event["subject"])
         for process in self._processes.get(event["subject"], []):
-            if process.status.state not in _OVER and process.started.get("incarnation") == event["subject_incarnation"]:
+            if process.status.state not in OVER and process.started.get("incarnation") == event["subject_incarnation"]:
                 process.status.state, process.status.detail = "stopped" if commanded else "down", event["reason"]
                 self._refusals.pop(event["subject"], None)
 
-    def _describe(self, number: int, process: _Process | None) -> dict[str, Any]:
+    def _describe(self, number: int, process: Process | None) -> dict[str, Any]:
         """Gives a replica's row. A refusal does not hide a process of that replica that lives."""
-        row = asdict(process.status) | self._vitals(process) if process else asdict(ReplicaStatus())
+        row = asdict(self._vitals(number, process) if process else ReplicaStatus())
         row["starts"] = sum(bool(each.started) for each in self._processes.get(number, []))
         row["inspector"] = self._inspectors.get(number, [{}])[-1].get("url")
-        if (refusal := self._refusals.get(number)) and row["state"] in _OVER:
+        if (refusal := self._refusals.get(number)) and row["state"] in OVER:
             row |= {"state": "refused", "heard": refusal["time"], "detail": refusal["reason"]}
         return row
 
-    def _vitals(self, process: _Process) -> dict[str, str]:
+    def _vitals(self, number: int, process: Process) -> ReplicaStatus:
         """Corrects a replica's state if its process is gone, paused or silent.
 
         The history cannot say that a process died, if nothing outlived it.
         """
-        replica = process.status
-        if replica.state in _OVER or not process.started:
-            return {}
+        paused = bool(self.commands.pause)
+        if process.status.state in OVER or not process.started:
+            return process.status
         if is_running(process.started) is False:
-            return {"state": "down", "detail": "its process is gone"}
-        if self.commands.pause:  # It has nothing to write.
-            return {} if replica.state == "starting" else {"state": "paused", "detail": ""}
-        patience = max(_SILENT_SECONDS, 3 * self._commit.get("seconds", 0))
-        return {"state": "silent"} if time.time() > replica.heard + patience and replica.state != "waiting" else {}
+            return replace(process.status, state="down", detail="its process is gone")
+        if self.is_spare(number):
+            witnessed = len(self._processes) > 1 and not paused  # Its own watcher reads no member's history.
+            return process.as_spare(self._commit, self._group.sightings.get(number, {}), witnessed=witnessed)
+        return process.as_member(self._commit, paused=paused)

@@ -20,7 +20,11 @@ from titan_elastic.observe.status import Status
 _REFRESH_SECONDS = 1.0
 _COLOURS = {
     "training": "green",
+    "standby": "green",
     "finished": "green",
+    "catching up": "yellow",
+    "awaited": "yellow",
+    "gone": "dim",
     "starting": "yellow",
     "waiting": "yellow",
     "interrupted": "yellow",
@@ -78,6 +82,23 @@ def _training(now: dict[str, Any]) -> list[Text]:
     return lines
 
 
+def _group(now: dict[str, Any]) -> list[Text]:
+    """Gives the lines on the members, the size and the spares."""
+    lines = [_plain(f"Members: {_ids(now['members']) or 'none'}")]
+    awaited = [number for number, each in now["replicas"].items() if each["state"] == "awaited"]
+    if now["size"] is not None:
+        missing = [number for number in now["missing"] if number not in awaited] if now["members"] else []
+        absent = [f"{word}: {_ids(ids)}" for word, ids in (("missing", missing), ("awaited", awaited)) if ids]
+        lines.append(_plain("; ".join([f"Size: {now['size']}", *absent]), "yellow" if missing else ""))
+    if now["spares"]:
+        lines.append(_plain("Spares: " + ", ".join(f"{number} ({state})" for number, state in now["spares"].items())))
+    return lines
+
+
+def _ids(replicas: list[int]) -> str:
+    return ", ".join(map(str, replicas))
+
+
 def _screen(now: dict[str, Any]) -> Group:
     unread = [_plain(f"Cannot read {where}, so this may be out of date", "red") for where in now["unread"][:5]]
     if unread and not now["replicas"]:
@@ -86,7 +107,6 @@ def _screen(now: dict[str, Any]) -> Group:
     if now["committed_at"]:
         loss = "not finite" if now["loss"] is None else f"{now['loss']:.4f}"
         head = f"Step {now['step']} of {now['steps']}, loss {loss}, {_ago(now['committed_at'])}"
-    members = ", ".join(map(str, now["members"])) or "none"
     saved = now["checkpoint"]
     checkpoint = f"step {saved['step']}, {_ago(saved['time'])}, in {saved['path']}" if saved else "none"
     if saved and now["several"] and "://" not in str(saved["path"]):
@@ -94,15 +114,15 @@ def _screen(now: dict[str, Any]) -> Group:
     table = Table("Replica", "State", "Step", "Heard", "Starts", "Host", "", box=None, pad_edge=False)
     for number, each in now["replicas"].items():
         state = _plain(each["state"], _COLOURS.get(each["state"], "red"))
-        detail = each["detail"] or (each["state"] in ("training", "paused") and each["inspector"]) or ""
-        cells = (each["step"], _ago(each["heard"]), each["starts"], each["host"], detail)
+        detail = each["detail"] or (each["state"] in ("training", "paused", "standby") and each["inspector"]) or ""
+        cells = (each["step"], _ago(each["heard"]) if each["heard"] else "never", each["starts"], each["host"], detail)
         table.add_row(_plain(number), state, *map(_plain, cells))
     incidents = Table(box=None, show_header=False, pad_edge=False)
     incidents.add_column(no_wrap=True, style="dim")
     for each in now["incidents"]:
         incidents.add_row(time.strftime("%b %d %H:%M:%S", time.localtime(each["time"])), _plain(each["text"]))
     lines = [*unread, _plain(head, "bold"), *_training(now)]
-    lines += [_plain(f"Members: {members}"), _plain(f"Last checkpoint: {checkpoint}")]
+    lines += [*_group(now), _plain(f"Last checkpoint: {checkpoint}")]
     if (unsaved := now["unsaved"]) and unsaved.lost:
         lines.append(_plain(f"Lost: {unsaved}", "red"))
     return Group(

@@ -1,5 +1,6 @@
-"""The report's tables of hosts, checkpoints, rejected steps and commands. Each is a list of rows."""
+"""The report's tables of sizes, hosts, checkpoints, rejected steps and commands. Each is a list of rows."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from titan_elastic.history.commands import Commands, is_by_launch
 from titan_elastic.history.commits import Tree
 from titan_elastic.history.events import Event
 from titan_elastic.history.incidents import Incident
+from titan_elastic.history.sizes import stretches
 from titan_elastic.observe.figures import finite
 
 Row = dict[str, Any]
@@ -29,6 +31,13 @@ class _Host:
     warnings: int = 0
     """The times that it was slow, or gave a non-finite result only once."""
     last_failure: str = ""
+
+
+def sizes(tree: Tree) -> list[Row]:
+    """Gives a row for the first commit of each size that the surviving run had, where that is known."""
+    known = (part for part in stretches(tree, tree.surviving()) if part.places.most)
+    firsts = ((size, next(parts).first) for size, parts in itertools.groupby(known, lambda part: part.places.size))
+    return [{"time": commit.time, "step": commit.step - commit.steps + 1, "size": size} for size, commit in firsts]
 
 
 def hosts(tree: Tree, incidents: list[Incident]) -> list[Row]:

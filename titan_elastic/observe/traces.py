@@ -47,6 +47,10 @@ class Traces:
         """Until this replica has joined, it cannot be sure of that incident, and its spans wait here."""
         self._peers: set[int] = set()
         """The other members."""
+        self._vacancies: dict[int, Event] = {}
+        """By replica, the drop or leave of each peer whose place nobody has taken."""
+        self._promoted: Event = {}
+        """The `spare.promoted` by which this process is about to join."""
         self._reported: deque[str] = deque(maxlen=_REMEMBERED)
         """The incidents whose root this watcher or another has exported."""
 
@@ -70,6 +74,12 @@ class Traces:
             self._peers = set(event["members"]) - {event["replica"]}
             if event["subject"] == event["replica"]:
                 self._join(event)
+            else:
+                self._peer_joined(event)
+        elif name == events.SPARE_READY:
+            self._stand_by(event)
+        elif name == events.SPARE_PROMOTED:
+            self._promoted = event
         elif name in (events.REPLICA_HEALED, events.HEAL_FAILED):
             if self._commit:  # It was only cut off, and comes back as the same incarnation.
                 self._returning = self._started["incarnation"]
@@ -93,10 +103,32 @@ class Traces:
     def _start(self, event: Event) -> None:
         self._release()
         self._started, self._commit, self._returning, self._rejected_at = event, {}, event["follows"], 0.0
+        self._promoted, self._vacancies = {}, {}
         since = (self._last or event)["time"]
         self._held = [lambda: self._returning and self._span("replica.restart", event, since, within=self._returning)]
 
+    def _stand_by(self, event: Event) -> None:
+        """Ends this replica's return. A takeover may be days away, and belongs to another's incident."""
+        self._release()
+        if not self._promoted:
+            self._span("spare.ready", event, (self._commit or self._started)["time"], within=self._returning)
+        self._commit, self._returning, self._vacancies = {}, "", {}
+
+    def _peer_joined(self, event: Event) -> None:
+        """Exports a spare's takeover. The spare itself does not know whom it replaces."""
+        subject, is_spare = event["subject"], event["subject"] in self._commit.get("spares", ())
+        if self._vacancies.pop(subject, None) or not (is_spare and self._vacancies):
+            return
+        went = self._vacancies.pop(next(iter(self._vacancies)))
+        if event["replica"] == min(set(event["members"]) & set(self._commit["members"])):
+            fields = event | {"replaced": went["subject"]}
+            self._span("spare.takeover", fields, went["time"], within=went["subject_incarnation"])
+
     def _join(self, event: Event) -> None:
+        if promoted := self._promoted:
+            self._promoted = {}
+            self._span("replica.join", event, promoted["time"])
+            return
         if seen_to_go := event.get("follows"):
             self._returning = seen_to_go
         elif self._returning:
@@ -106,6 +138,7 @@ class Traces:
 
     def _peer_went(self, event: Event) -> None:
         self._peers.discard(event["subject"])
+        self._vacancies[event["subject"]] = event
         incarnation, planned = event["subject_incarnation"], event["event"] == events.REPLICA_LEFT
         # A drop has no witness where all who saw it are leaving.
         if event["witness"] == event["replica"] or (event["witness"] is None and not planned):

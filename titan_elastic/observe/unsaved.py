@@ -7,7 +7,8 @@ from titan_elastic.history.check_gaps import absent_replicas
 from titan_elastic.history.commits import Log, Tree
 from titan_elastic.history.goodput import logs_by_replica
 from titan_elastic.history.verdict import Verdict
-from titan_elastic.observe.status import Unsaved, is_running
+from titan_elastic.observe.processes import is_running
+from titan_elastic.observe.status import Unsaved
 
 _SEEN_BY_PEERS = (events.REPLICA_DROPPED, events.REPLICA_LEFT)
 _SEEN_BY_SUPERVISOR = (events.RANK_FAILED, events.RANK_HUNG, events.RUN_EXITED)
@@ -63,7 +64,8 @@ def _may_be_held(tree: Tree, saved: int) -> bool:
     for logs in logs_by_replica(tree).values():
         for log in logs:
             assert log.started
-            if log.furthest > saved and all(event["event"] != events.RUN_EXITED for event in log.events):
+            holds = log.furthest > saved or log.stands_by
+            if holds and all(event["event"] != events.RUN_EXITED for event in log.events):
                 running = is_running(log.started) if "host" in log.started and "pid" in log.started else None
                 if running or (running is None and log is logs[-1] and not _was_seen_to_go(tree, log)):
                     return True
