@@ -59,8 +59,9 @@ class Job(Run):
 
     def train(self, commits, members, **fields):
         for new in set(members) - set(self.members):
+            reason = "healed" if self.step else "start"
             who = {"subject": new, "subject_incarnation": f"{new}-{self._lives[new]}"}
-            self.say({new, *self.members} & set(members), "replica.joined", members=members, reason="start", **who)
+            self.say({new, *self.members} & set(members), "replica.joined", members=members, reason=reason, **who)
         self.members = members
         for _ in range(commits):
             parent, self.step, self.now = self.step, self.step + self.stride, int(self.now) + 1

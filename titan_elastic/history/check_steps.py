@@ -87,6 +87,7 @@ class Follower:
             if event["format"] > events.FORMAT_VERSION:
                 self._verdict.doubted(0, f"the history has format {event['format']}, which is newer than this release")
             event["ranks"] = int(event.get("ranks", 1))
+            event |= {key: int(event[key]) for key in ("group_size", "max_replica_size") if event.get(key)}
             self._state, self._log.started = (0, event["lineage"]), event
             self._stride = int(event.get("stride", 1))
             self._thinned = event["rank"] > 0 and event["rank_interval"] > 1

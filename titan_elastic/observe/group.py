@@ -18,7 +18,8 @@ class Group:
         """The resize that was in force at the last commit."""
         self._has_commit = False
         self._resize: Event | None = None
-        self._awaited: frozenset[int] = frozenset()
+        self.newcomers: frozenset[int] = frozenset()
+        """Those for whom a resize has made room, until their first commit."""
         self.sightings: dict[int, Event] = {}
         """By spare, the last commit that named it as current."""
 
@@ -28,13 +29,13 @@ class Group:
             self._resize = self._commands.resize
             before = places(members, self._owners, self._started, self._dealt_for)
             room = () if takes_any_id(self._started, self._resize) else range(most_members({}, self._resize))
-            self._awaited = frozenset(room) - (before.replicas - self._awaited)
+            self.newcomers = frozenset(room) - (before.replicas - self.newcomers)
         elif event["event"] == events.REPLICA_STARTED and not self._has_commit:
             self._started = event
         elif event["event"] == events.STEP_COMMITTED:
             self._started, self._owners = started or self._started, event.get("owners")
             self._has_commit, self._dealt_for = True, self._resize
-            self._awaited -= set(event["members"])
+            self.newcomers -= set(event["members"])
             # A new one, since the inspector's threads may be reading the old one.
             self.sightings = self.sightings | dict.fromkeys(event.get("spares", ()), event)
 
@@ -45,7 +46,7 @@ class Group:
         return places(members, owners, self._started, resize)
 
     def awaited(self, members: Sequence[int]) -> list[int]:
-        """Gives those for whom a resize has made room, and who have yet to train. A spare may take that room."""
+        """Gives the newcomers for whom there still is room. A spare may have taken it."""
         now = self.places(members)
-        room = now.most - len(now.replicas - self._awaited)
-        return sorted(self._awaited - set(members))[: max(room, 0)]
+        room = now.most - len(now.replicas - self.newcomers)
+        return sorted(self.newcomers - set(members))[: max(room, 0)]

@@ -110,7 +110,6 @@ class Status:
         if event.get("rank") and not name.startswith("rank."):
             return
         self.commands.observe(event)
-        awaited = self._group.awaited(self.members) if name == events.REPLICA_JOINED else []
         self._group.observe(event, self.started.get((event.get("replica", -1), 0), {}), self.members)
         if name == events.REPLICA_REFUSED and "replica" in event:
             self._turn_away(event)
@@ -126,7 +125,7 @@ class Status:
         elif name == events.RUN_EXITED and event.get("job_over"):
             self._ended_with_the_job.add(event["replica"])
         healed = name == events.REPLICA_JOINED and event["reason"] == "healed"
-        returned = healed and event["subject"] not in (*self._ended_with_the_job, *awaited)
+        returned = healed and event["subject"] not in self._ended_with_the_job | self._group.newcomers
         left = name == events.REPLICA_LEFT and event["reason"] not in events.BY_COMMAND
         line = narrate(event) if name not in _ROUTINE else None
         if line and (line.alarming or returned or left) and self._news.is_new(event):
