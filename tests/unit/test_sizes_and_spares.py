@@ -209,6 +209,34 @@ def test_a_resize_awaits_newcomers_and_misses_nobody_whom_it_sent_away(new_job):
     assert states(job)["2"] == "awaited"
 
 
+def test_a_member_that_a_resize_makes_a_spare_has_not_failed(new_job):
+    job = new_job()
+    job.train(5, [0, 1])
+    job.resize(1)
+    job.say([1], "spare.ready")
+    job.drop(1)
+    job.train(5, [0], owners=[0], spares=[1])
+    assert "Size: 1 Spares: 1 (standby)" in job.screen() and "No incidents" in job.screen()
+    job.resize(2, value=None)
+    job.promote(1)
+    job.train(5, [0, 1])
+    assert job.report()["incidents"] == [] and "took over a new place" in job.table("spares")[0]
+
+
+def test_nobody_is_awaited_once_a_newcomer_and_a_former_spare_fill_the_room(new_job):
+    job = new_job()
+    job.launch(5, spare=True)
+    job.train(5, [0, 1])
+    job.resize(3)
+    job.train(5, [0, 1, 5], owners=[0, 1, 5])
+    job.say(job.members, "command.agreed", id="pause", command="pause", key="run", value="pause")
+    job.resize(4)
+    assert "Size: 4; awaited: 2 Last" in job.screen()
+    job.launch(2)
+    job.say([2], "command.agreed", id="pause", command="pause", key="run", value="pause", earlier=True)
+    assert "Members: 0, 1, 2, 5 Size: 4 Last" in job.screen()
+
+
 def test_a_fixed_batch_with_more_shares_than_members_is_not_short(new_job):
     job = new_job()
     job.train(5, [0, 1], owners=[0, 1, -1, 3])

@@ -105,7 +105,8 @@ def _absences(tree: Tree, run: list[Commit]) -> Iterator[Incident]:
             assert log.started
             (first, last), later = extent(log), logs[number + 1 :]
             until = extent(later[0])[0] if later else math.inf
-            seen = list(witnessed.get(log.started["incarnation"], {}).values())
+            drops = witnessed.get(log.started["incarnation"], {}).values()
+            seen = [event for event in drops if not _stood_by(log, event["time"])]
             at_the_end = next((event for event in seen if not log.times or log.times[-1] < event["time"]), None)
             # Those before that are times when it was cut off, or frozen, and came back as the same process.
             found = [_cut_off(log, event) for event in seen if log.times and log.times[-1] > event["time"]]
@@ -119,11 +120,17 @@ def _absences(tree: Tree, run: list[Commit]) -> Iterator[Incident]:
                 yield incident
 
 
+def _stood_by(log: Log, time: float) -> bool:
+    """Says whether a process had become a spare by that time, and had committed nothing since."""
+    commits = bisect.bisect_right(log.times, time)
+    marks = zip(log.events, log.places, strict=True)
+    return any(e["event"] == events.SPARE_READY and e["time"] <= time and place == commits for e, place in marks)
+
+
 def _ended_as_a_spare(log: Log, parts: list[Stretch]) -> bool:
     """Says whether a process stood by at its end, or was catching up in order to."""
     assert log.started
-    marks = zip(log.events, log.places, strict=True)
-    if any(event["event"] == events.SPARE_READY and place == log.count for event, place in marks):
+    if _stood_by(log, math.inf):
         return True
     if log.count or not parts:
         return not log.count and bool(log.started.get("spare"))

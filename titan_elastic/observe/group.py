@@ -48,5 +48,5 @@ class Group:
     def awaited(self, members: Sequence[int]) -> list[int]:
         """Gives the newcomers for whom there still is room. A spare may have taken it."""
         now = self.places(members)
-        room = now.most - len(now.replicas - self.newcomers)
+        room = now.most - len(now.replicas - self.newcomers | set(members))
         return sorted(self.newcomers - set(members))[: max(room, 0)]

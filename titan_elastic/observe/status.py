@@ -115,6 +115,8 @@ class Status:
             self._turn_away(event)
         elif "replica" in event:
             self._own(self._process_of(event), event)
+        if name == events.REPLICA_DROPPED and self._stands_by(event["subject"], event["subject_incarnation"]):
+            return  # The members drop one that a resize has made a spare when it first misses a round.
         if name in (events.REPLICA_DROPPED, events.REPLICA_LEFT):
             self._gone(event)
         elif name in (events.CHECKPOINT_SAVED, events.CHECKPOINT_LOADED):
@@ -286,6 +288,10 @@ class Status:
             work = events.work_seconds(event.get("seconds", 0.0), event.get("phases", {}))
             process.pace.commit(mark, event.get("steps", 1), event["tokens"], work)
             self._pace = process.pace
+
+    def _stands_by(self, replica: int, incarnation: str) -> bool:
+        processes = self._processes.get(replica, [])
+        return any(each.stands_by and each.started.get("incarnation") == incarnation for each in processes)
 
     def _gone(self, event: Event) -> None:
         self.members = [member for member in self.members if member != event["subject"]]
