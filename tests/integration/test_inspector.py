@@ -13,7 +13,8 @@ INSPECTED = {"resilience.run_workload_inspector_server": True, "training.steps":
 
 
 def test_it_follows_a_replica_from_waiting_to_training_and_changes_nothing(new_job, capsys):
-    job = new_job(size=2, settings=INSPECTED | {"checkpoint.interval": 5}, faults=["kill:1@8"])
+    settings = INSPECTED | {"checkpoint.interval": 5, "fault_tolerance.absence_steps": FOREVER}
+    job = new_job(size=2, settings=settings, faults=["kill:1@8"])
     job.start(0)
     url = job.wait_for("inspector.started")["url"]
     assert url.startswith("http://127.0.0.1:")
@@ -35,7 +36,8 @@ def test_it_follows_a_replica_from_waiting_to_training_and_changes_nothing(new_j
 
     assert main(["status", str(job.folder)]) == 0
     screen = " ".join(capsys.readouterr().out.split())
-    assert all(part in screen for part in ("Members: 0 Last checkpoint: step", "0 training", "1 down 7", "1 dropped"))
+    assert all(part in screen for part in ("Members: 0 Size: 2; missing: 1", "0 training", "1 down 7", "1 dropped"))
+    assert "Last checkpoint: step" in screen
     job.stop()
     output = job.replicas[0].output
     assert re.search(r"step:  7 .* members: \[0, 1\]\n(?s:.*)step: 14 .* members: \[0\]\n", output)
