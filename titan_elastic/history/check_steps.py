@@ -87,6 +87,7 @@ class Follower:
             if event["format"] > events.FORMAT_VERSION:
                 self._verdict.doubted(0, f"the history has format {event['format']}, which is newer than this release")
             event["ranks"] = int(event.get("ranks", 1))
+            event |= {key: int(event[key]) for key in ("group_size", "max_replica_size") if event.get(key)}
             self._state, self._log.started = (0, event["lineage"]), event
             self._stride = int(event.get("stride", 1))
             self._thinned = event["rank"] > 0 and event["rank_interval"] > 1
@@ -122,6 +123,9 @@ class Follower:
             self._compare(line, commit)
             if packed not in commit.packed:
                 commit.packed += packed
+        if line.spares and line.spares != commit.spares:
+            spares = tuple(sorted({*commit.spares, *line.spares}))
+            commit.spares = self._shared.setdefault(spares, spares)
         if spans not in commit.spans:
             commit.spans += spans
         if line.replica not in commit.members:
@@ -169,6 +173,7 @@ class Follower:
             share(layout, layout),
             self._log,
             packed,
+            owners=share(line.owners, line.owners),
         )
 
     def _compare(self, line: CommitLine, commit: Commit) -> None:
