@@ -54,7 +54,7 @@ def _taking_over(scratch, title, number):
             longest.append(max(_gaps(job, 0, first)) / usual)
             short.append(len(job.events("step.committed", members=[0], step=lambda step, first=first: step > first)))
             replicas[member].wait()
-            replicas[member], member, spare = job.start(member), spare, member
+            replicas[member], member, spare = job.start(member, settings=_SPARE), spare, member
     print(f"{title}: the longest step is {spread(longest, 'steps')}, and the short steps were {short}", flush=True)
 
 

@@ -180,6 +180,7 @@ class Process(Owner):
             lineage=first.lineage,
             ranks=world.job.ranks,
             group_size=world.job.size,
+            max_replica_size=self.settings.fault_tolerance.max_replica_size,
             stride=stride(self.settings),
             rank_interval=1,
         )

@@ -489,8 +489,9 @@ class NoteCommands(Notice, frozen=True):
 
 
 class NoteIdle(Notice, frozen=True):
-    """Enters in the roster that this replica has taken a round of a paused job."""
+    """Enters in the roster that this replica has taken a round of a paused job. The pause counts in no rate."""
 
+    for_all_ranks: ClassVar[bool] = True
     round: int
 
 

@@ -29,6 +29,8 @@ class Membership:
                 self._note_absence(
                     events.REPLICA_LEFT, state.replica, state.incarnation, state.replica_exit.reason, witness
                 )
+        for state in plan.surplus:  # It has become a spare, and may miss any round.
+            self._members.pop(state.incarnation, None)
         here = {state.incarnation for state in present}
         for incarnation in [each for each in self._members if each not in here]:
             planned = self.farewells.pop(incarnation, None)

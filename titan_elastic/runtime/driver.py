@@ -342,8 +342,10 @@ class Driver:
                 self._inbox.answer(notice)
             case effects.NoteCommands(commands):
                 stored_commands.write(process.folder.path, process.replica, commands)
-            case effects.NoteIdle(number) if process.roster:
-                process.roster.record_idle_round(number)
+            case effects.NoteIdle(number):
+                self._state.restart_metrics()
+                if process.roster:
+                    process.roster.record_idle_round(number)
             case effects.MarkFinished(step):
                 process.folder.unmark_finished() if step is None else process.folder.mark_finished(step)
 

@@ -51,6 +51,9 @@ class State(Protocol):
     def parameters(self) -> list[torch.Tensor]:
         """Gives the parameters that are trained."""
 
+    def restart_metrics(self) -> None:
+        """Leaves the time so far out of the throughput that is logged next."""
+
     def retune(self, process: Process) -> None:
         """Takes the next steps with the process's settings, which have changed. A collective of all ranks."""
 

@@ -141,6 +141,9 @@ class TrainingState:
     def set_step(self, step: int) -> None:
         self.engine.load_state_dict({"step": step, "ntokens_seen": 0})
         upstream.follow_schedule(self.engine.optim.lr_schedulers, step)
+        self.restart_metrics()
+
+    def restart_metrics(self) -> None:
         upstream.restart_metrics_window(self._metrics)
 
     def retune(self, process: Process) -> None:

@@ -163,6 +163,7 @@ class ElasticTrainer(Trainer):
             device=self._me.device,
             ranks=ranks.size,
             group_size=group_size(process.settings),
+            max_replica_size=process.settings.fault_tolerance.max_replica_size,
             spare=process.settings.fault_tolerance.spare,
             steps=config.training.steps,
             stride=stride(process.settings),
