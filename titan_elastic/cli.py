@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     command("demo", "a short run with a kill and a rejoin, in outputs/demo")
     launch = command("launch", "run a lighthouse and several replicas on this machine", settings=True)
     launch.add_argument("--replicas", type=_at_least(1), required=True, metavar="N")
+    launch.add_argument("--spares", type=_at_least(0), default=0, metavar="K", help="more replicas, that stand by (0)")
     launch.add_argument("--nproc-per-replica", type=_at_least(1), default=1, metavar="M", help="ranks in each (1)")
     launch.add_argument(
         "--fault",
@@ -70,7 +71,13 @@ def _parser() -> argparse.ArgumentParser:
     slurm = command("slurm", "be a Slurm batch script: run the replicas, and requeue the job", settings=True)
     slurm.add_argument("--max-requeues", type=_at_least(0), default=100, metavar="N", help="(100)")
     slurm.add_argument("--lighthouse-port", type=_at_least(0), default=0, metavar="PORT", help="(any)")
+    slurm.add_argument(
+        "--first-replica", type=_at_least(0), metavar="ID", help="to add replicas to a running job: the first one's id"
+    )
     for scheduled in (replica, slurm):
+        scheduled.add_argument(
+            "--spares", type=_at_least(0), default=0, metavar="K", help="how many of the job's replicas stand by (0)"
+        )
         scheduled.add_argument("--hosts-per-replica", type=_at_least(1), default=1, metavar="K", help="(1)")
         scheduled.add_argument("--nproc-per-host", type=_at_least(1), metavar="M", help="(one for each GPU)")
         scheduled.add_argument(
@@ -112,9 +119,8 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         from titan_elastic.launch.job import Chaos, plan_job
 
         chaos = None if options.chaos is None else Chaos(options.chaos, options.chaos_every)
-        job = plan_job(
-            settings, options.replicas, options.nproc_per_replica, options.fault, options.max_restarts, chaos
-        )
+        ranks, restarts = options.nproc_per_replica, options.max_restarts
+        job = plan_job(settings, options.replicas, ranks, options.fault, restarts, chaos, options.spares)
         from titan_elastic.launch.launcher import Launcher
 
         return Launcher(job).run()
@@ -127,10 +133,10 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         from titan_elastic.launch.host import Shape, run_host
         from titan_elastic.launch.slurm import BatchJob
 
-        shape = Shape(options.hosts_per_replica, options.nproc_per_host, options.master_port)
+        shape = Shape(options.hosts_per_replica, options.nproc_per_host, options.master_port, options.spares)
         if options.command == "replica":
             return run_host(settings, shape, options.hosts)
-        return BatchJob(settings, shape, options.max_requeues).run(options.lighthouse_port)
+        return BatchJob(settings, shape, options.max_requeues, options.first_replica).run(options.lighthouse_port)
     if options.command == "doctor" and options.train:
         from titan_elastic.launch.rehearsal import rehearse
 

@@ -2,6 +2,7 @@
 # One array task a replica, so that each is queued and requeued on its own:
 # sbatch array.sbatch --job.config_file train.toml [--section.key VALUE]...
 # Add your partition, account and GPUs.
+# With --spares K, the last K tasks stand by. To add tasks to a running job, see docs/slurm.md.
 #SBATCH --job-name=titan-elastic
 #SBATCH --array=0-3
 #SBATCH --nodes=1

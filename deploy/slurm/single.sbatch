@@ -1,6 +1,7 @@
 #!/bin/bash
 # All replicas in one job: sbatch single.sbatch --job.config_file train.toml [--hosts-per-replica K] [--section.key VALUE]...
 # There are nodes / K replicas. Add your partition, account and GPUs.
+# With --spares N, the last N of them stand by.
 #SBATCH --job-name=titan-elastic
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

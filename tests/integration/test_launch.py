@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from tests.harness import DEMO, FOREVER, flags, wait_until
 from tests.launching import BIN, Launch, all_gone
 from titan_elastic.history.verify import examine
+from titan_elastic.launch.kubernetes.termination import size_in
 
 SMALL = {"training.seq_len": 64, "training.local_batch_size": 1, "training.steps": FOREVER}
 
@@ -103,3 +105,67 @@ def test_past_the_limit_the_launcher_gives_up_and_says_why(tmp_path):
     with Launch(tmp_path / "run", *arguments, settings=SMALL | {"resilience.inprocess_restart": False}) as launch:
         assert launch.process.wait(300) == 1
     assert "error: Replica 0 is not started again (--max-restarts 0): InjectedFault" in launch.log.read_text()
+
+
+def ctl(run, *words):
+    subprocess.run([BIN / "titan-elastic", "ctl", run.folder, *words], check=True, timeout=300)
+
+
+def next_commit(run, **fields):
+    now = time.time()
+    return wait_until(
+        lambda: [event for event in run.events("step.committed", **fields) if event["time"] > now],
+        lambda: run.output[-5000:],
+        300,
+        0.2,
+    )[0]
+
+
+@pytest.mark.soak
+def test_the_launchers_spare_takes_over_and_the_launcher_follows_a_resize(tmp_path):
+    with Launch(tmp_path / "run", "--replicas", "1", "--spares", "1", settings=SMALL) as launch:
+        next_commit(launch, members=[0], spares=[1])
+        psutil.Process(launch.events("replica.started", replica=0)[-1]["pid"]).kill()
+        next_commit(launch, members=[1], spares=[0])
+        ctl(launch, "resize", "2")
+        next_commit(launch, members=[0, 1], spares=[2])
+        ctl(launch, "resize", "1")
+        launch.wait_for("run.exited", outcome="interrupted")
+        next_commit(launch)
+        ctl(launch, "stop")
+        assert launch.process.wait(300) == 0, launch.output
+    assert len(launch.events("replica.restarted")) == 1 and not launch.events("run.rolled_back")
+    launch.assert_valid()
+
+
+@pytest.mark.soak
+def test_a_relaunch_starts_the_live_size_and_a_replica_that_a_resize_sends_away_is_no_failure(tmp_path):
+    with Launch(tmp_path / "run", "--replicas", "1", settings=SMALL) as launch:
+        launch.wait_for("step.committed")
+        ctl(launch, "resize", "2")
+        ctl(launch, "stop")
+        assert launch.process.wait(300) == 0, launch.output
+    with Launch(tmp_path / "run", "--replicas", "1", settings=SMALL) as launch:
+        assert next_commit(launch)["members"] == [0, 1] and "The job's size is 2" in launch.output
+        ctl(launch, "resize", "1")
+        assert size_in(launch.wait_for("run.exited", replica=1, reason="drain")["message"]) == 1
+        next_commit(launch, members=[0])
+        launch.process.send_signal(signal.SIGINT)
+        assert launch.process.wait(300) == 0, launch.output
+    assert not launch.events("replica.restarted")
+    launch.assert_valid()
+
+
+@pytest.mark.soak
+def test_faults_strike_a_spare_that_stands_by_and_do_not_use_up_its_restarts(tmp_path):
+    faults = ["--fault", "kill:1@5", "--fault", "kill:1@150"]
+    settings = SMALL | {"resilience.max_restarts": 1}
+    with Launch(tmp_path / "run", "--replicas", "1", "--spares", "1", *faults, settings=settings) as launch:
+        launch.wait_for("replica.restarted", count=2)
+        next_commit(launch, spares=[1])
+        ctl(launch, "set", "training.steps", str(launch.commits()[-1]["step"] + 100))
+        assert launch.process.wait(300) == 0, launch.output
+    assert len(launch.events("fault.injected", replica=1)) == len(launch.events("replica.restarted", in_process=True))
+    assert not launch.events("spare.promoted") and not launch.events("step.rejected")
+    assert launch.events("run.exited", replica=1)[-1]["outcome"] == "finished"
+    launch.assert_valid()

@@ -53,6 +53,11 @@ class Pods(contextlib.ExitStack):
             (rule["action"] for rule in rules if code in rule.get("onExitCodes", {}).get("values", ())), "Count"
         )
 
+    def ctl(self, *words):
+        return self.hosts[0].run(
+            "env", f"TITAN_ELASTIC_SECRET={SECRET}", BIN / "titan-elastic", "ctl", self.run.folder, *words
+        )
+
     def probe(self, index, kind):
         port = self.container["ports"][0]["containerPort"]
         url = f"http://{self.hosts[index].address}:{port}{self.container[kind]['httpGet']['path']}"
@@ -87,6 +92,28 @@ def test_the_containers_command_maps_every_exit_to_the_right_action(network, tmp
         pods.configure(steps=0)
         assert (code := pods.start(0).wait(200), pods.action(code)) == (78, "FailJob")
         run.assert_valid()
+
+
+@pytest.mark.soak
+def test_a_pod_beyond_the_live_size_stands_by_and_takes_over(network, tmp_path):
+    with Pods(network, tmp_path, "base") as pods:
+        pods.container["args"].append("--spares=1")
+        run, (_, second) = pods.run, [pods.start_as_kubeflow_does(index) for index in (0, 1)]
+        run.wait_for("step.committed", members=[0], spares=[1])
+        assert pods.probe(1, "livenessProbe")
+        assert "room for 2" in pods.ctl("resize", "2")
+        run.wait_for("step.committed", members=[0, 1])
+        second.terminate()
+        assert second.wait(200) == 75
+
+        second = pods.start_as_kubeflow_does(1)  # Its id is within the size now.
+        run.wait_for("step.committed", count=len(run.events("step.committed", replica=1)) + 1, replica=1)
+        assert "room for 1" in pods.ctl("resize", "1")
+        assert second.wait(200) == 0
+        readied = len(run.events("spare.ready", replica=1))
+        pods.start_as_kubeflow_does(1)
+        run.wait_for("spare.ready", count=readied + 1, replica=1)
+        assert len(run.events("replica.started", replica=0)) == 1
 
 
 @pytest.mark.soak

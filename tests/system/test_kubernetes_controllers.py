@@ -93,7 +93,7 @@ def confirm_deletion(plane, pod):
 
 
 def test_the_api_server_accepts_every_variant_under_the_restricted_pod_security_standard(cluster):
-    variants = [manifests(name) for name in ("base", "several-pods", "statefulset-several-pods")]
+    variants = [manifests(name) for name in ("base", "several-pods", "statefulset-several-pods", "statefulset-spares")]
     for objects in [*variants, job_of_trainer(manifests("kubeflow"))]:
         options = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
         cluster.kubectl("apply", *options, "-f-", given=yaml.safe_dump_all(objects))
@@ -154,6 +154,20 @@ def test_a_pod_leaves_a_faulty_host_and_the_others_stay(plane):
     assert not being_deleted(plane, healthy)
     (told,) = [message for message in plane.events("NodeAvoided") if "GPU 3 is missing" in message]
     assert node in told
+
+
+def test_the_pods_that_a_resize_sends_away_go_or_return_as_spares_and_their_nodes_are_not_blamed(cluster):
+    member, returning = start_afresh(cluster, "statefulset-spares")
+    cluster.kubectl("scale", "statefulset/titan-elastic", "--replicas=3")
+    leaving = cluster.pod(2)
+    report(cluster, member, ready=True)
+    report(cluster, returning, code=0, message="stopped\ndrain\n`ctl resize 1` has left no place for it")
+    wait_until(lambda: all(being_deleted(cluster, pod) for pod in (leaving, returning)), cluster.describe, every=0.2)
+    confirm_deletion(cluster, returning)
+    cluster.pod(1, unlike=returning)
+    workload = cluster.get("statefulset/titan-elastic")["spec"]
+    assert workload["replicas"] == 2 and "affinity" not in workload["template"]["spec"]
+    assert not being_deleted(cluster, member)
 
 
 @pytest.mark.soak

@@ -163,6 +163,36 @@ def test_a_drained_replica_stays_away_and_a_stopped_job_is_not_requeued(slurm, t
 
 
 @SOAK
+def test_a_spare_takes_over_from_a_dead_node(slurm, tmp_path):
+    run = slurm.submit("single.sbatch", tmp_path / "run", "--nodes=3", settings=ENDLESS | {"spares": 1})
+    run.wait_for("step.committed", members=[0, 1], spares=[2])
+    slurm.kill(slurm.nodes_of(run)[1])
+    run.wait_for("step.committed", members=[0, 2])
+    assert {event["group_size"] for event in run.events("replica.started")} == {2}
+    assert slurm.field(run.id, "Restarts") == "0" and not run.events("run.rolled_back")
+    assert "Stopping after" in slurm("titan-elastic", "ctl", run.folder, "stop")
+    run.wait_for("run.exited", replica=2, outcome="stopped")
+    assert_nothing_lost(run)
+
+
+@SOAK
+def test_a_further_array_grows_a_job_and_ends_when_that_shrinks(slurm, tmp_path):
+    run = slurm.submit("single.sbatch", tmp_path / "run", "--nodes=1", settings=ENDLESS)
+    run.wait_for("step.committed")
+    assert "room for 2" in slurm("titan-elastic", "ctl", run.folder, "resize", 2)
+    settings = ENDLESS | {"first-replica": 1, "fault_tolerance.group_size": 1}
+    further = slurm.submit("array.sbatch", run.folder, "--array=0", settings=settings)
+    run.wait_for("step.committed", members=[0, 1])
+    assert "room for 1" in slurm("titan-elastic", "ctl", run.folder, "resize", 1)
+    slurm.wait(further, "COMPLETED")
+    assert "Stopping after" in slurm("titan-elastic", "ctl", run.folder, "stop")
+    slurm.wait(run, "COMPLETED")
+    assert [slurm.field(job.id, "Restarts") for job in (run, further)] == ["0", "0"]
+    assert len(run.events("replica.started")) == 2
+    assert_nothing_lost(run)
+
+
+@SOAK
 def test_two_replicas_share_a_node(slurm, tmp_path):
     options = ["--nodes=1", "--ntasks-per-node=2"]
     run = slurm.submit("single.sbatch", tmp_path / "run", *options, settings={"training.steps": 3})

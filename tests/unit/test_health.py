@@ -356,7 +356,7 @@ def test_amd_graphics_that_cannot_be_opened_are_still_a_gpu_for_a_rocm_build_of_
 
 def test_replicas_divide_amd_gpus_under_both_names(host):
     host(AMD)
-    parts = hardware.divide(["4", "5"], 2, 2, 1)
+    parts = [hardware.Machine(["4", "5"], 2, 1).part(place, 2) for place in range(2)]
     assert [(part["HIP_VISIBLE_DEVICES"], part["CUDA_VISIBLE_DEVICES"]) for part in parts] == [("4", "4"), ("5", "5")]
 
 

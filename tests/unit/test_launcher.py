@@ -1,22 +1,34 @@
 """The launcher's decisions, about replicas that only report, in a run folder with no history."""
 
 import errno
+import itertools
 import types
 
 import pytest
 
+from tests.harness import DEMO
+from titan_elastic import spool
 from titan_elastic.config import environment
+from titan_elastic.config.errors import BadInput
+from titan_elastic.config.live import SIZE
 from titan_elastic.config.schema import Settings
+from titan_elastic.job import stored_commands
 from titan_elastic.job.outcome import Report, tell_launcher
 from titan_elastic.job.standing import Standing
 from titan_elastic.launch import launcher as module
-from titan_elastic.launch.job import LocalJob
-from titan_elastic.protocol.exits import FINISHED, Exit, host_fault, refusal
+from titan_elastic.launch.hardware import Machine
+from titan_elastic.launch.job import LocalJob, plan_job
+from titan_elastic.launch.resizes import report_resize
+from titan_elastic.protocol.commands import Command
+from titan_elastic.protocol.exits import DRAINED, FINISHED, Exit, host_fault, refusal
 from titan_elastic.protocol.members import MemberState, admit
+
+KILLED, SIGNALLED = Exit(outcome="failed", reason="killed"), Exit(outcome="interrupted", reason="signal")
 
 
 class Child:
-    def __init__(self, *_):
+    def __init__(self, command, environ, _):
+        self.is_spare, self.gpus = "--fault_tolerance.spare=true" in command, environ.get("CUDA_VISIBLE_DEVICES")
         self.code, self.frozen, self.got = None, False, set()
 
     def terminate(self):
@@ -27,13 +39,17 @@ class Child:
 
 
 class Launch:
-    def __init__(self, folder, replicas, monkeypatch):
-        self.now = 0.0
+    def __init__(self, folder, replicas, monkeypatch, spares=0, gpus=()):
+        self.now, self.warnings, self._commands = 0.0, [], itertools.count()
         monkeypatch.setattr(module, "Child", Child)
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setenv(environment.LAUNCH_FOLDER, str(folder))
         settings = Settings().replace("job", dump_folder=str(folder / "run"))
-        self._launcher = module.Launcher(LocalJob(settings, [], 1, [{}] * replicas, [], max_restarts=1))
+        settings = settings.replace("fault_tolerance", enable=True, group_size=replicas)
+        settings = settings.replace("resilience", exit_signal_handler=True)
+        job = LocalJob(settings, [], 1, Machine(list(gpus), 2, 1), [], max_restarts=1, spares=spares)
+        self._launcher = module.Launcher(job)
+        self._launcher._history.listeners.append(lambda event: self.warnings.append(event.get("message")))
         self._launcher._folder, self.replicas = folder, self._launcher._replicas
         self.after(0)
 
@@ -41,19 +57,33 @@ class Launch:
         self.now += seconds
         self._launcher._tend()
 
-    def commits(self, replica, step):
-        for event in ("replica.started", "step.committed"):
-            Standing(self.replicas[replica].standing.name).observe({"event": event, "step": step})
+    def __getitem__(self, replica):
+        return next(each for each in self.replicas if each.id == replica)
+
+    @property
+    def running(self):
+        """Gives the ids, each with whether it was started as a spare."""
+        return {each.id: each.child.is_spare for each in self.replicas if each.child}
+
+    def commits(self, replica, step, event="step.committed"):
+        for name in ("replica.started", event):
+            Standing(self[replica].standing.name).observe({"event": name, "step": step})
+
+    def resized(self, size, command=None):
+        command = command or f"{next(self._commands):018x}"
+        report_resize({"event": "command.agreed", "key": SIZE, "id": command, "size": size})
+        self.after(0)
+        return command
 
     def exits(self, replica, why, **more):
         tell_launcher(replica, Report(why=why, **more))
-        self.replicas[replica].child.code = 1
+        self[replica].child.code = 1
         self.after(0)
 
 
 @pytest.fixture
 def launch(tmp_path, monkeypatch):
-    return lambda replicas: Launch(tmp_path, replicas, monkeypatch)
+    return lambda replicas, **options: Launch(tmp_path, replicas, monkeypatch, **options)
 
 
 def test_once_the_job_is_over_only_a_replica_that_may_still_be_saving_keeps_its_grace(launch):
@@ -118,3 +148,110 @@ def test_a_replica_whose_python_is_on_storage_that_is_away_is_started_later(laun
         job.after(60)
     job.after(60)
     assert job.replicas[1].child and job.replicas[0].child.got == set()
+
+
+def test_the_launcher_keeps_the_size_and_the_spares_running_and_reuses_the_gpus_of_those_that_left(launch):
+    job = launch(2, spares=1, gpus="abcde")
+    assert job.running == {0: False, 1: False, 2: True}
+    grown = job.resized(4)
+    assert job.running == {0: False, 1: False, 2: True, 3: False, 4: True}
+    for replica in range(4):
+        job.commits(replica, 5)
+    job.commits(4, 5, "spare.ready")
+
+    job.resized(1)
+    assert [job[replica].child.got for replica in range(5)] == [set(), set(), set(), set(), {"TERM"}]
+    for replica, why in ((1, DRAINED), (3, KILLED), (4, SIGNALLED)):
+        job.exits(replica, why)
+    job.resized(4, grown)  # From a replica that lags.
+    job.after(60)
+    assert job.running == {0: False, 2: True} and not job.warnings
+
+    job.resized(3)
+    assert {each.id: each.child.gpus for each in job.replicas} == {0: "a", 1: "b", 2: "c", 3: "d"}
+
+
+def test_a_replica_that_is_sent_away_returns_only_for_a_resize(launch):
+    job = launch(3)
+    for replica in range(3):
+        job.commits(replica, 5)
+    job.exits(1, DRAINED)
+    job.resized(2)
+    job.resized(3)
+    job.exits(2, DRAINED)
+    assert list(job.running) == [0, 2]
+
+
+def test_a_size_that_the_gpus_cannot_hold_is_told_once_and_a_member_that_leaves_makes_room_for_the_spare(launch):
+    job = launch(1, spares=1, gpus="abc")
+    job.resized(4)
+    job.after(1)
+    (warning,) = job.warnings
+    assert "No GPU is free for 2 of the job's 5 replicas" in warning and list(job.running) == [0, 1, 2]
+    job.commits(2, 5)
+    job.resized(2)
+    job.exits(2, DRAINED)
+    assert job.running == {0: False, 1: True, 2: True} and len(job.warnings) == 1
+
+
+def test_bad_input_of_a_replica_that_a_resize_added_does_not_end_the_job(launch):
+    job = launch(1)
+    job.resized(2)
+    job.exits(1, Exit(outcome="fatal", reason="bad_input"))
+    job.after(60)
+    assert job[0].child.got == set()
+
+
+@pytest.mark.parametrize(("replicas", "command", "size"), [(2, "a", 4), (3, "a", 3), (2, "a+1", 2)])
+def test_a_relaunch_starts_the_live_size_unless_the_size_was_changed_since(launch, tmp_path, replicas, command, size):
+    stored_commands.write(tmp_path / "run", 0, (Command(SIZE, 4, 1, command, instead_of=2),))
+    assert spool.flush(60)
+    assert launch(replicas, spares=1).running == {replica: replica == size for replica in range(size + 1)}
+
+
+def test_a_spares_restarts_run_out_only_if_it_does_not_become_ready_for_a_later_step(launch):
+    job = launch(1, spares=1)
+    for step in (0, 500, 9000, 9000):
+        assert job[1].child
+        job.commits(1, step, "spare.ready")
+        job.exits(1, KILLED)
+        job.after(60)
+    assert list(job.running) == [0] and job[0].child.got == set()
+
+
+def test_a_spare_that_is_still_starting_when_the_job_ends_spoils_no_outcome(launch):
+    job = launch(1, spares=2)
+    job.commits(0, 9)
+    job.commits(1, 9, "spare.promoted")  # It has committed nothing, and may be saving.
+    job.exits(0, stopped := Exit(outcome="stopped", reason="stop"), job_over=True)
+    job.after(60)
+    assert [job[replica].child.got for replica in (1, 2)] == [{"TERM"}, {"TERM", "KILL"}]
+    job.exits(2, KILLED)
+    assert job._launcher._outcome() == stopped
+
+
+def test_a_spares_clean_exit_does_not_hide_that_the_members_died_in_a_stop(launch):
+    job = launch(1, spares=1)
+    job.commits(0, 9)
+    job.commits(1, 3, "spare.ready")
+    job._launcher._signals.append(15)
+    job.after(0)
+    job.exits(1, SIGNALLED)
+    job.exits(0, KILLED)
+    assert job._launcher._outcome() == KILLED
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault", "message"),
+    [
+        ([], "kill:2@3", "the ids run from 0 to 1"),
+        ([], "nan:1@3", "names a spare"),
+        ([], "kill:1@3+save", "names a spare"),
+        (["--fault_tolerance.enable=false"], "kill:1@3", "needs fault_tolerance.enable"),
+        (["--fault_tolerance.spare=true"], "kill:1@3", "Leave fault_tolerance.spare out"),
+        (["--fault_tolerance.max_replica_size=2"], "kill:1@3", "would train beside"),
+    ],
+)
+def test_a_launch_with_spares_that_cannot_work_is_refused(flags, fault, message):
+    with pytest.raises(BadInput, match=message):
+        plan_job([f"--job.config_file={DEMO}", *flags], 1, 1, [fault], 0, spares=1)

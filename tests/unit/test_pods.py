@@ -7,7 +7,7 @@ import yaml
 
 from tests.harness import ROOT
 from titan_elastic.cli import _parser
-from titan_elastic.launch.kubernetes.objects import patch_to_avoid, read_pod, timestamp
+from titan_elastic.launch.kubernetes.objects import patch_to_avoid, pods_at_size, read_pod, timestamp
 from titan_elastic.launch.kubernetes.termination import read_termination, write_termination
 from titan_elastic.protocol.exits import host_fault
 from titan_elastic.protocol.pods import (
@@ -17,6 +17,7 @@ from titan_elastic.protocol.pods import (
     end_of_run,
     moves_in_a_row,
     nodes_to_avoid,
+    size_to_shrink_to,
     why_abandon,
     why_cut_short,
     why_replace,
@@ -44,6 +45,17 @@ def test_a_stop_ends_the_run_and_a_drain_moves_its_pod():
     pods = [replace(TRAINING, running_since=105), exited(0, "drain")]
     assert end_of_run(pods, 110) is None
     assert list(bad_nodes(pods)) == ["b"]
+
+
+def test_a_resize_shrinks_the_workload_until_its_pod_has_gone_or_has_trained_again():
+    sent_away = exited(0, "drain")
+    sent_away = replace(sent_away, ending=replace(sent_away.ending, resized_to=1))
+    pods = [replace(TRAINING, running_since=105), sent_away]
+    assert size_to_shrink_to(pods) == 1 and not bad_nodes(pods) and end_of_run(pods, 110) is None
+    for pod in (exited(0, "drain"), replace(sent_away, ready=True), replace(sent_away, deadline=400)):
+        assert size_to_shrink_to([TRAINING, pod]) is None
+    container = {"name": "trainer", "args": ["--hosts-per-replica=2", "--spares", "1"]}
+    assert pods_at_size({"spec": {"containers": [container]}}, 3) == 8
 
 
 def test_a_fatal_exit_ends_the_run_unless_its_pod_is_left_from_an_earlier_one():

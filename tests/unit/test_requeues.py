@@ -69,8 +69,43 @@ def test_an_array_task_that_is_submitted_again_keeps_its_id(monkeypatch):
     array = {f"SLURM_ARRAY_TASK_{name}": value for name, value in (("ID", "2"), ("MIN", "2"), ("COUNT", "1"))}
     monkeypatch.setattr(os, "environ", array)
     job = object.__new__(BatchJob)
-    job._hosts, job._shape = ["node"], Shape(1, 1, 0)
+    job._hosts, job._shape, job._first = ["node"], Shape(1, 1, 0), None
     with pytest.raises(BadInput, match="group_size"):
         job._place_replicas(0)
     job._place_replicas(4)
     assert (array["TITAN_ELASTIC_REPLICA_ID"], array["TITAN_ELASTIC_GROUP_SIZE"]) == ("2", "4")
+
+
+@pytest.mark.parametrize(
+    ("array", "nodes", "spares", "first", "group_size", "placed"),
+    [
+        pytest.param(None, 3, 1, None, 0, ([0, 1, 2], "2"), id="a single job"),
+        pytest.param((4, 0, 5), 1, 1, None, 0, ([4], "4"), id="an array"),
+        pytest.param((4, 0, 5), 1, 1, None, 4, ([4], "4"), id="an array whose file has the size"),
+        pytest.param((4, 4, 1), 1, 1, None, 4, ([4], "4"), id="the spare's task again"),
+        pytest.param((1, 0, 2), 1, 0, 2, 2, ([3], "2"), id="a further array"),
+        pytest.param(None, 2, 1, 5, 4, ([5, 6], "4"), id="a further job"),
+        pytest.param(None, 2, 2, None, 0, "leaves no member", id="only spares"),
+        pytest.param(None, 2, 0, 4, 0, "--first-replica needs", id="a further job with no size"),
+        pytest.param((4, 4, 1), 1, 0, None, 4, "pass --first-replica", id="a task beyond the group"),
+    ],
+)
+def test_spares_and_further_jobs_get_their_ids(monkeypatch, array, nodes, spares, first, group_size, placed):
+    names = [f"SLURM_ARRAY_TASK_{name}" for name in ("ID", "MIN", "COUNT")]
+    monkeypatch.setattr(os, "environ", dict(zip(names, map(str, array or ()), strict=False)))
+    job = object.__new__(BatchJob)
+    job._hosts, job._shape, job._first = ["node"] * nodes, Shape(1, 1, 0, spares), first
+    if isinstance(placed, str):
+        with pytest.raises(BadInput, match=placed):
+            job._place_replicas(group_size)
+    else:
+        job._place_replicas(group_size)
+        assert (list(job._replicas), os.environ["TITAN_ELASTIC_GROUP_SIZE"]) == placed
+
+
+def test_a_spare_has_progressed_only_if_it_became_ready_for_a_later_step():
+    record = Record()
+    for ready_for in (1, 50, 90, 400, 800, 900, *[900] * 5):
+        assert record.objection(0, 100) is None
+        record.note(CRASH, progressed=False, hosts=[], ready_for=ready_for)
+    assert "5 times in a row" in record.objection(0, 100)

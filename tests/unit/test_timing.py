@@ -3,7 +3,7 @@ import math
 import pytest
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.launch.hardware import divide
+from titan_elastic.launch.hardware import Machine
 from titan_elastic.protocol import exits, saves
 from titan_elastic.protocol.restarts import Restarts
 
@@ -44,8 +44,9 @@ def test_restarts_back_off_and_end_unless_the_replica_gets_further():
 
 def test_gpus_and_cores_are_divided(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
-    parts = divide(list("01234"), 16, replicas=2, ranks=2)
+    machine = Machine(list("01234"), 16, ranks=2)
+    parts = [machine.part(place, replicas=2) for place in range(machine.places)]
     assert parts == [{"OMP_NUM_THREADS": "4", "CUDA_VISIBLE_DEVICES": gpus} for gpus in ("0,1", "2,3")]
-    assert divide([], 2, replicas=3, ranks=1) == [{"OMP_NUM_THREADS": "1"}] * 3
+    assert Machine([], 2, ranks=1).part(2, replicas=3) == {"OMP_NUM_THREADS": "1"}
     with pytest.raises(BadInput, match="need 2 GPUs"):
-        divide(["0"], 2, replicas=2, ranks=1)
+        Machine(["0"], 2, ranks=1).require_room(2)

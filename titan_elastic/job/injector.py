@@ -11,9 +11,12 @@ from pathlib import Path
 
 from titan_elastic.config import environment
 from titan_elastic.config.locations import is_url
+from titan_elastic.config.resolve import stride
 from titan_elastic.config.schema import Settings
 from titan_elastic.history import events
+from titan_elastic.history.events import Event
 from titan_elastic.history.writer import HistoryWriter
+from titan_elastic.job.background import in_background
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.protocol.faults import OF_STORAGE, PLACES, STORAGE_SECONDS, Fault, parse_fault
 from titan_elastic.spool import outages
@@ -21,6 +24,7 @@ from titan_elastic.spool import outages
 _SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP}
 _SLOWDOWN = 4
 _SPIKE = 10.0
+_POLL_SECONDS = 0.01
 
 
 class InjectedFault(RuntimeError):
@@ -47,6 +51,9 @@ class Injector:
         self._first_step: int | None = None
         self._factors: dict[str, float] = {}
         """The factors of injected bad numbers, by the batch that they stay with."""
+        self._stands_by = False
+        if self._pending and os.environ["RANK"] == "0":
+            history.listeners.append(self._note_role)
 
     def during(self, step: int, seconds: float, batches: Sequence[str], *, first_rank: bool, has_loss: bool) -> float:
         """Fires the faults that are due after a backward pass of `seconds`.
@@ -77,6 +84,22 @@ class Injector:
             now = step()
             if fault := next(filter(self._claim, self._due(now, lambda moment: moment == place)), None):
                 self._fire(fault, now, "")
+
+    def _note_role(self, event: Event) -> None:
+        if event["event"] in (events.SPARE_READY, events.SPARE_PROMOTED):
+            self._stands_by = event["event"] == events.SPARE_READY
+            if self._stands_by:
+                in_background(self._strike_while_it_stands_by, "injector")
+
+    def _strike_while_it_stands_by(self) -> None:
+        """Fires each fault as the members begin its step. The trainer's own thread calls nothing here meanwhile."""
+        while self._stands_by:
+            step = self._history.common["step"] + stride(self._settings)
+            for fault in self._due(step, lambda moment: moment not in PLACES):
+                if fault.can_strike_a_spare and self._claim(fault):
+                    seconds = 0.0 if fault.moment in ("", "warm") else float(fault.moment)
+                    threading.Timer(seconds, self._fire, (fault, step, "")).start()
+            time.sleep(_POLL_SECONDS)
 
     def _due(self, step: int, fits: Callable[[str], bool]) -> list[Fault]:
         return [fault for fault in self._pending if fault.step <= step and fits(fault.moment)]

@@ -1,4 +1,7 @@
-"""Shared memory in which a replica tells the launcher how far it has got. The history may come late, or never."""
+"""Shared memory in which a trainer tells the launcher and its supervisor how far it has got.
+
+The history may come late, or never.
+"""
 
 import contextlib
 import mmap
@@ -10,7 +13,7 @@ from titan_elastic.history.events import Event
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.spool import memory_files
 
-_IN_JOB, _STEP = range(2)
+_IN_JOB, _STEP, _STANDS_BY, _READY_FOR = _FIELDS = range(4)
 _LABEL = "titan-elastic-standing"
 
 
@@ -19,7 +22,7 @@ class Standing:
         """Makes new shared memory, or with the `name` of another Standing maps the same. Raises OSError."""
         self.name = name or memory_files.create(_LABEL)
         with open(memory_files.open_file(self.name, _LABEL), "r+b") as file:
-            file.truncate(16)
+            file.truncate(8 * len(_FIELDS))
             self._numbers = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
     @property
@@ -29,21 +32,32 @@ class Standing:
 
     @property
     def step(self) -> int:
-        """Gives the furthest step that the replica has committed in this launch."""
+        """Gives the furthest step that the replica has committed in this launch, or at which it took over."""
         return self._numbers[_STEP]
 
+    @property
+    def stands_by(self) -> bool:
+        return bool(self._numbers[_STANDS_BY])
+
+    @property
+    def progress(self) -> int:
+        """Gives `step`, or a later one that the replica was ready to take as a spare. A spare commits none."""
+        return max(self.step, self._numbers[_READY_FOR])
+
     def expect_start(self) -> None:
-        self._numbers[_IN_JOB] = 0
+        self._numbers[_IN_JOB] = self._numbers[_STANDS_BY] = 0
 
     def observe(self, event: Event) -> None:
         if event["event"] == events.REPLICA_STARTED:
-            self._numbers[_IN_JOB] = 1
-        elif event["event"] == events.STEP_COMMITTED:
-            self._numbers[_STEP] = max(self.step, event["step"])
+            self._numbers[_IN_JOB], self._numbers[_STANDS_BY] = 1, 0
+        elif event["event"] in (events.STEP_COMMITTED, events.SPARE_PROMOTED):
+            self._numbers[_STEP], self._numbers[_STANDS_BY] = max(self.step, event["step"]), 0
+        elif event["event"] == events.SPARE_READY:
+            self._numbers[_READY_FOR], self._numbers[_STANDS_BY] = max(self.progress, event["step"] + 1), 1
 
 
 def report_standing(history: HistoryWriter) -> None:
-    """Keeps the launcher, if there is one, up to date with what rank 0 records."""
-    if (name := os.environ.get(environment.STANDING)) and os.environ["RANK"] == "0":
+    """Keeps the launcher and the supervisor, where there are any, up to date with what rank 0 records."""
+    for name in os.environ.get(environment.STANDING, "").split() if os.environ["RANK"] == "0" else ():
         with contextlib.suppress(OSError):  # The launcher has gone.
             history.listeners.append(Standing(name).observe)

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from titan_elastic.config.errors import BadInput
 
@@ -119,14 +120,28 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def divide(gpus: list[str], cores: int, replicas: int, ranks: int) -> list[dict[str, str]]:
-    """Builds the environment that gives each replica its part."""
-    if gpus and len(gpus) < replicas * ranks:
-        raise BadInput(
-            f"{replicas} replicas of {ranks} ranks need {replicas * ranks} GPUs, and this machine shows {len(gpus)}. "
-            'To train on the CPU, set CUDA_VISIBLE_DEVICES=""'
-        )
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(cores // (replicas * ranks), 1))}
-    parts = [",".join(gpus[replica * ranks : (replica + 1) * ranks]) for replica in range(replicas)]
-    masks = [name for name in (_CUDA, _HIP) if gpus and name in _masks(_amd_gpus())]
-    return [threads | dict.fromkeys(masks, part) for part in parts]
+class Machine(NamedTuple):
+    """The GPUs and cores that replicas of so many ranks share."""
+
+    gpus: list[str]
+    cores: int
+    ranks: int
+
+    @property
+    def places(self) -> int | None:
+        """Gives the number of replicas that fit. On the CPU, any number does."""
+        return len(self.gpus) // self.ranks if self.gpus else None
+
+    def require_room(self, replicas: int) -> None:
+        if self.places is not None and self.places < replicas:
+            raise BadInput(
+                f"{replicas} replicas of {self.ranks} ranks need {replicas * self.ranks} GPUs, and this machine shows "
+                f'{len(self.gpus)}. To train on the CPU, set CUDA_VISIBLE_DEVICES=""'
+            )
+
+    def part(self, place: int, replicas: int) -> dict[str, str]:
+        """Builds the environment that gives one of so many replicas its part."""
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(self.cores // (replicas * self.ranks), 1))
+        own = ",".join(self.gpus[place * self.ranks : (place + 1) * self.ranks])
+        masks = [name for name in (_CUDA, _HIP) if self.gpus and name in _masks(_amd_gpus())]
+        return {"OMP_NUM_THREADS": threads} | dict.fromkeys(masks, own)

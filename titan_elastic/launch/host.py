@@ -1,5 +1,6 @@
 """`titan-elastic replica`: one host's part of a replica, with an exit code that tells a scheduler what to do."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -19,12 +20,14 @@ from titan_elastic.job.outcome import take_report
 from titan_elastic.job.signals import die_with_parent, exit_signals
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import blame, hardware
+from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import torchrun
 from titan_elastic.launch.early_checks import settings_unless_stuck, unless_stuck
 from titan_elastic.launch.health import check_host
 from titan_elastic.launch.kubernetes.termination import write_termination
 from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.placement import take_placement
+from titan_elastic.launch.sizing import AS_A_SPARE, check_spares, live_size, members_among
 from titan_elastic.launch.task_results import ResultSender
 from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
 from titan_elastic.protocol.requeues import Code, code_of
@@ -42,6 +45,8 @@ class Shape:
     ranks_per_host: int | None
     """The ranks on each host. None: one for each GPU."""
     master_port: int
+    spares: int = 0
+    """How many replicas the job has beyond its size."""
 
     @functools.cached_property
     def local_ranks(self) -> int:
@@ -70,13 +75,16 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     try:
         settings = settings_unless_stuck(arguments, lambda: signals)
         if not settings.fault_tolerance.group_size and (size := placement.group_size(shape.hosts_per_replica)):
-            os.environ[environment.GROUP_SIZE] = str(size)
+            os.environ[environment.GROUP_SIZE] = str(members_among(size, shape.spares))
             settings = settings_unless_stuck(arguments, lambda: signals)
+        check_spares(shape.spares, settings)
         settings = with_lighthouse(settings, environment.lighthouse_address())
         replica = settings.fault_tolerance.replica_id
         counted = None if shape.ranks_per_host else shape.hosts_per_replica * shape.local_ranks
         unless_stuck(functools.partial(check_host, settings, counted), settings, lambda: signals)
         settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
+        if shape.spares and _is_beyond_the_size(settings, signals):
+            arguments = [*arguments, AS_A_SPARE]
         where = []
         if shape.hosts_per_replica > 1:
             where = [f"--nnodes={shape.hosts_per_replica}", f"--node-rank={place}"]
@@ -95,6 +103,14 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     write_termination(why)
     batch_script.tell(why, replica, counted)
     return code_of(why)
+
+
+def _is_beyond_the_size(settings: Settings, signals: list[int]) -> bool:
+    """Says whether this replica is to be a spare. One that is taken for that in error still trains if there is room."""
+    size = settings.fault_tolerance.group_size
+    with contextlib.suppress(OSError):
+        size = attempt(lambda: live_size(settings), lambda: signals)
+    return settings.fault_tolerance.replica_id >= size
 
 
 def _stop_by_sigterm_alone(stop_signals: set[signal.Signals], parent: int) -> None:

@@ -10,6 +10,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.launch import hardware
 from titan_elastic.launch.early_checks import preflight_unless_away
 from titan_elastic.launch.settings import read_settings
+from titan_elastic.launch.sizing import check_spares
 from titan_elastic.protocol.chaos import plan_chaos
 from titan_elastic.protocol.faults import Fault, check_fault, parse_fault
 
@@ -22,11 +23,11 @@ class LocalJob:
     arguments: list[str]
     """The arguments for every replica's `titan_elastic.train`."""
     ranks: int
-    hardware: list[dict[str, str]]
-    """One environment for each replica."""
+    machine: hardware.Machine
     faults: list[Fault]
     max_restarts: int
     chaos: "Chaos | None" = None
+    spares: int = 0
 
 
 class Chaos(NamedTuple):
@@ -41,6 +42,7 @@ def plan_job(
     faults: Sequence[str],
     max_restarts: int,
     chaos: Chaos | None = None,
+    spares: int = 0,
 ) -> LocalJob:
     given = read_settings(arguments)
     ft = given.fault_tolerance
@@ -50,6 +52,13 @@ def plan_job(
         raise BadInput(f"--replicas is {replicas}, and fault_tolerance.group_size is {ft.group_size}. Set one of them")
     if ft.replica_id:
         raise BadInput("The launcher gives each replica its id. Leave fault_tolerance.replica_id out")
+    if ft.spare:
+        raise BadInput("The launcher chooses the spares. Leave fault_tolerance.spare out, and pass --spares K")
+    if spares and (ft.max_replica_size or 0) > replicas:
+        raise BadInput(
+            f"fault_tolerance.max_replica_size is {ft.max_replica_size}, so --spares {spares} would train beside the "
+            f"{replicas} replicas, and not stand by. Leave one of them out"
+        )
     arguments = [*arguments, f"--fault_tolerance.group_size={replicas}"]
     if ft.heartbeat_timeout_ms is None:
         arguments.append(f"--fault_tolerance.heartbeat_timeout_ms={LOCAL_HEARTBEAT_TIMEOUT_MS}")
@@ -61,6 +70,7 @@ def plan_job(
     }
     arguments += [f"--{key}={value}" for key, value in allowances.items() if chaos and key not in given.sources.given]
     settings = resolve(read_settings(arguments), ranks, warn=lambda _: None)  # The replicas give the warnings.
+    check_spares(spares, settings)
     planned = [parse_fault(spec) for spec in faults]
     if chaos and not (settings.resilience.enable_ft_package and settings.resilience.exit_signal_handler):
         raise BadInput(
@@ -68,10 +78,11 @@ def plan_job(
         )
     planned += plan_chaos(chaos.seed, settings, chaos.every) if chaos else []
     for fault in planned:
-        check_fault(fault, settings)
+        check_fault(fault, settings, spares)
     preflight_unless_away(settings)
     gpus = hardware.visible_gpus()
     if ft.enable and ft.process_group == "nccl" and not gpus:
         raise BadInput('fault_tolerance.process_group is "nccl", and this machine has no GPU. Use "gloo"')
-    parts = hardware.divide(gpus, hardware.usable_cores(), replicas, ranks)
-    return LocalJob(settings, arguments, ranks, parts, planned, max_restarts, chaos)
+    machine = hardware.Machine(gpus, hardware.usable_cores(), ranks)
+    machine.require_room(replicas + spares)
+    return LocalJob(settings, arguments, ranks, machine, planned, max_restarts, chaos, spares)

@@ -10,12 +10,12 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from titan_elastic import spool
 from titan_elastic.config import environment
-from titan_elastic.config.resolve import stride
+from titan_elastic.config.resolve import group_size, stride
 from titan_elastic.history import events
 from titan_elastic.history.failures import lifetime
 from titan_elastic.history.reader import segments
@@ -26,19 +26,21 @@ from titan_elastic.job.injector import begin_outage
 from titan_elastic.job.outages import storage_error
 from titan_elastic.job.outcome import Report, take_report
 from titan_elastic.job.signals import exit_signals
-from titan_elastic.job.standing import Standing
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import Child, torchrun
 from titan_elastic.launch.job import LocalJob
 from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.lighthouse import LocalLighthouse
+from titan_elastic.launch.lineup import Lineup, Replica
 from titan_elastic.launch.output import queued_output
 from titan_elastic.launch.reporting import Reporter
+from titan_elastic.launch.resizes import Resizes
+from titan_elastic.launch.sizing import AS_A_SPARE, live_size
 from titan_elastic.protocol import exits
 from titan_elastic.protocol.exits import Exit, Reason
 from titan_elastic.protocol.faults import LIGHTHOUSE, OF_STORAGE
-from titan_elastic.protocol.restarts import Restarts, at_a_restart
+from titan_elastic.protocol.restarts import at_a_restart
 from titan_elastic.spool import outages
 from titan_elastic.spool.unwritten import Unwritten
 
@@ -50,29 +52,19 @@ _LAST_WRITES_SECONDS = 2.0
 """The wait for the run folder after a signal, which the replicas have waited for already."""
 
 
-@dataclass
-class _Replica:
-    id: int
-    restarts: Restarts
-    standing: Standing = field(default_factory=Standing)
-    child: Child | None = None
-    start_at: float | None = 0.0
-    planned_leave: bool = False
-    last: Exit | None = None
-
-
 class Launcher:
     def __init__(self, job: LocalJob) -> None:
         self._job = job
         self._run_dir = RunFolder(job.settings).path
-        self._replicas = [_Replica(number, Restarts(job.max_restarts)) for number in range(len(job.hardware))]
         self._history = HistoryWriter(self._run_dir, "launcher")
         self._unwritten = Unwritten()
         self._environ = os.environ | {environment.START_TIME: str(allocation_start())} | self._unwritten.environ
         self._earlier: list[str] = []
-        longest_save = None
-        with contextlib.suppress(OSError):
-            self._earlier, longest_save = attempt(self._read_past)
+        longest_save, size = None, group_size(job.settings)
+        self._resizes = Resizes(size)
+        with contextlib.suppress(OSError):  # The replicas then report the size.
+            self._earlier, longest_save, size = attempt(self._read_past)
+        self._lineup = Lineup(job, size, self._warn)
         self._grace = job.settings.resilience.shutdown_timeout_seconds or exits.shutdown_timeout(longest_save)
         self._faults = sorted({fault for fault in job.faults if fault.replica is None}, key=lambda f: f.step)
         self._signals: list[int] = []
@@ -84,6 +76,10 @@ class Launcher:
         """When to kill those that cannot save, in a job that a replica has reported as over."""
         self._saved_step = 0
 
+    @property
+    def _replicas(self) -> list[Replica]:
+        return self._lineup.replicas
+
     def run(self) -> int:
         for number in {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *exit_signals(self._job.settings.resilience)}:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -91,6 +87,8 @@ class Launcher:
         spool.route_output()
         with queued_output():
             print(f"Run folder: {self._run_dir} (the replicas' own output is in logs/)")
+            if self._lineup.size != (asked := group_size(self._job.settings)):
+                print(f"The job's size is {self._lineup.size}, as `ctl resize` has left it, and not --replicas {asked}")
             if chaos := self._job.chaos:
                 print(f"Chaos: {' '.join(map(str, self._job.faults))}")
                 print(f"To replay it, use the same settings with --chaos {chaos.seed} --chaos-every {chaos.every}")
@@ -108,8 +106,14 @@ class Launcher:
                 print(f"error: {why.message or why.reason}", file=sys.stderr)
         return why.code
 
-    def _read_past(self) -> tuple[list[str], float]:
-        return list(segments(self._run_dir)), lifetime(self._run_dir).longest_save
+    def _read_past(self) -> tuple[list[str], float, int]:
+        size = group_size(self._job.settings)
+        with contextlib.suppress(OSError):
+            size = live_size(self._job.settings)
+        return list(segments(self._run_dir)), lifetime(self._run_dir).longest_save, size
+
+    def _warn(self, message: str) -> None:
+        self._history.emit(events.RUN_WARNING, message=message)
 
     def _run_job(self, reporter: Reporter) -> Exit:
         with contextlib.ExitStack() as stack:
@@ -120,7 +124,7 @@ class Launcher:
                 while self._tend():
                     self._fire_faults(lighthouse)
                     if lighthouse and lighthouse.revive():
-                        self._history.emit(events.RUN_WARNING, message="The lighthouse died, and was started again")
+                        self._warn("The lighthouse died, and was started again")
                     reporter.catch_up()
                     time.sleep(_POLL_SECONDS)
                 return self._outcome()
@@ -165,16 +169,21 @@ class Launcher:
                 lighthouse.kill(stay_down=_OUTAGE_SECONDS)
 
     def _tend(self) -> bool:
-        """Handles signals and exits, and starts the replicas that are due.
+        """Handles signals, resizes and exits, and starts the replicas that are due.
 
         Gives False once nothing runs, and nothing will.
         """
         now = time.monotonic()
         while self._signals:
             self._on_signal(self._signals.pop(0), now)
-        for replica in self._replicas:
-            if replica.child and (code := replica.child.code) is not None:
-                self._on_exit(replica, code, now)
+        # A replica reports a resize before it exits for that, so the exits are read first and handled last.
+        ended = [(each, code) for each in self._replicas if each.child and (code := each.child.code) is not None]
+        if (size := self._resizes.take(self._folder)) and not self._job_exit:
+            self._lineup.resize(size)
+        for replica, code in ended:
+            self._on_exit(replica, code, now)
+        if not self._job_exit:
+            self._lineup.fill()
         for replica in self._replicas:
             if replica.start_at is not None and now >= replica.start_at and not self._job_exit:
                 replica.start_at = None
@@ -199,7 +208,7 @@ class Launcher:
         message = f"Received {name}" + (
             "" if saves else ", and resilience.exit_signal_handler is off: nothing was saved"
         )
-        self._history.emit(events.RUN_WARNING, message=f"{message}. Stopping the job; Ctrl-C again kills it")
+        self._warn(f"{message}. Stopping the job; Ctrl-C again kills it")
         self._end(Exit(outcome="interrupted" if saves else "failed", reason="signal", message=message), now)
 
     def _end(self, why: Exit, terminate_at: float) -> None:
@@ -207,14 +216,19 @@ class Launcher:
         if self._kill_at is None:
             self._terminate_at = min(terminate_at, self._terminate_at or terminate_at)
 
-    def _on_exit(self, replica: _Replica, code: int, now: float) -> None:
+    def _on_exit(self, replica: Replica, code: int, now: float) -> None:
         crash = Exit(outcome="failed", reason="killed", message=f"It died, and torchrun exited with {code}")
         report = take_report(self._folder, replica.id) or Report(why=crash)
         why = report.why
+        if replica.dismissed and not report.job_over and why.outcome != "finished":
+            self._replicas.remove(replica)
+            return
         if self._job.chaos and why.reason == "signal" and not self._job_exit:  # As a scheduler would resume it.
             replica.child, replica.last, replica.start_at = None, why, now
             return
         replica.child, replica.last = None, why if replica.standing.in_job or not self._job_exit else None
+        if self._job_exit and replica.standing.stands_by and why.outcome == "interrupted":
+            replica.last = None  # It saves nothing, so its exit does not show that the stop was clean.
         replica.planned_leave = why.outcome == "interrupted"
         if why.reason == "drain" and not report.job_over:
             replica.last = None
@@ -226,10 +240,10 @@ class Launcher:
             self._give_up(replica, why, "turned away", now)
             return
         # At a first start, it would come back on the same hardware. Later, what it lacks may be away for a while.
-        if why.reason == "host_fault" and not replica.restarts.total and not replica.standing.step:
+        if why.reason == "host_fault" and not replica.restarts.total and not replica.standing.progress:
             self._give_up(replica, why, "its host is at fault", now)
             return
-        if replica.restarts.total and not replica.standing.in_job:
+        if (replica.restarts.total or replica.newcomer) and not replica.standing.in_job:
             why = at_a_restart(why)
         if (report.job_over and why.reason != "diverged") or why.outcome in ("finished", "stopped", "fatal"):
             self._end(why, now + _WIND_DOWN_SECONDS if report.job_over else now)
@@ -242,10 +256,10 @@ class Launcher:
         if not self._job_exit and (not replica.planned_leave or why.reason == "signal"):
             self._restart_or_give_up(replica, why, now)
 
-    def _restart_or_give_up(self, replica: _Replica, why: Exit, now: float) -> None:
+    def _restart_or_give_up(self, replica: Replica, why: Exit, now: float) -> None:
         # An outage says nothing about the replica, so its restarts do not run out while the job gets further.
         peers = self._replicas if why.reason in ("storage_unavailable", "data_unavailable") else [replica]
-        step = max(each.standing.step for each in peers)
+        step = max(each.standing.progress for each in peers)
         # An evicted replica would come back on the same hardware.
         if why.reason != "evicted" and (delay := replica.restarts.after_failure(step)) is not None:
             replica.start_at = now + max(delay, replica.planned_leave)
@@ -254,15 +268,14 @@ class Launcher:
             replica, why, "evicted" if why.reason == "evicted" else f"--max-restarts {self._job.max_restarts}", now
         )
 
-    def _give_up(self, replica: _Replica, why: Exit, cause: str, now: float) -> None:
+    def _give_up(self, replica: Replica, why: Exit, cause: str, now: float) -> None:
         message = f"Replica {replica.id} is not started again ({cause}): {why.message}. See {self._log(replica)}"
-        self._history.emit(events.RUN_WARNING, message=message)
+        self._warn(message)
         replica.last = replace(why, message=message)
-        left = sum(bool(r.child or r.start_at is not None) for r in self._replicas)
-        if left < self._job.settings.fault_tolerance.min_replica_size:
+        if sum(each.is_coming for each in self._replicas) < self._job.settings.fault_tolerance.min_replica_size:
             self._end(replica.last, now)
 
-    def _start(self, replica: _Replica) -> None:
+    def _start(self, replica: Replica) -> None:
         job = self._job
         if replica.last:
             reason = replica.last.message or replica.last.reason
@@ -271,11 +284,13 @@ class Launcher:
             )
         command = [*torchrun(job.ranks, self._grace), *job.arguments, f"--fault_tolerance.replica_id={replica.id}"]
         command += [f"--resilience.shutdown_timeout_seconds={self._grace}"]
+        replica.spare = replica.id >= self._lineup.size
+        command += [AS_A_SPARE] * replica.spare
         if port := job.settings.inspector.port:
             command.append(f"--inspector.port={port + replica.id}")
         if port := job.settings.fault_tolerance.port:
             command.append(f"--fault_tolerance.port={port + replica.id * (job.ranks + 1)}")
-        environ = self._environ | job.hardware[replica.id]
+        environ = self._environ | self._lineup.hardware_of(replica)
         environ |= {
             environment.RESTARTS: str(replica.restarts.total),
             environment.FAULTS: " ".join(map(str, job.faults)),
@@ -293,10 +308,10 @@ class Launcher:
             replica.planned_leave = False
             self._restart_or_give_up(replica, replica.last, time.monotonic())
 
-    def _outages_of(self, replica: _Replica) -> Path:
+    def _outages_of(self, replica: Replica) -> Path:
         return self._folder / f"outages-{replica.id}"
 
-    def _log(self, replica: _Replica) -> Path:
+    def _log(self, replica: Replica) -> Path:
         return self._run_dir / "logs" / f"replica-{replica.id}.log"
 
     def _terminate_all(self, now: float) -> None:
@@ -306,7 +321,7 @@ class Launcher:
                 replica.child.terminate()
 
     def _kill_stragglers(self) -> None:
-        """Kills the replicas that are frozen, or behind the last save. Any other may still be saving."""
+        """Kills the replicas that are frozen, or behind the last save, as spares are. Any other may still be saving."""
         for replica in self._replicas:
             if replica.child and (replica.standing.step < self._saved_step or replica.child.frozen):
                 replica.child.kill()

@@ -30,6 +30,7 @@ from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.early_checks import STOPPED_EARLY, preflight_unless_away, settings_unless_stuck, unless_stuck
 from titan_elastic.launch.host import Shape
 from titan_elastic.launch.lighthouse_failover import LighthouseFailover
+from titan_elastic.launch.sizing import check_spares, members_among
 from titan_elastic.launch.slurm_deputy import deputies
 from titan_elastic.launch.slurm_job import SlurmJob, own_job_name, say
 from titan_elastic.launch.slurm_steps import Step, StepEnd, Steps
@@ -52,7 +53,8 @@ _CULPRITS = (events.RANK_FAILED, events.RANK_HUNG, events.RANK_SUSPECT)
 
 
 class BatchJob:
-    def __init__(self, arguments: Sequence[str], shape: Shape, max_requeues: int) -> None:
+    def __init__(self, arguments: Sequence[str], shape: Shape, max_requeues: int, first: int | None = None) -> None:
+        """`first` is the id of the first replica, in a job or an array that adds to a running one."""
         if "SLURM_JOB_ID" not in os.environ or not shutil.which("srun"):
             raise BadInput(
                 "`titan-elastic slurm` is the body of a batch script. Submit one of deploy/slurm/ with sbatch"
@@ -65,7 +67,7 @@ class BatchJob:
         self._has_started = self._job.has_started_before()
         """Until replicas have started, any checkpoint is another run's."""
         self._arguments = [*arguments, *["--resilience.auto_continue_train"] * self._has_started]
-        self._shape, self._max_requeues = shape, max_requeues
+        self._shape, self._max_requeues, self._first = shape, max_requeues, first
         self._node = os.environ.get("SLURMD_NODENAME")
         """The node of this script. None under salloc."""
         self._own_fault: Exit | None = None
@@ -105,10 +107,12 @@ class BatchJob:
         ft, self._folder = settings.fault_tolerance, RunFolder(settings)
         if not ft.enable and ft.group_size > 1:
             raise BadInput(f"This job has {ft.group_size} replicas, so it needs fault_tolerance.enable = true")
+        check_spares(self._shape.spares, settings)
         if not (settings.checkpoint.enable and settings.resilience.exit_signal_handler):
             raise BadInput("A requeue needs a save. Set checkpoint.enable and resilience.exit_signal_handler to true")
         self._grace = settings.resilience.shutdown_timeout_seconds or shutdown_timeout(None)
-        self._fewest = ft.min_replica_size - (ft.group_size - len(self._replicas))  # Other jobs run the rest.
+        in_all = max(ft.group_size + self._shape.spares, self._replicas.stop)
+        self._fewest = ft.min_replica_size - (in_all - len(self._replicas))  # Other jobs run the rest.
         self._home = self._folder.path / "job" / "slurm" / self._job.name
         self._lighthouse = None
         if ft.enable and not environment.lighthouse_address():
@@ -227,21 +231,31 @@ class BatchJob:
             int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", default))
             for name, default in (("ID", 0), ("MIN", 0), ("STEP", 1), ("COUNT", 1))
         )
-        if "SLURM_ARRAY_TASK_ID" in os.environ and group_size > tasks * replicas:
-            first, gap, tasks = 0, 1, group_size // replicas
+        spares = self._shape.spares
+        if self._first is not None:
+            if not group_size:
+                raise BadInput("--first-replica needs fault_tolerance.group_size, as the running job was started with")
+        elif "SLURM_ARRAY_TASK_ID" in os.environ and group_size and group_size + spares > tasks * replicas:
+            first, gap, tasks = 0, 1, (group_size + spares) // replicas
         elif tasks == 1 and task and not group_size:
             raise BadInput(f"To submit task {task} of an array again, also pass --fault_tolerance.group_size")
         if (task - first) // gap >= tasks:
-            raise BadInput("The array's indexes must be a range within the group, such as --array=0-3")
-        self._replicas = range((task - first) // gap * replicas, ((task - first) // gap + 1) * replicas)
-        os.environ[environment.REPLICA_ID] = str(self._replicas[0])
-        os.environ[environment.GROUP_SIZE] = str(tasks * replicas)
+            raise BadInput(
+                "The array's indexes must be a range within the group, such as --array=0-3. "
+                "To add replicas to a running job, pass --first-replica"
+            )
+        start = (self._first or 0) + (task - first) // gap * replicas
+        self._replicas = range(start, start + replicas)
+        os.environ[environment.REPLICA_ID] = str(start)
+        size = members_among(tasks * replicas, spares) if self._first is None else group_size
+        os.environ[environment.GROUP_SIZE] = str(size)
         os.environ[environment.START_TIME] = str(allocation_start())
 
     def _plan_steps(self) -> Steps:
         shape, size = self._shape, self._shape.hosts_per_replica
         task = [sys.executable, "-m", "titan_elastic.cli", "replica"]
         task += [f"--hosts-per-replica={size}", f"--master-port={shape.master_port}"]
+        task += [f"--spares={shape.spares}"] if shape.spares else []
         task += [f"--nproc-per-host={shape.ranks_per_host}"] if shape.ranks_per_host else []
         task += [*self._arguments, f"--resilience.shutdown_timeout_seconds={self._grace}"]
         runs = split_by_node(self._hosts, size)
@@ -263,7 +277,9 @@ class BatchJob:
         own = [e for e in tail.poll() if e.get("replica") in self._replicas and (earlier or e["time"] >= began)]
         if tail.problems:
             raise OSError(tail.problems[0])
-        record.note(why, progressed=any(e["event"] == events.STEP_COMMITTED for e in own), hosts=self._hosts)
+        ready_for = max((e["step"] + 1 for e in own if e["event"] == events.SPARE_READY), default=0)
+        committed = any(e["event"] == events.STEP_COMMITTED for e in own)
+        record.note(why, progressed=committed, hosts=self._hosts, ready_for=ready_for)
         record.clear(steps.steady_nodes)
         for node in self._faulty_nodes(steps.ends):
             record.blame(node, host_fault(""))

@@ -161,7 +161,7 @@ class Steps:
             return
         end = self._end(step)
         if end.why.reason == "drain":
-            say(f"{step} is drained, and is not started again")
+            say(f"{step} is drained, and is not started again: {end.why.message}")
             if not (self._running or self.last):  # The others have failed since, and that is how the job ends.
                 self.last += [*(ends.pop() for ends in self._outlived.values() if ends), end]
             return

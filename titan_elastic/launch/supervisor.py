@@ -15,6 +15,7 @@ from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.outages import StorageWait, unavailable
 from titan_elastic.job.outcome import Report
 from titan_elastic.job.signals import Signals
+from titan_elastic.job.standing import Standing
 from titan_elastic.job.watchdog_state import Activity, WatchdogState
 from titan_elastic.launch.trainer_process import Afresh, Trainer, TrainerExit, TrainerProcess
 from titan_elastic.protocol.deadlines import Stall, StorageStall
@@ -40,6 +41,7 @@ class Supervisor:
         self._restarts = Restarts(settings.resilience.max_restarts, settings.resilience.max_identical_failures)
         self._outage = StorageWait(settings)
         self._cold = False
+        self._standing = Standing()
 
     def run(self, trainer: Trainer | Afresh) -> Report:
         from titan_elastic.runtime import siblings
@@ -59,6 +61,8 @@ class Supervisor:
         environ = self._siblings.begin_attempt()
         environ[environment.RESTARTS] = str(int(environment.number(environment.RESTARTS) or 0) + self._restarts.total)
         environ[environment.COLD] = "1" if self._cold else ""
+        environ[environment.STANDING] = f"{os.environ.get(environment.STANDING, '')} {self._standing.name}"
+        self._standing.expect_start()
         name = f"replica-{self._settings.fault_tolerance.replica_id}-rank-{self._rank}-{time.time():.0f}.txt"
         self._signals.holds_state = True
         process = TrainerProcess(
@@ -77,6 +81,7 @@ class Supervisor:
             raise
         ended = process.end(dump=dump)
         ended.order, ended.signalled = order, bool(self._signals.number)
+        ended.ready_for = self._standing.progress if self._standing.stands_by else 0
         if overdue:
             ended.report = Report(why=overdue)
         texts = self._siblings.share("end", ended.model_dump_json())
@@ -179,7 +184,8 @@ class Supervisor:
         # SIGKILL comes from outside, and a failure before any step may be this host's: neither condemns the job.
         # A hang's message holds a time that varies.
         sameness = {"killed": None, "hung": culprits[0].section}.get(why.reason, why.message)
-        delay = self._restarts.after_failure(committed, None if sameness is None or not step else (step, sameness))
+        progress = max(committed, *(ended.ready_for for ended in exits))
+        delay = self._restarts.after_failure(progress, None if sameness is None or not step else (step, sameness))
         if self._restarts.repeats_itself:
             message = f"The same failure {self._restarts.identical} times running, at step {step}: {why.message}"
             return Report(why=Exit(outcome="fatal", reason="repeated_failure", message=message, failed_step=step))
@@ -187,7 +193,7 @@ class Supervisor:
             message = f"No progress in resilience.max_restarts = {self._restarts.limit} restarts: {why.message}"
             return Report(why=Exit(outcome="failed", reason="restart_limit", message=message))
         # A failure before any step may be the warm-up's. If it is the model's, a real step shows it, with its number.
-        self._cold = not committed and (self._cold or (not step and why.reason != "killed"))
+        self._cold = not progress and (self._cold or (not step and why.reason != "killed"))
         if self._rank == 0:
             replica = self._settings.fault_tolerance.replica_id
             fields = {"subject": replica, "restarts": self._restarts.total, "reason": why.message, "in_process": True}

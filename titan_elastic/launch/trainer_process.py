@@ -45,6 +45,8 @@ class TrainerExit(BaseModel):
     device: str
     step: int
     committed: int
+    ready_for: int = 0
+    """If the trainer stood by as a spare: the step that it had become ready to take."""
     report: Report | None = None
     """Why the trainer ended, or None where it was ended for a sibling's sake."""
     order: int = 0

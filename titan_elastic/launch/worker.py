@@ -40,6 +40,7 @@ from titan_elastic.launch.data_checks import index_data
 from titan_elastic.launch.early_checks import wait_for_settings
 from titan_elastic.launch.mounts import Unwritable, note_mounts
 from titan_elastic.launch.preflight import preflight
+from titan_elastic.launch.resizes import report_resize
 from titan_elastic.launch.settings import ARGUMENTS, read_settings
 from titan_elastic.launch.trainer_process import Afresh, Trainer, handed_over
 from titan_elastic.launch.watcher import Watcher, start_watcher
@@ -135,7 +136,7 @@ class Worker:
         self._outcome = OutcomeFile(self._folder.path, replica)
         name, size = f"replica-{replica}-rank-{rank}", settings.history.rotate_mb
         self._history = HistoryWriter(self._folder.path, name, size, replica=replica, rank=rank, step=0)
-        self._history.listeners.append(self._tell)
+        self._history.listeners += [self._tell, report_resize]
         report_standing(self._history)
         self._lineage: str | None = None
         self._exiting = threading.Lock()

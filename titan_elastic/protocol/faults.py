@@ -23,6 +23,11 @@ class Fault(NamedTuple):
     moment: str = ""
     """When in the step the fault strikes: one of PLACES, `warm`, or a number of seconds."""
 
+    @property
+    def can_strike_a_spare(self) -> bool:
+        """Says whether it needs neither a backward pass nor a save, which a replica that stands by never makes."""
+        return self.kind in (*SUDDEN, *OF_STORAGE) and self.moment != "save"
+
     def __str__(self) -> str:
         who = "" if self.replica is None else f":{self.replica}"
         return f"{self.kind}{who}@{self.step}+{self.moment}".removesuffix("+")
@@ -44,10 +49,15 @@ def parse_fault(spec: str) -> Fault:
     return Fault(match[1], int(match[2]), int(match[3]), match[4] or "")
 
 
-def check_fault(fault: Fault, settings: Settings) -> None:
+def check_fault(fault: Fault, settings: Settings, spares: int = 0) -> None:
     replicas, steps = settings.fault_tolerance.group_size, settings.training.steps
-    if fault.replica is not None and fault.replica >= replicas:
-        raise BadInput(f"--fault {fault} names replica {fault.replica}, and the ids run from 0 to {replicas - 1}")
+    if fault.replica is not None and fault.replica > (last := replicas + spares - 1):
+        raise BadInput(f"--fault {fault} names replica {fault.replica}, and the ids run from 0 to {last}")
+    if fault.replica is not None and fault.replica >= replicas and not fault.can_strike_a_spare:
+        raise BadInput(
+            f"--fault {fault} names a spare, which neither computes nor saves while it stands by. "
+            f"It can be struck by {', '.join([*SUDDEN, *OF_STORAGE])}, at any moment but +save"
+        )
     if not 1 <= fault.step <= steps:
         raise BadInput(f"--fault {fault} would never fire: the steps run from 1 to {steps}")
     if fault.kind == LIGHTHOUSE and not settings.fault_tolerance.enable:

@@ -31,6 +31,8 @@ class Ending:
     message: str = ""
     started: float
     ended: float
+    resized_to: int | None = None
+    """The job's size, if a `ctl resize` sent the replica away."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +95,12 @@ def end_of_run(pods: Sequence[Pod], now: float, moves: int = 0, wanted: int = 0)
     return None
 
 
+def size_to_shrink_to(pods: Sequence[Pod]) -> int | None:
+    """Gives the job's size, if a resize has just sent a pod away. Its container would be started again for ever."""
+    endings = [pod.ending for pod in pods if pod.ending and _is_sent_away(pod)]
+    return max(endings, key=lambda ending: ending.ended).resized_to if endings else None
+
+
 def bad_nodes(pods: Sequence[Pod]) -> dict[str, str]:
     """Gives the nodes that pods should leave, each with the reason."""
     return {pod.node: why for pod in pods if pod.node and (why := _blame(pod, pods))}
@@ -115,6 +123,8 @@ def why_replace(pod: Pod, pods: Sequence[Pod], avoided: Mapping[str, float]) -> 
         return None
     if pod.node is None:
         return "a node that it avoids may be used again" if pod.avoids - avoided.keys() else None
+    if _is_sent_away(pod):  # Its status would go on telling of that size, after the job has grown again.
+        return "a resize sent it away"
     if pod.node in avoided and (why := _blame(pod, pods)):
         return why
     if pod.backing_off and pod.ending and pod.ending.code not in (Code.FINISHED, Code.FATAL) and _trained(pod):
@@ -149,6 +159,10 @@ def why_cut_short(pod: Pod, pods: Sequence[Pod]) -> str | None:
 
 def _ends_the_run(ending: Ending) -> bool:
     return ending.code == Code.FINISHED and ending.reason != "drain"
+
+
+def _is_sent_away(pod: Pod) -> bool:
+    return pod.deadline is None and not _has_recovered(pod) and bool(pod.ending and pod.ending.resized_to)
 
 
 def _died_with_its_node(pod: Pod) -> bool:
@@ -190,7 +204,7 @@ def _blame(pod: Pod, pods: Sequence[Pod]) -> str | None:
     """Says what speaks against the pod's node."""
     if pod.deadline is not None or _has_recovered(pod) or not (ending := pod.ending):
         return None
-    if ending.reason in ("host_fault", "evicted", "drain"):
+    if ending.reason in ("host_fault", "evicted", "drain") and not ending.resized_to:
         return _describe(pod, ending)
     if any(other.replica == pod.replica and other.running_since is None and not other.ending for other in pods):
         return None  # It waited in vain for a pod of its replica that has not started.

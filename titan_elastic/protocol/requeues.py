@@ -117,9 +117,15 @@ class Record(BaseModel):
     failures_in_a_row: int = 0
     """Failures in a row with no step committed."""
     failures_by_host: dict[str, int] = {}
+    ready_for: int = 0
+    """The furthest step that one of its replicas was ready to take as a spare."""
 
-    def note(self, why: Exit, *, progressed: bool, hosts: Sequence[str]) -> None:
-        """Notes how an attempt ended. A good one clears its hosts of earlier failures."""
+    def note(self, why: Exit, *, progressed: bool, hosts: Sequence[str], ready_for: int = 0) -> None:
+        """Notes how an attempt ended. A good one clears its hosts of earlier failures.
+
+        A spare commits nothing, so it has progressed if it became ready for a later step than before.
+        """
+        progressed, self.ready_for = progressed or ready_for > self.ready_for, max(ready_for, self.ready_for)
         failed = code_of(why) == Code.RETRY
         self.failures_in_a_row = 0 if progressed else self.failures_in_a_row + (failed and not is_for_more_ranks(why))
         if progressed and not failed:

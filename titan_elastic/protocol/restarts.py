@@ -29,7 +29,8 @@ class Restarts:
     def after_failure(self, step: int, failure: object = None) -> float | None:
         """Counts a failure, and gives the seconds to wait before the restart, or None to give up.
 
-        `step` is the furthest that the replica has committed. Equal `failure`s are the same fault again.
+        `step` is the furthest that the replica has committed, or was ready to take as a spare. Equal `failure`s are the
+        same fault again.
         """
         self.in_a_row = 1 if step > self._failed_at else self.in_a_row + 1
         self.identical = self.identical + 1 if failure is not None and failure == self._last else 1

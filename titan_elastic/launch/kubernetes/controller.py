@@ -15,6 +15,7 @@ from titan_elastic.protocol.pods import (
     end_of_run,
     moves_in_a_row,
     nodes_to_avoid,
+    size_to_shrink_to,
     why_abandon,
     why_cut_short,
     why_replace,
@@ -62,6 +63,8 @@ class Controller:
             self._patch(workload, dict.fromkeys([objects.OUTCOME, objects.MESSAGE, objects.MOVES]), {})
         elif ending := end_of_run(pods, now, moves, workload["spec"]["replicas"]):
             self._end(workload, ending)
+        elif (size := size_to_shrink_to(pods)) and self._shrink(workload, size):
+            return
         else:
             avoided = objects.read_avoided(workload["spec"]["template"])
             # Until Kubernetes has seen the newest template, it could put a pod back on the node that it has to leave.
@@ -87,6 +90,14 @@ class Controller:
         self._patch(workload, {objects.OUTCOME: why.outcome, objects.MESSAGE: why.message or None}, spec)
         message = f"The run's outcome is {why.outcome}, so its pods are removed. {why.message}".strip()
         self._tell(workload, "RunEnded", message, "Normal" if why.is_orderly else "Warning")
+
+    def _shrink(self, workload: Object, size: int) -> bool:
+        """Removes the pods that a job of that size has no use for. Says whether there were any."""
+        if (count := objects.pods_at_size(workload["spec"]["template"], size)) >= workload["spec"]["replicas"]:
+            return False
+        self._patch(workload, {}, {"replicas": count})
+        self._tell(workload, "Resized", f"Scaled to {count} pods, after `ctl resize {size}`", "Normal")
+        return True
 
     def _avoid(self, workload: Object, avoided: dict[str, float], moves: int, pods: Sequence[Pod], now: float) -> None:
         wanted = nodes_to_avoid(avoided, pods, now)

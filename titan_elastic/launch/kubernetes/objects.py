@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from titan_elastic.launch.kubernetes.api import Object
-from titan_elastic.launch.kubernetes.termination import read_termination
+from titan_elastic.launch.kubernetes.termination import read_termination, size_in
 from titan_elastic.protocol.pods import Ending, Pod
 
 OUTCOME, MESSAGE = "titan-elastic/outcome", "titan-elastic/message"
@@ -54,10 +54,19 @@ def read_pod(pod: Object) -> Pod:
     )
 
 
+def pods_at_size(template: Object, size: int) -> int:
+    """Gives the number of pods that a job of that size has, with its spares."""
+    return (size + _flag(template, "--spares", 0)) * _pods_per_replica(template)
+
+
 def _pods_per_replica(pod: Object) -> int:
+    return _flag(pod, "--hosts-per-replica", 1) or 1
+
+
+def _flag(pod: Object, name: str, default: int) -> int:
     container: Object = next((each for each in pod["spec"].get("containers", ()) if each["name"] == _CONTAINER), {})
     line = " ".join([*container.get("command", ()), *container.get("args", ())])
-    return int([1, *re.findall(r"--hosts-per-replica[= ]([1-9]\d*)", line)][-1])
+    return int([default, *re.findall(rf"{name}[= ](\d+)", line)][-1])
 
 
 def _ending(terminated: Object) -> Ending:
@@ -65,7 +74,8 @@ def _ending(terminated: Object) -> Ending:
     reason, message = read_termination(text) or (terminated.get("reason", "unknown"), " ".join(text.split()))
     ended = _seconds(terminated.get("finishedAt")) or 0.0
     started = _seconds(terminated.get("startedAt")) or ended  # One that could not be started has the year 1970.
-    return Ending(code=terminated["exitCode"], reason=reason, message=message, started=started, ended=ended)
+    code, size = terminated["exitCode"], size_in(message) if reason == "drain" else None
+    return Ending(code=code, reason=reason, message=message, started=started, ended=ended, resized_to=size)
 
 
 def read_avoided(template: Object) -> dict[str, float]:
