@@ -158,12 +158,12 @@ def test_a_relaunch_starts_the_live_size_and_a_replica_that_a_resize_sends_away_
 
 @pytest.mark.soak
 def test_faults_strike_a_spare_that_stands_by_and_do_not_use_up_its_restarts(tmp_path):
-    faults = ["--fault", "kill:1@5", "--fault", "kill:1@150"]
+    faults = ["--fault", "kill:1@5", "--fault", "kill:1@6"]
     settings = SMALL | {"resilience.max_restarts": 1}
     with Launch(tmp_path / "run", "--replicas", "1", "--spares", "1", *faults, settings=settings) as launch:
         launch.wait_for("replica.restarted", count=2)
         next_commit(launch, spares=[1])
-        ctl(launch, "set", "training.steps", str(launch.commits()[-1]["step"] + 100))
+        ctl(launch, "set", "training.steps", str(launch.commits()[-1]["step"] + 50))
         assert launch.process.wait(300) == 0, launch.output
     assert len(launch.events("fault.injected", replica=1)) == len(launch.events("replica.restarted", in_process=True))
     assert not launch.events("spare.promoted") and not launch.events("step.rejected")

@@ -185,10 +185,12 @@ def test_a_further_array_grows_a_job_and_ends_when_that_shrinks(slurm, tmp_path)
     run.wait_for("step.committed", members=[0, 1])
     assert "room for 1" in slurm("titan-elastic", "ctl", run.folder, "resize", 1)
     slurm.wait(further, "COMPLETED")
+    late = slurm.submit("single.sbatch", run.folder, "--nodes=1", settings=settings)  # As after a requeue.
+    slurm.wait(late, "COMPLETED")
     assert "Stopping after" in slurm("titan-elastic", "ctl", run.folder, "stop")
     slurm.wait(run, "COMPLETED")
-    assert [slurm.field(job.id, "Restarts") for job in (run, further)] == ["0", "0"]
-    assert len(run.events("replica.started")) == 2
+    assert [slurm.field(job.id, "Restarts") for job in (run, further, late)] == ["0"] * 3
+    assert len(run.events("replica.started", replica=0)) == 1
     assert_nothing_lost(run)
 
 

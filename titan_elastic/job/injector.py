@@ -96,9 +96,12 @@ class Injector:
         while self._stands_by:
             step = self._history.common["step"] + stride(self._settings)
             for fault in self._due(step, lambda moment: moment not in PLACES):
-                if fault.can_strike_a_spare and self._claim(fault):
-                    seconds = 0.0 if fault.moment in ("", "warm") else float(fault.moment)
-                    threading.Timer(seconds, self._fire, (fault, step, "")).start()
+                if not (fault.can_strike_a_spare and self._claim(fault)):
+                    continue
+                if fault.moment not in ("", "warm"):
+                    threading.Timer(float(fault.moment), self._fire, (fault, step, "")).start()
+                else:
+                    self._fire(fault, step, "")
             time.sleep(_POLL_SECONDS)
 
     def _due(self, step: int, fits: Callable[[str], bool]) -> list[Fault]:

@@ -27,10 +27,11 @@ from titan_elastic.launch.health import check_host
 from titan_elastic.launch.kubernetes.termination import write_termination
 from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.placement import take_placement
-from titan_elastic.launch.sizing import AS_A_SPARE, check_spares, live_size, members_among
+from titan_elastic.launch.sizing import AS_A_SPARE, as_sent_away, check_spares, members_among, stored_resize
 from titan_elastic.launch.task_results import ResultSender
 from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
 from titan_elastic.protocol.requeues import Code, code_of
+from titan_elastic.protocol.shares import Size
 from titan_elastic.spool.unwritten import Unwritten
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -83,8 +84,11 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
         counted = None if shape.ranks_per_host else shape.hosts_per_replica * shape.local_ranks
         unless_stuck(functools.partial(check_host, settings, counted), settings, lambda: signals)
         settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
-        if shape.spares and _is_beyond_the_size(settings, signals):
-            arguments = [*arguments, AS_A_SPARE]
+        is_spare = settings.fault_tolerance.spare
+        if shape.spares:  # One that is taken for a spare in error still trains where there is room.
+            resized = _read_resize(settings, signals)
+            is_spare = replica >= (resized.most if resized else settings.fault_tolerance.group_size)
+            arguments = [*arguments, *[AS_A_SPARE] * is_spare]
         where = []
         if shape.hosts_per_replica > 1:
             where = [f"--nnodes={shape.hosts_per_replica}", f"--node-rank={place}"]
@@ -92,6 +96,8 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
             where += [f"--master-addr={first}", f"--master-port={shape.master_port + replica}"]
         why = _run(settings, where, shape.local_ranks, arguments, signals)
         why = blame.compare_ranks(why, counted) if counted else why
+        if why.reason == "refused" and not is_spare:
+            why = as_sent_away(why, replica, _read_resize(settings, signals))
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
         why = Exit(outcome="fatal", reason="bad_input", message=str(error))
@@ -105,12 +111,11 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     return code_of(why)
 
 
-def _is_beyond_the_size(settings: Settings, signals: list[int]) -> bool:
-    """Says whether this replica is to be a spare. One that is taken for that in error still trains if there is room."""
-    size = settings.fault_tolerance.group_size
+def _read_resize(settings: Settings, signals: list[int]) -> Size | None:
+    """Gives None also while the run folder is away."""
     with contextlib.suppress(OSError):
-        size = attempt(lambda: live_size(settings), lambda: signals)
-    return settings.fault_tolerance.replica_id >= size
+        return attempt(lambda: stored_resize(settings), lambda: signals)
+    return None
 
 
 def _stop_by_sigterm_alone(stop_signals: set[signal.Signals], parent: int) -> None:

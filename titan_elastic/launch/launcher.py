@@ -36,7 +36,7 @@ from titan_elastic.launch.lineup import Lineup, Replica
 from titan_elastic.launch.output import queued_output
 from titan_elastic.launch.reporting import Reporter
 from titan_elastic.launch.resizes import Resizes
-from titan_elastic.launch.sizing import AS_A_SPARE, live_size
+from titan_elastic.launch.sizing import AS_A_SPARE, stored_resize
 from titan_elastic.protocol import exits
 from titan_elastic.protocol.exits import Exit, Reason
 from titan_elastic.protocol.faults import LIGHTHOUSE, OF_STORAGE
@@ -109,7 +109,7 @@ class Launcher:
     def _read_past(self) -> tuple[list[str], float, int]:
         size = group_size(self._job.settings)
         with contextlib.suppress(OSError):
-            size = live_size(self._job.settings)
+            size = resized.most if (resized := stored_resize(self._job.settings)) else size
         return list(segments(self._run_dir)), lifetime(self._run_dir).longest_save, size
 
     def _warn(self, message: str) -> None:

@@ -1,6 +1,7 @@
 """Works out which replicas a job of some size needs, and which of them are spares."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.live import SIZE
@@ -9,7 +10,8 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.job import stored_commands
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.protocol.commands import latest_on
-from titan_elastic.protocol.shares import size_of
+from titan_elastic.protocol.exits import DRAINED, Exit
+from titan_elastic.protocol.shares import Size, size_of
 
 AS_A_SPARE = "--fault_tolerance.spare=true"
 
@@ -32,12 +34,23 @@ def members_among(replicas: int, spares: int) -> int:
     return replicas - spares
 
 
-def live_size(settings: Settings) -> int:
+def stored_resize(settings: Settings) -> Size | None:
     """Reads the size that a `ctl resize` has left, unless the settings have changed it since. Raises OSError."""
-    commands, configured = stored_commands.read(RunFolder(settings).path), group_size(settings)
+    commands = stored_commands.read(RunFolder(settings).path)
     resize = latest_on(commands, SIZE)
-    holds = settings.fault_tolerance.enable and resize.instead_of == configured and not resize.is_an_edit
-    return size_of(settings, commands).most if holds else configured
+    holds = settings.fault_tolerance.enable and resize.instead_of == group_size(settings) and not resize.is_an_edit
+    return size_of(settings, commands) if holds else None
+
+
+def as_sent_away(why: Exit, replica: int, resized: Size | None) -> Exit:
+    """Turns the refusal of an id that a resize has excluded into a drain.
+
+    The job cannot tell a replica that was away during the resize from one with a mistyped id. A scheduler would answer
+    the refusal by ending the replicas beside it.
+    """
+    if why.refused_for == "settings" and resized and resized.excludes(replica, spare=False):
+        return replace(DRAINED, message=f"`ctl resize {resized.most}` has left no place for it")
+    return why
 
 
 def ids_to_run(size: int, spares: int, present_spares: Sequence[int]) -> list[int]:
