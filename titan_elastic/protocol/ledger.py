@@ -17,7 +17,7 @@ from titan_elastic.config.resolve import (
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol import exits, members, saves
 from titan_elastic.protocol.commands import RUN, SAVE, Commands, drain_key, latest_on, of_settings, values_of
-from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report, Retune
+from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report, Retune, StopForwarding
 from titan_elastic.protocol.eviction import EvictionPolicy
 from titan_elastic.protocol.exits import DRAINED, FINISHED, STOPPED, Exit
 from titan_elastic.protocol.guards import Origin
@@ -302,7 +302,7 @@ class Ledger:
         self.generation = self.fenced_by = ""
         self.digest: str | None = None
         """Of the whole replica, where one was taken since its state last changed."""
-        self.disputed = self.healed = self.ready = self.examines = self.on_trial = False
+        self.disputed = self.healed = self.ready = self.examines = self.on_trial = self.ran_out = False
         self.assignment = Assignment()
         """By which it last did its part of a step."""
         self.audited: str | None = None
@@ -451,7 +451,7 @@ class Ledger:
 
     def move_to(self, progress: Progress) -> None:
         self.progress, self.rejections, self.ready, self.examines = progress, 0, False, False
-        self.version += 1
+        self.version, self.ran_out = self.version + 1, False
 
     def replace_state(self, progress: Progress, digest: str | None = None) -> None:
         """Notes a heal or a load. What was known of the former state no longer holds."""
@@ -459,6 +459,8 @@ class Ledger:
         self.digest, self.disputed, self.job_exit, self.running, self.on_trial = digest, False, None, False, False
         self.heals.clear_copy()
         self.heals.trails = False
+        if self.serving.followers:  # The steps that it has kept for them may be those that the job has given up.
+            self.notices.append(StopForwarding())
 
     def adopt(self) -> None:
         """Tells the ranks and the roster that this replica holds the job's state."""
@@ -536,6 +538,7 @@ class Ledger:
             fenced_by=self.fenced_by if self.fenced_by > self.generation else "",
             ready=self.ready,
             assignment=self.assignment if self.ready else None,
+            ran_out=self.ran_out,
             impatient=waits.impatient_at is not None and now >= waits.impatient_at,
             suspects_members=now < waits.suspects_members_until,
             audited=self.audited,
