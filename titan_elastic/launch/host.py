@@ -1,5 +1,6 @@
 """`titan-elastic replica`: one host's part of a replica, with an exit code that tells a scheduler what to do."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -19,15 +20,18 @@ from titan_elastic.job.outcome import take_report
 from titan_elastic.job.signals import die_with_parent, exit_signals
 from titan_elastic.job.stops import allocation_start
 from titan_elastic.launch import blame, hardware
+from titan_elastic.launch.apart import attempt
 from titan_elastic.launch.child import torchrun
 from titan_elastic.launch.early_checks import settings_unless_stuck, unless_stuck
 from titan_elastic.launch.health import check_host
 from titan_elastic.launch.kubernetes.termination import write_termination
 from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.placement import take_placement
+from titan_elastic.launch.sizing import AS_A_SPARE, as_sent_away, check_spares, members_among, stored_resize
 from titan_elastic.launch.task_results import ResultSender
 from titan_elastic.protocol.exits import TORCHRUN_GRACE_SECONDS, Exit, Stop
 from titan_elastic.protocol.requeues import Code, code_of
+from titan_elastic.protocol.shares import Size
 from titan_elastic.spool.unwritten import Unwritten
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -42,6 +46,8 @@ class Shape:
     ranks_per_host: int | None
     """The ranks on each host. None: one for each GPU."""
     master_port: int
+    spares: int = 0
+    """How many replicas the job has beyond its size."""
 
     @functools.cached_property
     def local_ranks(self) -> int:
@@ -70,13 +76,19 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     try:
         settings = settings_unless_stuck(arguments, lambda: signals)
         if not settings.fault_tolerance.group_size and (size := placement.group_size(shape.hosts_per_replica)):
-            os.environ[environment.GROUP_SIZE] = str(size)
+            os.environ[environment.GROUP_SIZE] = str(members_among(size, shape.spares))
             settings = settings_unless_stuck(arguments, lambda: signals)
+        check_spares(shape.spares, settings)
         settings = with_lighthouse(settings, environment.lighthouse_address())
         replica = settings.fault_tolerance.replica_id
         counted = None if shape.ranks_per_host else shape.hosts_per_replica * shape.local_ranks
         unless_stuck(functools.partial(check_host, settings, counted), settings, lambda: signals)
         settings = resolve(settings, shape.hosts_per_replica * shape.local_ranks, warn=lambda _: None)
+        is_spare = settings.fault_tolerance.spare
+        if shape.spares:  # One that is taken for a spare in error still trains where there is room.
+            resized = _read_resize(settings, signals)
+            is_spare = replica >= (resized.most if resized else settings.fault_tolerance.group_size)
+            arguments = [*arguments, *[AS_A_SPARE] * is_spare]
         where = []
         if shape.hosts_per_replica > 1:
             where = [f"--nnodes={shape.hosts_per_replica}", f"--node-rank={place}"]
@@ -84,6 +96,8 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
             where += [f"--master-addr={first}", f"--master-port={shape.master_port + replica}"]
         why = _run(settings, where, shape.local_ranks, arguments, signals)
         why = blame.compare_ranks(why, counted) if counted else why
+        if why.reason == "refused" and not is_spare:
+            why = as_sent_away(why, replica, _read_resize(settings, signals))
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
         why = Exit(outcome="fatal", reason="bad_input", message=str(error))
@@ -95,6 +109,13 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
     write_termination(why)
     batch_script.tell(why, replica, counted)
     return code_of(why)
+
+
+def _read_resize(settings: Settings, signals: list[int]) -> Size | None:
+    """Gives None also while the run folder is away."""
+    with contextlib.suppress(OSError):
+        return attempt(lambda: stored_resize(settings), lambda: signals)
+    return None
 
 
 def _stop_by_sigterm_alone(stop_signals: set[signal.Signals], parent: int) -> None:
