@@ -11,7 +11,7 @@ import pytest
 from tests.harness import DEMO, FOREVER, flags, wait_until
 from tests.launching import BIN, Launch, all_gone
 from titan_elastic.history.verify import examine
-from titan_elastic.launch.kubernetes.termination import size_in
+from titan_elastic.protocol.exits import size_in
 
 SMALL = {"training.seq_len": 64, "training.local_batch_size": 1, "training.steps": FOREVER}
 

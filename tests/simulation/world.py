@@ -150,7 +150,7 @@ class World:
         self._remove(process)
         # Only a last checkpoint in a bucket tells a replica with a folder of its own that the run is over.
         told = self.job.storage == "shared" or (
-            self.job.storage == "bucket" and self.job.interval and not self.job.batches
+            self.job.storage == "bucket" and self.job.interval and not (self.job.batches or self.job.spares)
         )
         if why.outcome == "finished" and process.storage is self.storage and not told:
             self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)

@@ -101,6 +101,7 @@ def test_a_pod_beyond_the_live_size_stands_by_and_takes_over(network, tmp_path):
         run, (_, second) = pods.run, [pods.start_as_kubeflow_does(index) for index in (0, 1)]
         run.wait_for("step.committed", members=[0], spares=[1])
         assert pods.probe(1, "livenessProbe")
+        wait_until(lambda: pods.probe(1, "readinessProbe"), "the spare to be ready")
         assert "room for 2" in pods.ctl("resize", "2")
         run.wait_for("step.committed", members=[0, 1])
         second.terminate()

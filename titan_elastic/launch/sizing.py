@@ -1,7 +1,6 @@
 """Works out which replicas a job of some size needs, and which of them are spares."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.live import SIZE
@@ -10,7 +9,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.job import stored_commands
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.protocol.commands import latest_on
-from titan_elastic.protocol.exits import DRAINED, Exit
+from titan_elastic.protocol.exits import Exit, sent_away
 from titan_elastic.protocol.shares import Size, size_of
 
 AS_A_SPARE = "--fault_tolerance.spare=true"
@@ -49,7 +48,7 @@ def as_sent_away(why: Exit, replica: int, resized: Size | None) -> Exit:
     the refusal by ending the replicas beside it.
     """
     if why.refused_for == "settings" and resized and resized.excludes(replica, spare=False):
-        return replace(DRAINED, message=f"`ctl resize {resized.most}` has left no place for it")
+        return sent_away(resized.most)
     return why
 
 

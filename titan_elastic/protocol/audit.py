@@ -149,6 +149,8 @@ def _roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> 
     if cause != "guard":
         if isinstance(looked := (yield from look_outside(ledger, present)), str):
             return looked
+        if looked.may_have_missed and (yield from steering.read_stored(ledger)):
+            return None
         findings = looked
         counts["rollbacks"] += 1
         counts["rolled_back_from"] = max(counts["rolled_back_from"], before.step + 1)

@@ -1,5 +1,6 @@
 """Why a replica stops, and when it must stop to be out in time."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -86,6 +87,15 @@ STOPPED = Exit(outcome="stopped", reason="stop", message="`ctl stop` has ended t
 DRAINED = Exit(
     outcome="stopped", reason="drain", message="`ctl drain` has sent it away. Start it again to bring it back"
 )
+
+
+def sent_away(size: int) -> Exit:
+    return Exit(outcome="stopped", reason="drain", message=f"`ctl resize {size}` has left no place for it")
+
+
+def size_in(message: str) -> int | None:
+    """Gives the job's size, from the message of `sent_away`. A pod's status keeps only that text."""
+    return int(found[1]) if (found := re.match(r"`ctl resize (\d+)`", message)) else None
 
 
 def already_finished(step: int) -> Exit:

@@ -1,12 +1,11 @@
 """Judges the commands that change who is in the job, and sends away the replicas whose ids lie outside it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from titan_elastic.config.live import SIZE
 from titan_elastic.protocol.commands import latest_on
 from titan_elastic.protocol.effects import Strike
-from titan_elastic.protocol.exits import DRAINED, Exit, Objection, refusal
+from titan_elastic.protocol.exits import Exit, Objection, refusal, sent_away
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.plans import Plan, Rules
@@ -60,7 +59,7 @@ def _exit_of_outsider(ledger: Ledger) -> Exit:
     most, replica = ledger.rules.size.most, ledger.replica
     resize, in_file = latest_on(ledger.commands, SIZE), ledger.ft.max_replica_size or replica < ledger.ft.group_size
     if resize.value and (in_file or resize.id not in ledger.steering.before_its_launch):
-        return replace(DRAINED, message=f"`ctl resize {most}` has left no place for it")
+        return sent_away(most)
     message = (
         f"fault_tolerance.replica_id is {replica}, and the ids of this job run from 0 to {most - 1}. Make room with "
         f"`titan-elastic ctl RUN_DIR resize {replica + 1}`, or start it with fault_tolerance.spare = true"

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from titan_elastic.launch.kubernetes.api import Object
-from titan_elastic.launch.kubernetes.termination import read_termination, size_in
+from titan_elastic.launch.kubernetes.termination import read_termination
+from titan_elastic.protocol.exits import size_in
 from titan_elastic.protocol.pods import Ending, Pod
 
 OUTCOME, MESSAGE = "titan-elastic/outcome", "titan-elastic/message"

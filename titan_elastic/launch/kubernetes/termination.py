@@ -1,7 +1,6 @@
 """A container's termination message, which the kubelet copies into the pod's status."""
 
 import contextlib
-import re
 from pathlib import Path
 from typing import get_args
 
@@ -18,11 +17,6 @@ def write_termination(why: Exit, path: Path = _PATH) -> None:
     text = outcome_text(why).encode(errors="replace")
     with contextlib.suppress(OSError), path.open("r+b") as file:
         file.write(text[:_MOST_BYTES].decode(errors="ignore").encode())
-
-
-def size_in(message: str) -> int | None:
-    """Gives the job's size, from the message of a replica that a resize has sent away."""
-    return int(found[1]) if (found := re.match(r"`ctl resize (\d+)`", message)) else None
 
 
 def read_termination(text: str) -> tuple[str, str] | None:
