@@ -86,3 +86,45 @@ def test_a_spare_costs_nothing_when_it_freezes_and_goes_on_alone_when_the_only_m
     assert last - 2 <= promoted["step"] <= last and first["lr"] == 0.002
     assert not job.events("checkpoint.loaded") and not job.events("replica.diverged")
     job.assert_valid()
+
+
+def note_inner_steps(path):
+    """A hook that writes down how many steps the inner optimizer has had, when the trainer first uses it."""
+    from titan_elastic.titan.semisync_trainer import SemiSyncTrainer
+
+    def train_on(trainer, *arguments, original=SemiSyncTrainer._train_on):
+        SemiSyncTrainer._train_on = original
+        path.write_text(str(min(int(each) for name, each in trainer.state.live().items() if name.endswith(".step"))))
+        return original(trainer, *arguments)
+
+    SemiSyncTrainer._train_on = train_on
+
+
+@SOAK
+def test_a_diloco_spare_takes_over_with_a_recent_inner_optimizer(new_job, tmp_path):
+    fragments = semi_sync(num_fragments=2, fragment_sync_delay=1, should_quantize=True)
+    job = new_job(size=1, hooks=[STEP], settings=LONG | fragments)
+    job.start(1, settings=SPARE, hooks=[(note_inner_steps, tmp_path / "steps")])
+    member = job.start(0)
+    ready = wait_for_spare(job, 1)["step"]
+    job.wait_for("step.committed", step=lambda step: step > 3 * ready + 20)
+    drained = ctl(job, "drain", 0)
+    member.finish()
+    assert job.wait_for_members([1])["step"] > drained
+    job.stop()
+    assert int((tmp_path / "steps").read_text()) > drained / 2
+    assert not job.events("run.rolled_back")
+    job.assert_valid()
+
+
+@SOAK
+def test_a_spare_takes_over_from_a_straggler_that_the_group_could_not_do_without(new_job):
+    evicts = {"monitor.evict_stragglers": True, "monitor.straggler_steps": 20, "fault_tolerance.min_replica_size": 2}
+    job = new_job(size=2, settings=LONG | evicts)
+    job.start(2, settings=SPARE, hooks=[STEP])
+    job.start(0, hooks=[STEP])
+    assert job.start(1, hooks=[("slow_steps", 0.6)]).wait() == 1 and job.outcome(1) == ["failed", "evicted"]
+    job.wait_for_members([0, 2])
+    job.stop()
+    assert not short_steps(job, 2) and not job.events("step.rejected")
+    job.assert_valid()

@@ -212,6 +212,15 @@ class Healer:
                 return None
         return Failure("peer", "no donor has the next commit")
 
+    def fetch_own(self, order):
+        """The model has no inner optimizer, so this only takes its time, or until the donor moves on."""
+        world, donor = self._world, self._world.processes[order.donor.incarnation]
+        if (yield from self._wait_for(donor, _NO_PATIENCE, lambda: True, lambda: True)):
+            withdrawals = donor.healer.withdrawals
+            done_at = world.scheduler.now + self._seconds(donor, ("state", order.step), 2 / 3)
+            while world.scheduler.now < done_at and donor.alive and donor.healer.withdrawals == withdrawals:
+                yield done_at - world.scheduler.now, world.network.changed
+
     def _take_own_pieces(self):
         """A spare's pieces are its own state."""
         if not (trainer := self._trainer).overwritten:

@@ -227,6 +227,7 @@ class Process(Owner):
             effects.FetchPieces: self.healer.fetch_pieces,
             effects.FetchUpdate: self.healer.fetch_update,
             effects.FetchCommit: self.healer.fetch_commit,
+            effects.FetchOwn: self.healer.fetch_own,
             effects.FetchAhead: self.healer.fetch_ahead,
             effects.Replay: self.healer.replay,
             effects.FetchRecord: self.healer.fetch_record,

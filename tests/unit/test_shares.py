@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.live import SIZE, with_values
-from titan_elastic.config.resolve import resolve
+from titan_elastic.config.resolve import resolve, shared_settings
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol.commands import parse, values_of
 from titan_elastic.protocol.eviction import EvictionPolicy
@@ -48,9 +48,8 @@ def test_a_fixed_batch_has_the_same_shares_in_every_step_whoever_reads_them(run)
         assert sorted(share for each in portions.values() for share in each.shares) == list(range(dealt))
         assert (dealt, dealt * passes) == (most_shares(size), size.all_passes)
         if len(portions) == size.most:
-            assert max(len(each.shares) for each in portions.values()) * passes == math.ceil(
-                size.all_passes / size.most
-            )
+            busiest = max(len(each.shares) for each in portions.values()) * passes
+            assert busiest <= 1.1 * math.ceil(size.all_passes / size.most)
 
 
 @given(runs(fixed=False))
@@ -76,6 +75,15 @@ def test_a_fixed_batch_that_shrinks_keeps_its_shares_where_they_divide_evenly():
     four = assign(Assignment(), [0, 1, 2, 3], size := Size(4, 4, passes=3, fixed=True))
     assert len(assign(four, [0, 1], size._replace(most=2)).owners) == 4
     assert len(assign(four, [0, 1, 2], size._replace(most=3)).owners) == 3
+
+
+def test_a_size_that_does_not_divide_a_fixed_batch_needs_no_reader_for_each_pass():
+    assert most_shares(Size(4, 3, passes=8, fixed=True)) == 8
+
+
+def test_a_replica_with_no_size_never_fits_a_job_that_has_one():
+    sized, sizeless = (shared_settings(settings(group_size=size)) for size in (2, 0))
+    assert sized | {SIZE: 0} != sizeless
 
 
 def test_a_newcomer_whose_file_has_the_new_size_takes_the_jobs_batch_and_rate():

@@ -188,7 +188,8 @@ def shared_settings(settings: Settings) -> dict[str, Any]:
     unset = {f"model.{key}" for key in SHAPE_KEYS if key not in settings.model.shape_changes}
     names = [name for name in names if name not in unset]  # As in a release that has no such keys.
     names += [f"{section}.{key}" for section, keys in also.items() for key in keys]
-    return {name: values[name] for name in names} | dict(settings.sources.recipe_values)
+    known = {"whether fault_tolerance.group_size is known": group_size(settings) > 0}  # Its value may change live.
+    return {name: values[name] for name in names} | known | dict(settings.sources.recipe_values)
 
 
 def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
@@ -396,12 +397,13 @@ def _with_global_batch(settings: Settings, warn: Callable[[str], None]) -> Setti
         f"training.global_batch_size = {wanted} is no multiple of {unit} (local_batch_size "
         f"{training.local_batch_size} x {data_ranks(settings)} data ranks x {group_size(settings)} replicas)"
     )
+    hint = ". To join a job that was resized, keep the group_size that it was launched with" if ft.replica_id else ""
     if not below:
-        raise BadInput(f"{problem}. The smallest size that works is {unit}")
+        raise BadInput(f"{problem}. The smallest size that works is {unit}{hint}")
     if not settings.resilience.decrease_batch_size_if_needed:
         raise BadInput(
             f"{problem}. The nearest sizes that work are {below} and {below + unit}; "
-            "resilience.decrease_batch_size_if_needed rounds down"
+            f"resilience.decrease_batch_size_if_needed rounds down{hint}"
         )
     warn(f"{problem}: decreased from {wanted} to {below}")
     return settings.replace("training", global_batch_size=below)

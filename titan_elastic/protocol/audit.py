@@ -57,6 +57,9 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
     ahead, newest, saved, _ = findings
     stale = newest > ledger.generation or any(is_far_ahead(ledger, entry) for entry in ahead)
     stale |= saved > own.step + ledger.rules.stride
+    stale |= ledger.on_trial and (
+        bool(ahead) or saved > own.step
+    )  # The last members may have saved what a spare lacks.
     restored, stored = Restored(), None
     if ledger.rules.interval is not None and (founding or stale):
         stored = yield from restoring.survey(ledger)

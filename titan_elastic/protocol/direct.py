@@ -133,12 +133,13 @@ class DirectRound:
             return False
         here = {state.incarnation for state in came}
         able = sum(s.has_state and (s.in_view or s.incarnation in known) and not s.is_leaving for s in came)
-        awaited = [Peer(name, state.address) for name, (state, _) in known.items() if name not in here]
-        if not (awaited and (room := ledger.rules.size.room_beside(able))):
+        awaited = [Peer(name, seen.state.address) for name, seen in known.items() if name not in here]
+        leaving = [state for state in came if state.is_leaving and state.in_view]
+        # Those that leave go first if anyone stays, and the next round waits.
+        if not (awaited and (room := ledger.rules.size.room_beside(able))) or (leaving and able):
             return False
-        self._has_called_spares, probe, step = True, Probe(awaited, _GLANCE_SECONDS), ledger.usual_step_seconds
-        # One that is leaving does not wait long for this round.
-        seconds = _SPARE_SECONDS if any(state.replica_exit for state in came) else _SPARE_SECONDS + step
+        self._has_called_spares, probe = True, Probe(awaited, _GLANCE_SECONDS)
+        seconds = _SPARE_SECONDS + (0 if any(state.hurried for state in leaving) else ledger.usual_step_seconds)
         began, names, arrived = ledger.now, {peer.incarnation for peer in awaited}, set[str]()
         while len(arrived) < min(room, len(names)) and ledger.now < began + min(seconds, _LONGEST_SPARE_SECONDS):
             tick = min(_SHORTEST_TICK_SECONDS + (ledger.now - began) / 4, _USUAL_TICK_SECONDS)

@@ -278,6 +278,14 @@ class Commit(NamedTuple):
     """Of the state before it, where the members took one."""
 
 
+class FetchOwn(HealEffect, frozen=True):
+    """Takes the donor's values for the tensors that members need not hold alike: all of them, or none."""
+
+    donor: MemberState
+    step: int
+    lineage: str
+
+
 class FetchAhead(HealEffect, frozen=True):
     """Begins that fetch in the background. The next `FetchUpdate` takes it over, and any other work ends it."""
 

@@ -65,7 +65,7 @@ class Setup(NamedTuple):
     """Those that it found in the run folder."""
     restarted: bool = False
     """It replaces a process that failed. Nobody has asked for it anew."""
-    most_shares: int = 0
+    room_for_shares: int = 0
     same_passes: bool = False
     """`MemberState` explains this field and the last."""
 
@@ -154,6 +154,8 @@ class Heals:
     """It is a spare that takes each of the members' commits."""
     late_rounds: int = 0
     """In a row, which it needed to draw level with them."""
+    refreshed_at: int = 0
+    """The step of the inner optimizer's state that it last got, or tried to."""
     stands_by: bool = False
     """Its history says so, and does not show the commits that it has taken since."""
 
@@ -167,6 +169,14 @@ class Heals:
         return self.setbacks >= 2 or self.fruitless >= 4
 
 
+class SeenSpare(NamedTuple):
+    """A spare in the last round that it came to."""
+
+    state: MemberState
+    step: int
+    time: float
+
+
 @dataclass
 class Serving:
     offered: int | None = None
@@ -174,8 +184,8 @@ class Serving:
     followers: set[str] = field(default_factory=set)
     expected: dict[int, str] = field(default_factory=dict)
     """By replica, the incarnation that follows any member, and so attends few rounds."""
-    spares: dict[str, tuple[MemberState, int]] = field(default_factory=dict)
-    """By incarnation, each spare that is current, and the step at which it last came to a round."""
+    spares: dict[str, SeenSpare] = field(default_factory=dict)
+    """Those that are current, by incarnation."""
     heard_at: int = 0
     """The step at which it last heard from one of them."""
     awaits_passenger: bool = False
@@ -187,6 +197,10 @@ class Serving:
     most_members: int = 0
     fullest_steps: deque[float] = field(default_factory=lambda: deque(maxlen=9))
     """The seconds of the last steps that had that many."""
+
+    @property
+    def ids_of_spares(self) -> tuple[int, ...]:
+        return tuple(sorted(seen.state.replica for seen in self.spares.values()))
 
 
 @dataclass
@@ -561,9 +575,9 @@ class Ledger:
             spare=self.ft.spare,
             is_member=self.running and self.replica in progress.members,
             trails=self.heals.trails and self.sound,
-            spares=tuple(sorted(state.replica for state, _ in self.serving.spares.values())),
+            current_spares=self.serving.ids_of_spares,
             others_outside=tuple(replica for replica in self.serving.expected if replica >= self.rules.size.most),
-            most_shares=setup.most_shares,
+            room_for_shares=setup.room_for_shares,
             same_passes=setup.same_passes,
             saved=self.saves.saved,
             saves_early=self._saves_early,

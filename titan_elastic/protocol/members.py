@@ -133,12 +133,12 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     """This process was one in the last step."""
     trails: bool = False
     """It keeps its state current with the members' commits, and can take over a share once it has the last."""
-    spares: tuple[int, ...] = ()
+    current_spares: tuple[int, ...] = ()
     """The replicas that it has lately seen do so."""
     others_outside: tuple[int, ...] = ()
     """The ids beyond the group that it has seen follow the members."""
-    most_shares: int = 0
-    """That its data can be dealt into. 0 where it knows of no limit."""
+    room_for_shares: int = 0
+    """The most that its data can be dealt into. 0 where it knows of no limit."""
     same_passes: bool = False
     """Its trainer cannot change the number of passes in a step."""
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from titan_elastic.config.resolve import accumulation
 from titan_elastic.history import events
 from titan_elastic.protocol import admissions, guards, saving
 from titan_elastic.protocol.effects import Compute, Computed, InnerStep, Offer, Procedure, Stepped
@@ -19,6 +20,11 @@ from titan_elastic.protocol.waiting import ask, wait_for_peers
 
 _PARTING_SECONDS = 3.0
 _TELL_SECONDS = 10.0
+_OTHER_PASSES = Exit(
+    outcome="fatal",
+    reason="bad_input",
+    message="The job was resized, and a CUDA graph holds the number of passes. Set compile.cuda_graphs = false",
+)
 
 
 class Method(ABC):
@@ -106,6 +112,9 @@ class Synchronous(Method):
     def work(self, plan: Plan) -> Procedure[Offer | None]:
         ledger, portions = self._ledger, self._portions(plan)
         own = self._portion = portions[ledger.replica]
+        if ledger.setup.same_passes and len(own.shares) * own.passes != accumulation(ledger.setup.settings):
+            ledger.replica_exit = ledger.replica_exit or _OTHER_PASSES
+            return None
         even = all(len(each.shares) == len(own.shares) for each in portions.values())
         computed: Computed | None = self._first_try((yield Compute(own, even, ledger.seconds_left())))
         is_unread = sum(len(each.shares) for each in portions.values()) < own.dealt

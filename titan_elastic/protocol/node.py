@@ -274,7 +274,7 @@ class Node:
             case "follow":
                 yield from following.follow(ledger, plan, self._method)
             case "spare":
-                yield from spares.stand_by(ledger, plan, self._method)
+                yield from spares.keep_current(ledger, plan, self._method)
             case "passenger":
                 yield from following.join_as_passenger(ledger, plan, self._method)
         return None

@@ -302,7 +302,9 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
     job_exit = next((state.job_exit for state in holders if state.job_exit), None)
     if fenced:  # Those that leave may not save, and the job goes on without them.
         return replace(base, cause="too_few", holders=(), leavers=base.leavers + holders)
-    if not (job_exit or staying) and any(state.trails for state in _healers(behind, holders, rules)):
+    if not job_exit and _may_be_preempted(holders) and (saving := _finish(base, None, rules)).final:
+        return saving
+    if not (job_exit or staying) and sum(s.trails for s in _healers(behind, holders, rules)) >= rules.min_members:
         return replace(base, action="takeover")  # The last members stay until a spare has their state.
     if job_exit or not staying:
         return _finish(base, job_exit, rules)
@@ -319,6 +321,12 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
     if all_train and all(state.saves_beside for state in writers):
         return replace(plan, writers=writers)
     return replace(base, action="save", busy=writers)
+
+
+def _may_be_preempted(holders: States) -> bool:
+    """Says whether all members have had a signal. They then save before a spare takes over, whose own may be due."""
+    members = [state for state in holders if not state.on_trial]
+    return bool(members) and all(state.hurried and not state.save_failures for state in members)
 
 
 def _without_leavers(plan: Plan) -> Plan:
@@ -340,7 +348,8 @@ def _heal_or_train(base: Plan, behind: Sequence[MemberState], rules: Rules) -> P
     members = connected(base.holders)
     enough = len(members) >= rules.min_members
     joining = joining_among(_healers(behind, members if enough else (), rules), members, rules.size)
-    if any(state.trails for state in _healers(joining, members, rules)):
+    is_expected = base.leavers and rules.size.room_beside(len(members)) and any(s.current_spares for s in members)
+    if is_expected or any(state.trails for state in _healers(joining, members, rules)):
         return replace(base, action="takeover")
     healers = [] if enough and base.leavers else [s for s in joining if not _can_follow(s, members, rules)]
     if donors := pair_with_donors(healers, members if enough else base.holders):

@@ -26,7 +26,7 @@ def reason_to_refuse(ledger: Ledger, wanted: int, plan: Plan) -> str:
     if size.fixed and any(state.same_passes for state in plan.holders):
         return "a CUDA graph holds the number of passes in a step. Launch the job with compile.cuda_graphs = false"
     shares = most_shares(size._replace(most=wanted))
-    if most := min((state.most_shares for state in plan.holders if 0 < state.most_shares < shares), default=0):
+    if most := min((s.room_for_shares for s in plan.holders if 0 < s.room_for_shares < shares), default=0):
         return f"it needs {shares} shares of the data, and a source has documents for only {most}"
     flagged = {state.replica for state in plan.holders if state.spare}
     flagged |= {replica for state in plan.holders for replica in state.others_outside if not size.follows}
@@ -39,6 +39,12 @@ def reason_not_to_drain(rules: Rules, drained: int, present: Sequence[MemberStat
     if rules.size.excludes(drained, spare=False) and drained not in known:
         return f"the ids run from 0 to {rules.size.most - 1}, and no spare has that one"
     return _too_few_stay(rules, plan, lambda replica: replica != drained)
+
+
+def awaits_a_spare(present: Sequence[MemberState], plan: Plan) -> bool:
+    """Says whether a spare has missed this round. It may have died, or may yet make a refusal needless."""
+    here = {state.replica for state in present}
+    return any(replica not in here for state in plan.holders for replica in state.current_spares)
 
 
 def send_outsiders_away(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> bool:
@@ -68,8 +74,8 @@ def _exit_of_outsider(ledger: Ledger) -> Exit:
 
 
 def _too_few_stay(rules: Rules, plan: Plan, stays: Callable[[int], bool]) -> str:
-    able = {state.replica for state in (*plan.holders, *plan.surplus) if not state.replica_exit}
-    able |= {replica for state in plan.holders for replica in state.spares}
+    current = (*plan.holders, *plan.surplus, *(state for state in plan.spares if state.trails))
+    able = {state.replica for state in current if not state.replica_exit}
     if (left := sum(map(stays, able))) < min(rules.min_members, len(plan.holders)):
         return f"it would leave {left} members, and fault_tolerance.min_replica_size is {rules.min_members}"
     return ""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from titan_elastic.history import events
 from titan_elastic.protocol.effects import Forward, Procedure, Serve, StopForwarding, StopServing
-from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.ledger import Ledger, SeenSpare
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.plans import Plan, may_board
 from titan_elastic.protocol.progress import Progress
@@ -42,10 +42,12 @@ def _note_spares(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> 
     known, step = ledger.serving, ledger.progress.step
     if not (known.spares or plan.followers):
         return
-    here, since = {state.incarnation for state in present}, step - KEPT_UPDATES * ledger.rules.stride
-    known.spares = {name: seen for name, seen in known.spares.items() if name not in here and since <= seen[1] <= step}
+    here, oldest = {state.incarnation for state in present}, step - KEPT_UPDATES * ledger.rules.stride
+    since = ledger.now - ledger.peer_timeout - KEPT_UPDATES * ledger.usual_step_seconds  # A paused job takes no steps.
+    absent = ((name, seen) for name, seen in known.spares.items() if name not in here)
+    known.spares = {name: seen for name, seen in absent if oldest <= seen.step <= step and seen.time >= since}
     current = (state for state in present if state.incarnation in plan.followers and state != ledger.me)
-    known.spares |= {state.incarnation: (state, step) for state in current if state.trails or state in plan.surplus}
+    known.spares |= {s.incarnation: SeenSpare(s, step, ledger.now) for s in current if s.trails or s in plan.surplus}
 
 
 def _is_full(ledger: Ledger, plan: Plan) -> bool:

@@ -14,6 +14,8 @@ from titan_elastic.protocol.commands import Commands, latest_on
 from titan_elastic.protocol.dealing import deal_shares
 
 NOBODY = -1
+_SLACK = 1.1
+"""Each share costs a reader, so a fixed batch has fewer where its busiest member has at most so much more to do."""
 
 
 class Size(NamedTuple):
@@ -125,13 +127,14 @@ def rate_factor(settings: Settings, members: int) -> float:
 
 
 def _fixed_count(now: int, size: Size) -> int:
-    """Gives a number of equal shares with which the busiest of the whole group has as few passes as can be."""
+    """Gives a number of equal shares with which the busiest of the whole group has about as few passes as can be."""
     total, most = size.all_passes, size.most
 
-    def is_best(count: int) -> bool:
-        return count >= most and not total % count and -(-count // most) * (total // count) == -(-total // most)
+    def is_good(count: int) -> bool:
+        divides = count >= most and not total % count
+        return divides and math.ceil(count / most) * (total // count) <= _SLACK * math.ceil(total / most)
 
-    return most if most == size.configured else next(filter(is_best, (now, *range(most, total + 1))))
+    return most if most == size.configured else next(filter(is_good, (now, *range(most, total + 1))))
 
 
 def _dealt(count: int, size: Size) -> Assignment:

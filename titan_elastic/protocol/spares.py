@@ -3,13 +3,19 @@
 It copies the state as any follower does. Once the copy has had the members' digest, it is this replica's own state,
 and the spare *trails* the members: it takes each of their commits whole, data positions included. So it always holds a
 state of the job, and can go on even if every member dies.
+
+A plan gives the role `spare` to any such replica, whatever its `fault_tolerance.spare` says. It is then one of:
+
+    copying   in `Plan.spares`, with no whole copy, or one that has yet to be compared
+    trailing  in `Plan.spares`, with `MemberState.trails`; the members list it in `current_spares`
+    level     in `Plan.surplus`: it has their very state, as in a round that follows no commit
 """
 
 from titan_elastic.history import events
 from titan_elastic.protocol import admissions, copies, following, healing, pieces
-from titan_elastic.protocol.effects import Commit, FetchCommit, Install, Procedure
+from titan_elastic.protocol.effects import Commit, FetchCommit, FetchOwn, Install, Procedure
 from titan_elastic.protocol.ledger import Ledger, PartialCopy
-from titan_elastic.protocol.members import UNSOUND
+from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.methods import Method
 from titan_elastic.protocol.pieces import Setback
 from titan_elastic.protocol.plans import Plan, States
@@ -17,9 +23,10 @@ from titan_elastic.protocol.requests import Peer
 from titan_elastic.protocol.waiting import look_at
 
 _MOST_LATE_ROUNDS = 3
+_REFRESH_FACTOR = 1.25
 
 
-def stand_by(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
+def keep_current(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
     """Plays a spare's part, until it needs another round."""
     heals, me, donors = ledger.heals, ledger.me, plan.followers[ledger.me.incarnation]
     ledger.leave_group()
@@ -77,6 +84,7 @@ def _check_copy(ledger: Ledger, plan: Plan, copy: PartialCopy, donors: States) -
         copy.move_to(commit.progress)
         if commit.digest:
             yield from pieces.install(ledger, plan, donors[0], None)
+            ledger.heals.refreshed_at = copy.step
             _begin_to_trail(ledger)
             return
         ledger.tune(ledger.commands)
@@ -105,7 +113,18 @@ def _trail(ledger: Ledger, plan: Plan, donors: States) -> Procedure[None]:
         return
     if ledger.digest == UNSOUND:
         raise Setback("its digest is not that of the members")
-    heals.late_rounds *= plan.action == "takeover"
+    if plan.action != "takeover":
+        heals.late_rounds = 0
+        yield from _refresh_inner_state(ledger, plan, donors[0])
+
+
+def _refresh_inner_state(ledger: Ledger, plan: Plan, donor: MemberState) -> Procedure[None]:
+    """Copies a member's inner optimizer, which no commit brings. It changes ever more slowly, and is twice a model."""
+    heals, own = ledger.heals, ledger.progress
+    has_time = ledger.rules.has_intervals and plan.action == "train" and not any(state.ready for state in plan.busy)
+    if has_time and own.step > _REFRESH_FACTOR * heals.refreshed_at and own.lineage == donor.lineage:
+        heals.refreshed_at = own.step
+        yield FetchOwn(donor, own.step, own.lineage)
 
 
 def _install(ledger: Ledger, plan: Plan) -> Procedure[None]:
@@ -129,9 +148,13 @@ def _fetch_commit(ledger: Ledger, donors: States, step: int, lineage: str) -> Pr
     """Gives the members' next commit, if they have made it. Raises Setback if one that the round showed is lost."""
     yield from admissions.keep_asking(ledger)
     ledger.check_time_limit()
-    if ledger.replica_exit:
+    waits = ledger.waits
+    if ledger.replica_exit or (waits.failed_wait_began is not None and step >= donors[0].step):
         return None
+    began, ledger.version = ledger.now, ledger.version + 1  # Any gradients that it kept as a member are overwritten.
     answers = yield FetchCommit(donors, step, lineage)
+    if ledger.now >= began + ledger.liveness_timeout:  # A donor may be silent, and be the leader of the next round.
+        waits.failed_wait_began = waits.failed_wait_began or began
     if all(isinstance(each, Commit) and each.progress.lineage == answers[0].progress.lineage for each in answers):
         return answers[0]  # type: ignore[no-any-return]
     if step < donors[0].step:

@@ -127,6 +127,8 @@ def _judge_proposals(ledger: Ledger, present: Sequence[MemberState], plan: Plan)
         in_file = receiver.in_file[LIVE_KEYS.index(proposal.key)] if proposal.key in LIVE_KEYS else None
         in_file = before.instead_of if before.id else in_file
         reason = _reason_to_refuse(proposal, before, plan, ledger.rules)
+        if (proposal.key == SIZE or proposal.drained is not None) and resizing.awaits_a_spare(present, plan):
+            continue
         if proposal.key == SIZE:
             reason = reason or resizing.reason_to_refuse(ledger, int(proposal.value or 0), plan)
         elif proposal.drained is not None:

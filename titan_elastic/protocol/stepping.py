@@ -178,8 +178,8 @@ class Stepper:
         }
         if assignment.owners != tuple(range(assignment.configured)):
             fields["owners"] = list(assignment.owners)
-        if spares := sorted(state.replica for state, _ in ledger.serving.spares.values()):
-            fields["spares"] = spares
+        if spares := ledger.serving.ids_of_spares:
+            fields["spares"] = list(spares)
         if (saved_at := ledger.saves.saved.time) != self._told_saved_at:
             self._told_saved_at = fields["saved_at"] = saved_at
         digest = self._digest_after(plan, progress)

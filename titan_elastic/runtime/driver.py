@@ -42,7 +42,7 @@ from titan_elastic.runtime.state import Checkpointer, Replayer, State
 Order = Compute | InnerStep | Apply | Skip
 """The effects that only the trainer can carry out."""
 _WRITES = Apply | effects.Load | effects.StartAfresh | effects.FetchPieces | effects.Replay | effects.Unstash
-_WRITES |= effects.FetchRecord | effects.Install | effects.RestoreOwn
+_WRITES |= effects.FetchRecord | effects.FetchOwn | effects.Install | effects.RestoreOwn
 """The effects that change the state's tensors."""
 _ENDS_A_FETCH = _WRITES | Order | effects.FetchCommit
 _NOT_FINITE = "non-finite"
@@ -87,7 +87,7 @@ class Driver:
         origin: Origin,
         replayer: Replayer | None = None,
         *,
-        most_shares: int = 0,
+        room_for_shares: int = 0,
         same_passes: bool = False,
     ) -> None:
         """`MemberState` explains the last two arguments."""
@@ -110,7 +110,7 @@ class Driver:
         self._requests = Requests(process, self._rounds, self._client, directory, self._identity)
         self.incarnation, self.follows = peers.incarnation, ranks.broadcast(process.folder.last_member())
         origins = ranks.gather(origin)
-        self._node = Node(self._setup(origins, most_shares, same_passes), time.monotonic()) if ranks.leads else None
+        self._node = Node(self._setup(origins, room_for_shares, same_passes), time.monotonic()) if ranks.leads else None
         self._presence = PresenceServer(process.server, self._node.presence()) if self._node else None
         self._inbox = Inbox(process.server, self._node.commands) if self._node else None
         self._examiner = Examiner(state, peers.computes_on)
@@ -165,7 +165,7 @@ class Driver:
         if self._client:
             self._client.close()
 
-    def _setup(self, origins: list[Origin], most_shares: int, same_passes: bool) -> Setup:
+    def _setup(self, origins: list[Origin], room_for_shares: int, same_passes: bool) -> Setup:
         process, client = self._process, self._client
         assert process.roster
         return Setup(
@@ -186,7 +186,7 @@ class Driver:
             captures=self._reduction.captured,
             commands=process.commands,
             restarted=environment.is_restart(),
-            most_shares=most_shares,
+            room_for_shares=room_for_shares,
             same_passes=same_passes,
         )
 
@@ -268,6 +268,8 @@ class Driver:
                 return self._healer.fetch_update(effect)
             case effects.FetchCommit():
                 return self._healer.fetch_commit(effect)
+            case effects.FetchOwn():
+                return self._healer.fetch_own(effect)
             case effects.FetchAhead(update):
                 return self._healer.fetch_ahead(update)
             case effects.Replay():

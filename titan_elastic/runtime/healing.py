@@ -11,7 +11,16 @@ import torch
 from titan_elastic.config.resolve import liveness_timeout
 from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.process import Process
-from titan_elastic.protocol.effects import Commit, FetchCommit, FetchPieces, FetchRecord, FetchUpdate, Pieces, Replay
+from titan_elastic.protocol.effects import (
+    Commit,
+    FetchCommit,
+    FetchOwn,
+    FetchPieces,
+    FetchRecord,
+    FetchUpdate,
+    Pieces,
+    Replay,
+)
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import Failure
@@ -127,6 +136,14 @@ class Healer:
             if isinstance(error, NotOffered) and donor.step <= order.step:
                 return None
         return Failure("peer", f"no donor has the commit after step {order.step} for it: {error}")
+
+    def fetch_own(self, order: FetchOwn) -> None:
+        own = self._state.own_tensors()
+        with contextlib.suppress(*_TROUBLE):  # It then keeps what it has.
+            room = {name: passing_copy(each) for name, each in own.items()}
+            transfer = Transfer(STATE, order.step, order.lineage, [room], 1.0)
+            if not self._fetch_side_by_side([order.donor], [transfer])[0]:
+                copy_all(list(own.values()), list(room.values()))
 
     def board(self, after: int) -> None:
         assert self._replayer

@@ -81,7 +81,8 @@ class Offers:
         """Lets receivers ask by a second key for the offer that has the first."""
         with self._changed:
             for offer in self._offers:
-                offer.keys += (more,) * (key in offer.keys)
+                if key in offer.keys:
+                    offer.keys += (more,)
 
     def withdraw(self, keep: int = 0) -> None:
         """Withdraws all but the latest `keep` offers. It waits for no receiver: a transfer under way is cut."""

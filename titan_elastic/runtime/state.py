@@ -34,6 +34,9 @@ class State(Protocol):
     def tensors_to_overwrite(self) -> dict[str, torch.Tensor]:
         """Gives `tensors`, which from then on hold whatever a heal writes to them. `load` completes that."""
 
+    def own_tensors(self) -> dict[str, torch.Tensor]:
+        """Gives those of `tensors` that digests leave out."""
+
     def record(self) -> dict[str, Any]:
         """Gives all the state that is not tensors, `progress` included, as JSON."""
 

@@ -97,6 +97,9 @@ class TrainingState:
     def tensors(self) -> dict[str, torch.Tensor]:
         return local(self.distributed())
 
+    def own_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self.tensors().items() if name.startswith(self.not_compared)}
+
     def steady(self) -> dict[str, torch.Tensor]:
         """Gives `distributed`, with copies of the buffers, to which a forward pass may write."""
         self.require_weights()

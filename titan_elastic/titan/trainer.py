@@ -139,7 +139,7 @@ class ElasticTrainer(Trainer):
             self._reduction,
             self._me,
             replayer,
-            most_shares=self.dataloader.room_for_shares,
+            room_for_shares=self.dataloader.room_for_shares,
             same_passes=self._reduction.captured and not config.training.cuda_graph_per_microbatch_group,
         )
         self._measurer = Measurer(self.engine, ranks, process.replica)

@@ -232,14 +232,15 @@ class Streams(BaseDataLoader):
         return collate([TextSequence(input_ids=inputs, labels=labels) for inputs, labels in rows])
 
     def note(self, taken: Taken) -> Any:
-        """Gives what the other members need, to follow this rank's readers."""
+        """Gives what the other members need, to follow this rank's readers: its order, their places, and the shares."""
         places = taken.places.items()
         after = {str(reader): place.model_dump(mode="json", exclude_defaults=True) for reader, place in places}
         return [self._order, after, self._order_of(0).readers // self._launch.data_ranks if self._is_shared else 0]
 
     def follow(self, notes: Sequence[Any], ranks: Ranks) -> None:
         """Moves past a step in which this replica took no part. A collective of all ranks."""
-        self.deal(notes[0][2], ranks)
+        (_, _, shares), *_ = notes
+        self.deal(shares, ranks)
         self.advance(notes)
 
     def advance(self, notes: Sequence[Any]) -> None:
