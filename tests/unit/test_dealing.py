@@ -1,3 +1,4 @@
+import random
 from collections import Counter, defaultdict
 
 from hypothesis import given
@@ -75,3 +76,30 @@ def test_every_reader_gets_an_equal_part_from_the_streams_that_it_opens(streams,
     assert {(r, s) for (s, _), r in owners.items()} == {(r, s) for r in range(readers) for s in deal.streams_of(r)}
     assert {(r, s) for (s, _), r in owners.items()} == {(r, s) for s in range(streams) for r in deal.readers_of(s)}
     assert all(checkers_reader_of(s, i, streams, readers) == r for (s, i), r in owners.items())
+
+
+def test_many_deals_leave_one_layout_for_each_size_and_the_first_cut():
+    dice, deal = random.Random(0), Deal(streams=1, readers=1)
+    read = [read_one(deal, 0) for _ in range(5)]
+    for size in [2, 4, 8] * 100:
+        before = deal.model_dump()
+        deal, former = deal.resized(size, divisible=True), deal
+        assert former.model_dump() == before
+        # Reader 0 never reads, so batches are left behind for good, and no layout is ever out of date.
+        read += [read_one(deal, dice.randrange(1, size)) for _ in range(3)]
+        assert len(deal.former) <= 3 and len(deal.cursors) == size and deal.cuts[0].at == 5
+    assert len(set(read)) == len(read) == deal.batches_read(0)
+
+
+def test_streams_are_cut_only_when_readers_come_to_share_them():
+    deal = Deal(streams=4, readers=4)
+    assert [size for size in range(1, 9) if not deal.resized(size, divisible=True).cuts] == [1, 2, 4]
+    assert not deal.resized(8).cuts
+
+
+def test_a_reader_that_was_long_away_sends_back_only_those_who_take_over_its_batches():
+    deal = Deal(streams=1, readers=4)
+    for reader in [1, 2, 3] * 100:
+        read_one(deal, reader)
+    deal = deal.resized(2)
+    assert [deal.cursor(reader, 0).at for reader in range(2)] == [0, 400]

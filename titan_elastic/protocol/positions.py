@@ -132,6 +132,8 @@ class Loading(BaseModel):
     """Whether the streams take rows in turn, and not whole files."""
     pads: bool = False
     """Whether padding fills the last batch of each stream's first epoch, which TorchTitan would drop."""
+    divisible: bool = False
+    """Whether readers that come to share a stream can be dealt its rows, in place of its batches."""
     hashed_with: Literal["state", "index", "stream"] = "stream"
     """What goes into a batch's hash beside its tokens. Format 1 knew only the first two."""
 
@@ -165,7 +167,7 @@ class Order(BaseModel):
     readers: int
     places: dict[int, Place] = {}
     deals: dict[int, Deal] = {}
-    """The deal of each part that a loader reads, by part. The cursors are in the places."""
+    """The deal of each part that a loader reads, by part. The cursors that have moved since are in the places."""
     earlier_batches: int = 0
     """The batches that were read before `Positions.first_index` was set."""
 
@@ -181,7 +183,8 @@ class Order(BaseModel):
     def deal_with_cursors(self, part: int) -> Deal:
         marks = enumerate(self.bookmarks(part))
         cursors = {lane(reader, stream): cursor for reader, mark in marks for stream, cursor in mark.cursors.items()}
-        return self.deal(part).model_copy(update={"cursors": cursors})
+        deal = self.deal(part)
+        return deal.model_copy(update={"cursors": deal.cursors | cursors})
 
     def advance(self, places: dict[int, Place]) -> None:
         self.places |= {reader: new for reader, new in places.items() if new.batches > self.place(reader).batches}
@@ -228,7 +231,7 @@ class Order(BaseModel):
         for number, part in enumerate(parts):
             marks = self.bookmarks(number)
             if part.loading:
-                deals[number] = self.deal_with_cursors(number).resized(readers)
+                deals[number] = self.deal_with_cursors(number).resized(readers, divisible=part.loading.divisible)
                 for turn, rest in enumerate(rest for mark in marks for rest in mark.rests):
                     places[turn % readers].bookmark(number).rests.append(rest)
                 continue
@@ -304,6 +307,12 @@ class Positions(BaseModel):
             return self.first_index + max(made, default=0)
         deals = [order.deal_with_cursors(0) for order in self.orders.values()]
         return max((deal.furthest(stream) for deal in deals for stream in range(deal.streams)), default=0)
+
+    def packs_for(self, readers: int) -> bool:
+        """Says what `packs` has to be after a deal to that many readers. A block of rows is no microbatch."""
+        divisible = [number for number, part in enumerate(self.parts) if part.loading and part.loading.divisible]
+        orders = [order for order in self.orders.values() if order.readers != readers]
+        return self.packs or any(order.deal(part).is_shared_by(readers) for order in orders for part in divisible)
 
     def epochs(self, part: int) -> float:
         """Gives how often a part has been read. Of a stream, only whole epochs are known."""

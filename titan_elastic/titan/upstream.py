@@ -32,6 +32,15 @@ def seek_loader(loader: Any, position: Any) -> None:
     loader.load_state_dict({"version": 1, "dp_world_size": 1, "dp_rank_0": _with_pickles(position)})
 
 
+def iterator_position(iterator: Any) -> Any:
+    """Says where a Grain iterator stands, as JSON. A loader's position is that of its dataset's iterator."""
+    return _without_pickles(iterator.get_state())
+
+
+def seek_iterator(iterator: Any, position: Any) -> None:
+    iterator.set_state(_with_pickles(position))
+
+
 def epochs_behind(position: Any, samples_in_stream: int | None) -> float:
     """Says how far into its data a position is. A streaming source counts only whole epochs."""
     if samples_in_stream:

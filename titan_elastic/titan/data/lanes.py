@@ -50,9 +50,11 @@ class Lane:
                 return None
             raise
         position = upstream.loader_position(self._loader)
-        return batch, Cursor(
-            at=self._at, state=position, epochs=round(upstream.epochs_behind(position, self._samples), 6)
-        )
+        return batch, self.cursor(self._at, position, position)
+
+    def cursor(self, at: int, state: Any, position: Any) -> Cursor:
+        """Gives a cursor in this stream, with the epochs that lie before an iterator's `position`."""
+        return Cursor(at=at, state=state, epochs=round(upstream.epochs_behind(position, self._samples), 6))
 
     def close(self) -> None:
         loader, self._loader = self._loader, None

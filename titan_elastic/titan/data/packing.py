@@ -76,8 +76,8 @@ class Packer:
             if end > head.token:
                 segments.append(_segment(head, end))
                 room, mark.tokens, unusable = room - (end - head.token), mark.tokens + end - head.token, 0
-            elif (unusable := unusable + 1) < self._most_unusable:
-                mark.dropped += not length
+            elif (unusable := unusable + head.is_document) < self._most_unusable:
+                mark.dropped += head.is_document and not length
             else:
                 raise bad_data(
                     f"A reader's documents of {stock.name} are all of no use: they are empty, a filter rejects "
@@ -115,7 +115,7 @@ class Packer:
 
     def _segment_end(self, head: Head) -> int:
         """Says where the positions start again: with the next document, or after a whole context."""
-        (sequence, token), context = head, self._shape.context
+        sequence, token, context = head.sequence, head.token, self._shape.context
         end = min(token + context, len(sequence.input_ids))
         if sequence.positions is not None:
             starts = numpy.flatnonzero(sequence.positions[token + 1 : end] == 0)

@@ -1,7 +1,6 @@
 """Makes one reader's microbatches: by packing its sources' documents, or as TorchTitan's loader hands them over."""
 
 import dataclasses
-import functools
 import json
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from titan_elastic.protocol.data_changes import locate
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.positions import Order, Place, Positions, Span
 from titan_elastic.runtime.state import xxh3_of
+from titan_elastic.titan.data.blocks import CutLane
 from titan_elastic.titan.data.lanes import Lane
 from titan_elastic.titan.data.outages import NoBatch, bad_data
 from titan_elastic.titan.data.packing import Packer, Shape, Stock
@@ -81,7 +81,13 @@ class Pipelines:
         loader = replace(self._loader, dataset=source.packed_as_stored(files, part), seed=self._seed(number))
         arguments = self._arguments | {"num_tokens_per_microbatch": part.loading.tokens}
         samples = part.documents if source.counted and part.documents else None
-        lane = functools.partial(Lane, loader, arguments, streams=deal.streams, samples=samples)
+
+        def lane(stream: int) -> Lane | CutLane:
+            batches = Lane(loader, arguments, stream, deal.streams, samples)
+            if stream not in deal.cuts:
+                return batches
+            return CutLane(batches, deal.cuts[stream], loader, build_context(loader, arguments), stream, deal.streams)
+
         return LoaderSupply(number, part, deal, reader, lane)
 
     def _build_documents(self, number: int) -> Any:

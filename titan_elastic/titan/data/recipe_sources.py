@@ -31,6 +31,7 @@ from titan_elastic.corpus.newcomers import sound_files
 from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.known_inputs import Input, KnownInputs
 from titan_elastic.protocol.positions import File
+from titan_elastic.titan.data.blocks import is_divisible
 from titan_elastic.titan.data.config_trees import children_of, nodes_of, with_nodes
 from titan_elastic.titan.data.hub_revisions import HubData, at_folders_commits, hub_data
 from titan_elastic.titan.data.identities import describe, marks_of_source, resolve, words_of
@@ -138,6 +139,7 @@ def _undivided(loader: Any, leaves: dict[int, _Leaf]) -> Source:
         grows=bool(alone and alone.grows),
         whole_documents=type(pipeline) is not ConcatThenSplitPackingConfig,
         counted=bool(alone),
+        divisible=is_divisible(loader),
         steps=steps,
         hub={leaf.files[0]: leaf.hub for leaf in leaves.values() if leaf.hub},
         most_documents=loader.max_num_documents,

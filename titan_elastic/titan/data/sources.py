@@ -33,6 +33,8 @@ class Source:
     """Whether a document is never split between two microbatches."""
     counted: bool = True
     """Whether its loader passes over the files' documents once in an epoch."""
+    divisible: bool = True
+    """Whether its loader's streams can be dealt out in blocks of rows."""
     is_lines_of_text: bool = False
     """Whether the files are plain lines of text.
 
@@ -106,6 +108,7 @@ class Source:
             context=context if self.packs_by_context else None,
             by_rows=self.is_lines_of_text if len(sizes) % readers else max(shares) > _UNEVEN * min(shares),
             pads=not repeat and self.access == "streamed" and not self.whole_documents,
+            divisible=self.divisible,
             # A recipe's own stream might ignore its rank. Equal hashes in all streams would then show it.
             hashed_with="index" if self.access == "packed" else "stream",
         )

@@ -58,7 +58,7 @@ def dataset(source: Any, field: str, where: str, vocabulary: int, loading: Loadi
         processor=_FieldProcessor.Config(vocabulary=vocabulary, field=field, where=where),
         post_filters=(lambda sample: sample is not None,),
     )
-    return _EpochByEpoch(documents, loading.pads) if loading and loading.hashed_with == "stream" else documents
+    return EpochByEpoch(documents, loading.pads) if loading and loading.hashed_with == "stream" else documents
 
 
 class _FieldProcessor(RowProcessor):
@@ -97,7 +97,7 @@ class _RowsInTurn:
 
 
 @dataclass(frozen=True)
-class _EpochByEpoch:
+class EpochByEpoch:
     """Ends one epoch before the next begins. TorchTitan shuffles across their border, and so repeats rows early."""
 
     dataset: Any
@@ -110,20 +110,22 @@ class _EpochByEpoch:
             once = replace(policy, repeat=False, seed=policy.seed + number)
             return iter(self.dataset.build(context=context, dataset_iteration_policy=once))
 
-        padding = _padding(context.num_tokens_per_microbatch - 1, context.max_context_length) if self.pads else None
-        return _Epochs(functools.partial(_EpochIterator, epoch, padding, repeat=policy.repeat))
+        filler = padding(context) if self.pads else None
+        return IteratedBy(functools.partial(_EpochIterator, epoch, filler, repeat=policy.repeat))
 
 
-def _padding(tokens: int, context: int) -> TextSequence:
+def padding(context: Any) -> TextSequence:
+    """Gives enough padding to fill any batch that was begun, and too little for one of its own."""
+    tokens = context.num_tokens_per_microbatch - 1
     return TextSequence(
         input_ids=numpy.zeros(tokens, numpy.int64),
         labels=numpy.full(tokens, IGNORE_INDEX),
-        positions=numpy.arange(tokens) % context,
+        positions=numpy.arange(tokens) % context.max_context_length,
         padding_mask=numpy.ones(tokens, bool),
     )
 
 
-class _Epochs(grain.IterDataset):
+class IteratedBy(grain.IterDataset):
     def __init__(self, iterator: Callable[[], Any]) -> None:
         super().__init__()
         self._iterator = iterator

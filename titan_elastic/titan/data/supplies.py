@@ -9,18 +9,20 @@ from torchtitan.components.data.dataset import TextSequence
 
 from titan_elastic.protocol.dealing import Cursor, Deal
 from titan_elastic.protocol.positions import Bookmark, Part, Range, Rest, Span, slice_of
+from titan_elastic.titan.data.blocks import CutLane
 from titan_elastic.titan.data.lanes import Lane
 
 NOTHING = TextSequence(input_ids=numpy.zeros(0, numpy.int64), labels=numpy.zeros(0, numpy.int64))
 
 
 class Head(NamedTuple):
-    """What a reader stands in: a document, or a loader's batch."""
+    """What a reader stands in: a document, a loader's batch, or a block of a stream's rows."""
 
     sequence: TextSequence
     """The head's tokens, which are empty for a document that a filter or the processor rejects."""
     token: int
     """The index of the first unread token."""
+    is_document: bool = True
 
 
 class Supply(Protocol):
@@ -108,14 +110,16 @@ class Loaded(NamedTuple):
 
 
 class LoaderSupply:
-    """Reads the batches that TorchTitan's loader makes of the part's streams."""
+    """Reads the batches that TorchTitan's loader makes of the part's streams, and past a cut their blocks."""
 
-    def __init__(self, number: int, part: Part, deal: Deal, reader: int, open_lane: Callable[[int], Lane]) -> None:
+    def __init__(
+        self, number: int, part: Part, deal: Deal, reader: int, open_lane: Callable[[int], Lane | CutLane]
+    ) -> None:
         self._number, self._part, self._deal, self._reader = number, part, deal, reader
         self._counted = bool(part.documents)
         self._size = max(sum(file.size for file in part.files), 1)
         self._open_lane = open_lane
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[int, Lane | CutLane] = {}
         self._held: tuple[int, int, TextSequence] | None = None
 
     def next_batch(self, mark: Bookmark) -> Loaded | None:
@@ -138,7 +142,7 @@ class LoaderSupply:
             if not (found := self._lane(rest.stream).read(rest.before, rest.batch)):
                 return None
             self._held = (rest.stream, rest.batch, _unpadded(found[0]))
-        return Head(self._held[2], rest.token)
+        return Head(self._held[2], rest.token, is_document=False)
 
     def consume(self, mark: Bookmark, upto: int | None) -> Span:
         rest = mark.rests[0]
@@ -171,13 +175,15 @@ class LoaderSupply:
         for stream in self._deal.streams_of(self._reader):
             yield stream, mark.cursors.get(stream) or self._deal.cursor(self._reader, stream)
 
-    def _lane(self, stream: int) -> Lane:
+    def _lane(self, stream: int) -> Lane | CutLane:
         if stream not in self._lanes:
             self._lanes[stream] = self._open_lane(stream)
         return self._lanes[stream]
 
 
 def _unpadded(batch: Any) -> TextSequence:
+    if isinstance(batch, TextSequence):
+        return batch
     padding = batch.padding_mask.numpy()
     end = int(numpy.flatnonzero(~padding).max(initial=-1)) + 1
     return TextSequence(
