@@ -116,7 +116,7 @@ def fit(positions: Positions, offers: Sequence[Offer], readers: int, tokens: int
         return Fitted(positions, [])
 
     _close_accounts(positions)
-    packs = positions.packs or len(positions.parts) > 1 or tokens != positions.tokens
+    packs = positions.packs_for(readers) or len(positions.parts) > 1 or tokens != positions.tokens
     if packs and (resized or not positions.packs):
         positions.first_index = positions.unused_index
     for number, order in positions.orders.items():

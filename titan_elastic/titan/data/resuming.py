@@ -56,6 +56,9 @@ class Launch:
         if changed := differences(self.identity, positions.identity) or self._other_kind_of_group(positions):
             raise Misfit(changed)
         self.check_reading(positions)
+        for part, source, _ in self._located(positions):
+            if part.loading:  # Older positions do not say.
+                part.loading.divisible = source.divisible
         offers = self._pinned_offers(positions)
         fitted = data_changes.fit(positions, offers, self.readers, self.tokens, self._new_loading(offers))
         if fitted.positions.packs and not self.is_text:
