@@ -121,14 +121,19 @@ class LoaderSupply:
         self._open_lane = open_lane
         self._lanes: dict[int, Lane | CutLane] = {}
         self._held: tuple[int, int, TextSequence] | None = None
+        self._ends: set[tuple[int, int]] = set()
+        """The batches that lie past the end of their stream. To look again would be to open the stream again."""
 
     def next_batch(self, mark: Bookmark) -> Loaded | None:
         """Gives the reader's next batch as the loader made it, and moves the bookmark past it."""
         cursors = dict(self._cursors(mark))
         for index, stream in sorted((self._deal.next_index(self._reader, s, c.at), s) for s, c in cursors.items()):
+            if (stream, index) in self._ends:
+                continue
             if found := self._lane(stream).read(cursors[stream], index):
                 batch, mark.cursors[stream] = found
                 return Loaded(stream, index, cursors[stream], batch)
+            self._ends.add((stream, index))
         return None
 
     def head(self, mark: Bookmark) -> Head | None:
