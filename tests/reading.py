@@ -8,10 +8,12 @@ from torchtitan.components.data import GrainDataLoader
 from tests.harness import DEMO, flags
 from titan_elastic.config.resolve import resolve
 from titan_elastic.launch.settings import read_settings
+from titan_elastic.protocol.progress import Progress
 from titan_elastic.titan.data.loaders import build_dataloader
 from titan_elastic.titan.models.tokenizer import ByteTokenizer
 
 CONTEXT = 8
+ONE_RANK = SimpleNamespace(gather=lambda own: [own])
 
 
 def numbered(path, lengths, first):
@@ -47,7 +49,7 @@ class Reading:
         if self.streams:
             self.streams.close()
             stored = json.loads(json.dumps(self.streams.state_dict()))
-            streams.load_state_dict(streams.fitted(stored, self.process, step=0, lineage=""))
+            streams.load_state_dict(streams.fitted(stored, self.process, Progress()))
         self.streams, self.readers, self.loader = streams, readers, config.loader
         return self
 
@@ -55,6 +57,11 @@ class Reading:
         """Leaves out the notice of a slow read, which only says how busy the machine is."""
         if not fields.get("reason", "").startswith("A read has not returned"):
             self.events.append({"event": name} | fields)
+
+    def resize(self, readers):
+        """Has the next step use a new deal, as in a job that runs on."""
+        self.streams.deal(readers, ONE_RANK)
+        self.readers = readers
 
     def step(self, shares=None, count=1):
         """Commits, and gives the batches."""

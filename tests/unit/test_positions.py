@@ -26,7 +26,7 @@ from torchtitan.components.data import (
 from torchtitan.components.data.text_datasets import TextProcessor
 
 from tests import corpora
-from tests.reading import CONTEXT, Reading, numbered
+from tests.reading import CONTEXT, ONE_RANK, Reading, numbered
 from titan_elastic.config.errors import BadInput
 from titan_elastic.protocol import data_accounts
 from titan_elastic.protocol.exits import Stop
@@ -111,6 +111,30 @@ def test_each_token_is_read_exactly_once_whatever_changes(tmp_path_factory, laun
     empty = lengths(30).count(1) + sum(lengths(launch[2], number).count(1) for number, launch in enumerate(launches))
     assert (source["tokens"], source["unread"] + source["dropped"]) == (len(written), empty)
     reading.streams.close()
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_each_token_is_read_once_through_live_deals_of_which_some_never_commit(reading, tmp_path, streaming):
+    written, dice = numbered(tmp_path / "a.jsonl", lengths(400), 0), random.Random(1)
+    given = {"training.dataset_path": tmp_path / "a.jsonl", "dataloader.streaming": streaming}
+    given["dataloader.repeat"] = False
+    spare, read = Reading(tmp_path / "run").launch(given, 2).streams, reading.launch(given, 2).tokens()
+    for readers in (1, 4, 3, 3, 2, 5):
+        before = reading.streams.state_dict()
+        reading.resize(dice.randint(1, 6))
+        reading.streams.take([0], 1, reading.process)  # The step is rejected.
+        assert reading.streams.state_dict() == before
+
+        reading.resize(readers)
+        taken = reading.streams.take(dice.sample(range(readers), dice.randint(1, readers)), 2, reading.process)
+        reading.streams.advance(notes := [reading.streams.note(taken)])
+        read += [token for batch in taken.batches for token in batch.input[~batch.padding_mask].tolist()]
+        spare.load_state_dict(before)
+        spare.follow(notes, ONE_RANK)
+        assert spare.state_dict() == reading.streams.state_dict()
+    for tokens in (64, 8, 1):
+        read += to_the_end(reading.launch(given, 5, tokens))
+    assert sorted(read) == sorted(written)
 
 
 @pytest.mark.parametrize("most", [None, 3])

@@ -68,7 +68,7 @@ def calls_by_reader(reading, tokenized, steps):
     return calls
 
 
-@pytest.mark.parametrize(("data", "few"), [("files", 1), ("files", 2), soak("hub", 1), soak("c4", 2)])
+@pytest.mark.parametrize(("data", "few"), [("files", 1), soak("files", 2), soak("hub", 1), soak("c4", 2)])
 def test_a_reader_tokenizes_no_more_in_a_job_ten_times_the_size(
     reading, tokenized, request, tmp_path, monkeypatch, data, few
 ):

@@ -137,8 +137,9 @@ def dealt_anew(positions: Positions, readers: int) -> Positions:
     parts = [part.model_copy() for part in positions.parts]
     positions = positions.model_copy(update={"parts": parts, "orders": {0: positions.orders[0].model_copy(deep=True)}})
     _close_accounts(positions)
-    positions.first_index = positions.unused_index if positions.packs else positions.first_index
-    positions.orders[0] = positions.orders[0].dealt_to(readers, parts)
+    packs = positions.packs_for(readers)
+    positions.first_index = positions.unused_index if packs else positions.first_index
+    positions.orders[0], positions.packs = positions.orders[0].dealt_to(readers, parts), packs
     return positions
 
 
