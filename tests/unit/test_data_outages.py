@@ -31,6 +31,7 @@ from titan_elastic.launch.data_checks import index_data
 from titan_elastic.launch.preflight import preflight
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.protocol.exits import Exit, Stop
+from titan_elastic.protocol.progress import Progress
 from titan_elastic.titan.data.outages import NoBatch
 
 INDEXED = ["a.txt", "a.jsonl", "a.jsonl.zst", "a.parquet", "a.arrow", "a.npy", "a.bin", "recipe a.jsonl"]
@@ -171,7 +172,7 @@ def test_a_read_that_hangs_holds_up_nothing_else_and_moves_nothing_when_it_retur
     assert (stop.value.why.outcome, stop.value.why.reason) == ("failed", "data_unavailable")
     monkeypatch.setattr(data_waits, "SHORTEST_WAIT_SECONDS", 1e9)
     state = streams.state_dict()
-    streams.load_state_dict(streams.fitted(state, reading.process, step=0, lineage=""))
+    streams.load_state_dict(streams.fitted(state, reading.process, Progress()))
     reading.process.stops.reason_to_stop_waiting = lambda: SIGNAL
     with pytest.raises(NoBatch) as stop:
         reading.step()
@@ -289,7 +290,7 @@ def test_one_file_that_is_away_at_a_relaunch_or_a_rejoin_is_no_change_of_the_dat
         again = launch(form, folder, {"dataloader.allow_repeated_data": True}, run=run)
         streams = again.streams
         streams._config.patience = Patience(60, lambda *_, **__: path.write_bytes(whole))
-        streams.load_state_dict(streams.fitted(state, again.process, step=0, lineage="") if resumes else state)
+        streams.load_state_dict(streams.fitted(state, again.process, Progress()) if resumes else state)
         assert streams.state_dict() == state and not again.events and again.tokens()
 
 

@@ -30,6 +30,7 @@ from tests.reading import CONTEXT, ONE_RANK, Reading, numbered
 from titan_elastic.config.errors import BadInput
 from titan_elastic.protocol import data_accounts
 from titan_elastic.protocol.exits import Stop
+from titan_elastic.protocol.progress import Progress
 from titan_elastic.titan.data.identities import describe
 from titan_elastic.titan.data.outages import NoBatch
 from titan_elastic.titan.data.readers import batch_hash
@@ -356,7 +357,7 @@ def test_a_recipe_of_format_1_is_held_to_the_packing_that_it_resumed_with(readin
     def resume(tokens):
         then = identity | {"training.local_batch_size x training.seq_len": tokens}
         state = {"identity": then, "restarts": 0, "deals": {"0": {"streams": 1, "readers": 1}}}
-        reading.streams.load_state_dict(reading.streams.fitted(state, reading.process, step=0, lineage=""))
+        reading.streams.load_state_dict(reading.streams.fitted(state, reading.process, Progress()))
 
     with pytest.raises(BadInput, match="once with its microbatch unchanged"):
         resume(32)
