@@ -602,7 +602,8 @@ def stop(world, fault):
 def edit_rate(world, fault):
     """The operator changes the rate in a replica's config file, which only a process that starts later reads."""
     for replica in _hosts(world, fault):
-        world.launch.edit(replica, "optimizer", lr=0.0123)
+        world.edited.add(replica)
+        world.launch.edit_rate(replica)
     yield 0.0
 
 

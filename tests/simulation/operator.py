@@ -65,6 +65,8 @@ class Operator:
     def launches_again(self):
         if RUN in self._holding and self._holding[RUN].value == "stop":
             del self._holding[RUN]
+        if self._world.edited:
+            self._holding.pop("optimizer.lr", None)
 
     def committing(self, process, order):
         """Holds that no step is taken against a command that was done, by a replica that could know of it."""

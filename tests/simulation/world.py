@@ -40,8 +40,8 @@ class Launch:
             )
         return self._by_replica[replica]
 
-    def edit(self, replica, section, **values):
-        self._by_replica[replica] = self.settings_of(replica).replace(section, **values)
+    def edit_rate(self, replica):
+        self._by_replica[replica] = self.settings_of(replica).replace("optimizer", lr=0.0123)
 
 
 class World:
@@ -72,6 +72,8 @@ class World:
         self.oracle = Oracle(self)
         self.operator = Operator(self)
         self.faults = Faults(self, schedule.faults)
+        self.edited = set()
+        """The hosts whose config file has another rate by now."""
         self._starting = 0
         self.wanted = self.job.size
         """The hosts, spares aside, on which the operator runs a replica."""
@@ -101,6 +103,8 @@ class World:
         lighthouse = lighthouse or Lighthouse(self, f"lighthouse-{len(self.launches)}")
         settings = self.settings.replace("checkpoint", **checkpoint) if checkpoint else self.settings
         self.launches.append(launch := Launch(storage or self.storage, lighthouse, settings, self.first_spare))
+        for replica in self.edited:
+            launch.edit_rate(replica)
         for replica in range(replicas) if replicas else self.hosts_in_use:
             self.start(launch, replica, self.random(), new_allocation=True, anew=True)
         return launch

@@ -20,7 +20,7 @@ from titan_elastic.launch.hardware import Machine
 from titan_elastic.launch.job import LocalJob, plan_job
 from titan_elastic.launch.resizes import report_resize
 from titan_elastic.protocol.commands import Command
-from titan_elastic.protocol.exits import DRAINED, FINISHED, Exit, host_fault, refusal
+from titan_elastic.protocol.exits import DRAINED, FINISHED, Exit, host_fault, refusal, sent_away
 from titan_elastic.protocol.members import MemberState, admit
 
 KILLED, SIGNALLED = Exit(outcome="failed", reason="killed"), Exit(outcome="interrupted", reason="signal")
@@ -178,8 +178,20 @@ def test_a_replica_that_is_sent_away_returns_only_for_a_resize(launch):
     job.exits(1, DRAINED)
     job.resized(2)
     job.resized(3)
-    job.exits(2, DRAINED)
+    job.exits(2, sent_away(2))
     assert list(job.running) == [0, 2]
+
+
+def test_a_replica_that_missed_a_smaller_size_stays_an_ordinary_member(launch):
+    job = launch(3)
+    for replica in range(3):
+        job.commits(replica, 5)
+    job.resized(2)
+    job.resized(3)
+    assert job[2].is_coming
+    job.exits(2, DRAINED)
+    job.after(60)
+    assert list(job.running) == [0, 1]
 
 
 def test_a_size_that_the_gpus_cannot_hold_is_told_once_and_a_member_that_leaves_makes_room_for_the_spare(launch):

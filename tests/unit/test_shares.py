@@ -14,7 +14,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.protocol.commands import parse, values_of
 from titan_elastic.protocol.eviction import EvictionPolicy
 from titan_elastic.protocol.guards import Origin
-from titan_elastic.protocol.shares import Assignment, Size, assign, most_shares, rate_factor, size_of
+from titan_elastic.protocol.shares import NOBODY, Assignment, Size, assign, most_shares, rate_factor, size_of
 
 
 def settings(sections=None, **fault_tolerance):
@@ -69,6 +69,13 @@ def test_an_elastic_batch_lets_no_share_fall_far_behind_and_no_member_change_its
 def test_absences_add_up():
     flapping = itertools.islice(itertools.cycle([[0, 1], [0]]), 8)
     assert [each[0].dealt for each in steps(Size(2, 2, absence_steps=3), *flapping)] == [2] * 7 + [1]
+
+
+def test_one_that_stays_away_from_a_fixed_batch_loses_its_place_and_gets_it_back():
+    size = Size(3, 3, fixed=True, absence_steps=2)
+    away = assign(Assignment(), [0, 2], size).after([0, 2], 1, size)
+    gone = away.after([0, 2], 1, size)
+    assert (away.owners, gone.owners, assign(gone, [0, 1, 2], size).owners) == ((0, 1, 2), (0, NOBODY, 2), (0, 1, 2))
 
 
 def test_a_fixed_batch_that_shrinks_keeps_its_shares_where_they_divide_evenly():

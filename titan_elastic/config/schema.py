@@ -63,7 +63,7 @@ class FaultTolerance(Section):
     global_batch: Literal["elastic", "fixed"] = "elastic"
     """`elastic`: the batch shrinks while a replica is away. `fixed`: the others take over its share."""
     absence_steps: Count = 100
-    """With an elastic batch: steps by which an absent replica's data may fall behind, before the others get it."""
+    """Steps for which an absent replica keeps its place. With an elastic batch, the others then get its data."""
     lr_scaling: Literal["linear", "sqrt"] | None = None
     """With an elastic batch: multiply each step's rate by its members over `group_size`, or by the root of that."""
     digest_interval: Count = 100

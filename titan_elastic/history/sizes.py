@@ -1,7 +1,7 @@
 """Works out how many places a job has, and whose they are.
 
 A *place* is a share of the data that one replica is meant to read. It stays an absent replica's until another takes
-it, until its data is dealt to the members, or until a resize does away with it.
+it, until it has been away for `fault_tolerance.absence_steps`, or until a resize does away with it.
 """
 
 import itertools

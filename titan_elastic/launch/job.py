@@ -54,11 +54,6 @@ def plan_job(
         raise BadInput("The launcher gives each replica its id. Leave fault_tolerance.replica_id out")
     if ft.spare:
         raise BadInput("The launcher chooses the spares. Leave fault_tolerance.spare out, and pass --spares K")
-    if spares and (ft.max_replica_size or 0) > replicas:
-        raise BadInput(
-            f"fault_tolerance.max_replica_size is {ft.max_replica_size}, so --spares {spares} would train beside the "
-            f"{replicas} replicas, and not stand by. Leave one of them out"
-        )
     arguments = [*arguments, f"--fault_tolerance.group_size={replicas}"]
     if ft.heartbeat_timeout_ms is None:
         arguments.append(f"--fault_tolerance.heartbeat_timeout_ms={LOCAL_HEARTBEAT_TIMEOUT_MS}")

@@ -29,6 +29,8 @@ class Replica:
     planned_leave: bool = False
     dismissed: bool = False
     """Whether it is on its way out because the job has become smaller."""
+    signalled: bool = False
+    """Whether the launcher has sent it away itself, for that."""
     last: Exit | None = None
 
     @property
@@ -50,6 +52,9 @@ class Lineup:
     def resize(self, size: int) -> None:
         """Dismisses the replicas that the size leaves over. Each keeps its id and its hardware until it is removed."""
         self.size, self._unplaced = size, self._unplaced if size == self.size else []
+        for replica in self.replicas:
+            if replica.id < size and not replica.signalled:  # If it missed the smaller size, it never leaves.
+                replica.dismissed = False
         wanted = self._wanted()
         for replica in [each for each in self.replicas if each.id >= size and not each.dismissed]:
             if not (replica.spare and replica.id in wanted):
@@ -91,4 +96,5 @@ class Lineup:
         if not replica.child:
             self.replicas.remove(replica)
         elif replica.spare or takes_any_id or not replica.standing.in_job:  # The job itself sends any other away.
+            replica.signalled = True
             replica.child.terminate()

@@ -24,6 +24,11 @@ def check_spares(spares: int, settings: Settings) -> None:
         raise BadInput(f"--spares {spares} chooses the spares. Leave fault_tolerance.spare out")
     if spares and not (ft.group_size or ft.max_replica_size):
         raise BadInput(f"--spares {spares} needs the number of members. Set fault_tolerance.group_size")
+    if spares and (ft.max_replica_size or 0) > (members := ft.group_size or ft.min_replica_size):
+        raise BadInput(
+            f"fault_tolerance.max_replica_size is {ft.max_replica_size}, so --spares {spares} would train beside the "
+            f"{members} replicas, and not stand by. Leave one of them out"
+        )
 
 
 def members_among(replicas: int, spares: int) -> int:

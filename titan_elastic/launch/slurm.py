@@ -236,6 +236,8 @@ class BatchJob:
             if not group_size:
                 raise BadInput("--first-replica needs fault_tolerance.group_size, as the running job was started with")
         elif "SLURM_ARRAY_TASK_ID" in os.environ and group_size and group_size + spares > tasks * replicas:
+            if spares and tasks * replicas >= group_size:
+                say(f"This array lacks some of the {group_size} members and {spares} spares. Submit the rest too")
             first, gap, tasks = 0, 1, (group_size + spares) // replicas
         elif tasks == 1 and task and not group_size:
             raise BadInput(f"To submit task {task} of an array again, also pass --fault_tolerance.group_size")

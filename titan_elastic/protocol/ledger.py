@@ -261,6 +261,8 @@ class Steering:
     proposals: Commands = ()
     confirmed: Commands = ()
     """The commands that it last saw every holder have."""
+    read: Commands = ()
+    """Those that an audit last found in the run folder."""
     tuned: dict[str, Value] = field(default_factory=dict)
     """The live settings that its ranks use."""
     members: int = 0
@@ -378,8 +380,8 @@ class Ledger:
 
     @property
     def unconfirmed_edits(self) -> tuple[str, ...]:
-        known = (*self.setup.commands, *self.steering.confirmed)
-        return tuple(each.id for each in self.commands if each.is_an_edit and each not in known)
+        known = (*self.setup.commands, *self.steering.confirmed, *self.steering.read)
+        return tuple(each.id for each in self.commands if each.is_an_edit and all(each.id != k.id for k in known))
 
     @property
     def may_examine_beside(self) -> bool:

@@ -23,7 +23,10 @@ _TELL_SECONDS = 10.0
 _OTHER_PASSES = Exit(
     outcome="fatal",
     reason="bad_input",
-    message="The job was resized, and a CUDA graph holds the number of passes. Set compile.cuda_graphs = false",
+    message=(
+        "The job was resized, and a CUDA graph holds this replica to another number of passes. Keep the "
+        "fault_tolerance.group_size that the job was launched with, or set compile.cuda_graphs = false"
+    ),
 )
 
 

@@ -11,6 +11,8 @@ from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.plans import Plan, Rules
 from titan_elastic.protocol.shares import most_shares
 
+_TOO_FEW = "it would leave"
+
 
 def reason_to_refuse(ledger: Ledger, wanted: int, plan: Plan) -> str:
     """Says why the job cannot have that many members, if it cannot."""
@@ -41,10 +43,11 @@ def reason_not_to_drain(rules: Rules, drained: int, present: Sequence[MemberStat
     return _too_few_stay(rules, plan, lambda replica: replica != drained)
 
 
-def awaits_a_spare(present: Sequence[MemberState], plan: Plan) -> bool:
-    """Says whether a spare has missed this round. It may have died, or may yet make a refusal needless."""
+def awaits_a_spare(reason: str, present: Sequence[MemberState], plan: Plan) -> bool:
+    """Says whether a spare that has missed this round could make that refusal needless. It may also have died."""
     here = {state.replica for state in present}
-    return any(replica not in here for state in plan.holders for replica in state.current_spares)
+    is_absent = any(replica not in here for state in plan.holders for replica in state.current_spares)
+    return is_absent and reason.startswith(_TOO_FEW)
 
 
 def send_outsiders_away(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> bool:
@@ -77,5 +80,5 @@ def _too_few_stay(rules: Rules, plan: Plan, stays: Callable[[int], bool]) -> str
     current = (*plan.holders, *plan.surplus, *(state for state in plan.spares if state.trails))
     able = {state.replica for state in current if not state.replica_exit}
     if (left := sum(map(stays, able))) < min(rules.min_members, len(plan.holders)):
-        return f"it would leave {left} members, and fault_tolerance.min_replica_size is {rules.min_members}"
+        return f"{_TOO_FEW} {left} members, and fault_tolerance.min_replica_size is {rules.min_members}"
     return ""

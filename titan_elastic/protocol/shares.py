@@ -75,7 +75,7 @@ class Assignment(NamedTuple):
     owners: tuple[int, ...] = ()
     """By share, the replica that reads it, or last did."""
     behind: tuple[int, ...] = ()
-    """By share, the steps in which it was not read since it was dealt."""
+    """By share, the steps in which it was not read since it was dealt, or of a fixed batch not by its owner."""
     configured: int = 0
     most: int = 0
     """This field and the last are of the `Size` for which the data was dealt."""
@@ -90,9 +90,16 @@ class Assignment(NamedTuple):
 
     def after(self, members: Sequence[int], steps: int, size: Size) -> "Assignment":
         """Gives it as it is once those members have committed so many steps."""
-        if size.fixed or len(members) >= len(self.owners):
+        shares = list(zip(self.owners, self.behind, strict=True))
+        if size.fixed:  # No data falls behind, and an owner that stays away only loses its place.
+            away = [0 if owner in members or owner == NOBODY else lag + steps for owner, lag in shares]
+            owners = (
+                NOBODY if lag >= size.absence_steps else owner for (owner, _), lag in zip(shares, away, strict=True)
+            )
+            return self._replace(owners=tuple(owners), behind=tuple(away))
+        if len(members) >= len(self.owners):
             return self
-        behind = [lag + steps * (owner not in members) for owner, lag in zip(self.owners, self.behind, strict=True)]
+        behind = [lag + steps * (owner not in members) for owner, lag in shares]
         least = min(behind)
         return self._replace(behind=tuple(lag - least for lag in behind))
 

@@ -60,7 +60,7 @@ def read_stored(ledger: Ledger) -> Procedure[bool]:
     """Takes the commands that others have left in the run folder. Says whether any was new."""
     before, stored = ledger.commands, (yield from ask(ledger, ReadCommands(), ROSTER_SECONDS))
     if not isinstance(stored, Failure):
-        stored = _without_edits(stored) if ledger.has_state else stored
+        stored = ledger.steering.read = _without_edits(stored) if ledger.has_state else stored
         ids, step = {command.id for command in before}, ledger.progress.step
         ledger.obey(merged([before, tuple(c._replace(step=max(c.step, step)) for c in stored if c.id not in ids)]))
     return ledger.commands != before
@@ -127,12 +127,12 @@ def _judge_proposals(ledger: Ledger, present: Sequence[MemberState], plan: Plan)
         in_file = receiver.in_file[LIVE_KEYS.index(proposal.key)] if proposal.key in LIVE_KEYS else None
         in_file = before.instead_of if before.id else in_file
         reason = _reason_to_refuse(proposal, before, plan, ledger.rules)
-        if (proposal.key == SIZE or proposal.drained is not None) and resizing.awaits_a_spare(present, plan):
-            continue
         if proposal.key == SIZE:
             reason = reason or resizing.reason_to_refuse(ledger, int(proposal.value or 0), plan)
         elif proposal.drained is not None:
             reason = reason or resizing.reason_not_to_drain(ledger.rules, proposal.drained, present, plan)
+        if resizing.awaits_a_spare(reason, present, plan):
+            continue
         if reason := reason or (_misfit_of_weights(proposal.value, plan) if proposal.key == MIX else ""):
             ledger.notices.append(Answer(proposal.id, step, reason))
         elif not any(state.saving and _waits_for_save(proposal, state) for state in plan.holders):
