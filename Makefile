@@ -26,11 +26,17 @@ $(UV):
 demo: setup
 	@$(BIN)/titan-elastic demo
 
+# These mostly use one core each, so two run side by side. Tests with real replicas have the machine to themselves.
+SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs 2 --output-sync --keep-going
+pytest-%:
+	$(BIN)/pytest tests/$*
+
 test-fast: setup
-	$(BIN)/pytest tests/unit tests/simulation
+	$(SIDE_BY_SIDE) pytest-unit pytest-simulation
 
 test: setup
-	$(BIN)/pytest
+	$(SIDE_BY_SIDE) pytest-unit pytest-contract pytest-simulated_gpu pytest-simulation
+	$(BIN)/pytest tests $(addprefix --ignore=tests/,unit contract simulated_gpu simulation)
 	WITHOUT_TORCHTITAN=1 $(BIN)/pytest tests/device
 
 test-system: setup

@@ -214,14 +214,13 @@ def test_the_last_checkpoint_alone_can_be_model_only_or_skipped(new_job):
     assert [event["step"] for event in skipping.events("checkpoint.saved")] == [6, 8]
 
 
-@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
 @pytest.mark.slow
-def test_another_number_of_ranks_reshards_the_model_and_the_optimizer(new_job, before, after):
+def test_another_number_of_ranks_reshards_the_model_and_the_optimizer(new_job):
     settings = {"training.global_batch_size": 4, "training.steps": 12, "ema.decays": [0.9]}
-    # A stream is dealt out batch by batch, so that the steps keep their batches.
+    # Two streams go whole to one reader or to two, so that the steps keep their batches.
     settings |= {"training.dataset_path": FIXTURES / "data.jsonl", "dataloader.streaming": True}
-    straight = new_job("straight", ranks=before, settings=settings).run()
-    job = new_job(ranks=before, settings=settings).run(settings={"resilience.exit_interval": 6}).run(ranks=after)
+    straight, stops = new_job("straight", ranks=2, settings=settings).run(), {"resilience.exit_interval": 4}
+    job = new_job(ranks=2, settings=settings).run(settings=stops).run(ranks=1, settings=stops).run()
     assert [c.reads.keys() for c in job.surviving()] == [c.reads.keys() for c in straight.surviving()]
     assert [c.loss for c in job.surviving()] == pytest.approx([c.loss for c in straight.surviving()], abs=1e-4)
     job.assert_valid()

@@ -1,6 +1,7 @@
 """Real replicas, with the supervisor and the monitor, on data and held-out data whose storage fails."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -77,7 +78,9 @@ def test_a_trainer_that_restarts_while_the_data_is_away_waits_and_rejoins(new_jo
     job.wait_for("step.committed", replica=1, pid=lambda pid: pid != victim)
     job.stop()
     assert job.outcome(0) == job.outcome(1) == ["interrupted", "signal"]
-    assert not job.events("data.changed") and not job.events("replica.refused")
+    # The survivor's steps are quick, so it may have been dealt the victim's data meanwhile.
+    assert all(re.fullmatch(r"the readers are \d, and were \d", e["reason"]) for e in job.events("data.changed"))
+    assert not job.events("replica.refused")
     job.assert_valid()
 
 
