@@ -21,7 +21,7 @@ def data_file(job, step):
 
 @pytest.mark.parametrize("mode", [pytest.param("disabled", marks=pytest.mark.slow), "async"])
 @pytest.mark.parametrize(
-    ("size", "more"), [(0, OFF), pytest.param(0, {}, marks=pytest.mark.slow), (2, {})], ids=["off", "one", "two"]
+    ("size", "more"), [(0, OFF), pytest.param(0, {}, marks=pytest.mark.soak), (2, {})], ids=["off", "one", "two"]
 )
 def test_stopping_and_resuming_twice_gives_the_bits_of_never_stopping(new_job, size, more, mode):
     settings = {

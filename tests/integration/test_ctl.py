@@ -205,7 +205,7 @@ def test_a_pause_trips_no_timeout(new_job):
     assert not job.events("step.rejected") + job.events("replica.dropped") + job.events("rank.hung")
 
 
-@pytest.mark.system
+@SOAK
 def test_the_launcher_lets_a_drained_replica_go_and_ends_on_a_stop(tmp_path):
     with Launch(tmp_path / "run", "--replicas", "2", settings=SMALL | {"fault_tolerance.digest_interval": 1}) as launch:
         launch.wait_for("step.committed", members=[0, 1])

@@ -122,7 +122,7 @@ def test_a_newcomer_gets_the_members_bits_over_several_steps_while_they_train(ne
     job.assert_valid()
 
 
-@SLOW
+@pytest.mark.soak
 def test_a_passenger_waits_out_passes_that_are_longer_than_a_collectives_deadline(new_job):
     job = new_job(size=2, settings=LATE | {"fault_tolerance.process_group_timeout_ms": 1000})
     job.start(0, hooks=[(long_steps, 2.2)])

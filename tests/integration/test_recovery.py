@@ -59,7 +59,7 @@ def test_a_hang_in_validation_is_named_as_that(new_job):
     assert "validate step:  2" in replica.output
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_long_save_heal_or_garbage_collection_is_left_alone(new_job):
     short = {"monitor.other_timeout_seconds": 5, "monitor.step_timeout_seconds": 2, "fault_tolerance.timeout": "20s"}
     settings = MONITOR | short | {"training.steps": 6, "fault_tolerance.start_timeout_seconds": 0}

@@ -101,6 +101,7 @@ def test_the_folder_of_another_job_is_refused_though_it_has_the_secret(new_job):
     assert not ours.events("replica.healed")
 
 
+@pytest.mark.soak
 def test_one_bucket_gets_one_copy_and_an_empty_host_founds_the_job_from_it(new_job, tmp_path):
     (tmp_path / "s3").mkdir()
     with contextlib.closing(S3(tmp_path / "s3")) as s3:

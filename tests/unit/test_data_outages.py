@@ -186,7 +186,7 @@ def test_a_read_that_hangs_holds_up_nothing_else_and_moves_nothing_when_it_retur
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("trouble", ["hang", "EIO"])
+@pytest.mark.parametrize("trouble", [pytest.param("hang", marks=pytest.mark.soak), "EIO"])
 def test_every_form_outlasts_a_mount_that_fails(launch, mount, monkeypatch, trouble):
     data = mount()
     monkeypatch.setattr(data_waits, "STALL_SECONDS", 0)
