@@ -22,6 +22,10 @@ def test_a_job_keeps_its_commit_through_a_restart_and_a_relaunch_until_another_i
         hub.requests.clear()
         return read
 
+    def changes():
+        """Leaves out the new deals, which come if the survivor takes a hundred steps before the victim is back."""
+        return job.events("data.changed", reason=lambda reason: not reason.startswith("the readers are"))
+
     first = publish("first")
     settings = {"training.dataset": NAME, "training.steps": FOREVER}
     job = new_job(size=2, settings=settings, hooks=[(use_hub_for_data, hub.address, tmp_path / "cache")])
@@ -36,10 +40,10 @@ def test_a_job_keeps_its_commit_through_a_restart_and_a_relaunch_until_another_i
     job.start_all()
     job.wait_for_members([0, 1])
     job.stop()
-    assert commits_read() == {first} and not job.events("data.changed")
+    assert commits_read() == {first} and not changes()
 
     job.start_all(settings={"training.dataset": f"{NAME}@{second}"})
     job.wait_for_members([0, 1])
     job.stop()
-    assert commits_read() == {second} and NAME in job.events("data.changed")[0]["reason"]
+    assert commits_read() == {second} and NAME in changes()[0]["reason"]
     job.assert_valid()
