@@ -532,6 +532,16 @@ def pause(world, fault):
     """After `seconds` the operator resumes the job, and insists on it."""
     yield from world.operator.send("pause", first=fault.other)
     yield fault.seconds
+    yield from _resume(world, fault)
+    # Frozen replicas that wake may take the job back from a replacement, and never hear of its commands.
+    if world.faults.has("freeze_and_replace") and any(process.frozen for process in world.living):
+        while any(process.frozen for process in world.living):
+            yield 5.0
+        yield 30.0
+        yield from _resume(world, fault)
+
+
+def _resume(world, fault):
     while (
         not (answer := (yield from world.operator.send("resume", first=fault.other))) or "same time" in answer.refusal
     ):
