@@ -63,3 +63,8 @@ def test_a_damaged_file_of_commands_is_not_taken_for_none(tmp_path):
     path.write_text("")
     with pytest.raises(OSError, match="damaged"):
         stored_commands.read(tmp_path)
+
+
+def test_of_two_edits_of_one_command_every_replica_chooses_the_same():
+    edits = [(Command("optimizer.lr", 0.1, 1, "a").followed_by(value / 10, 0),) for value in range(2, 10)]
+    assert merged(edits) == merged(reversed(edits)) == edits[-1]

@@ -180,6 +180,9 @@ def test_a_replica_that_is_sent_away_returns_only_for_a_resize(launch):
     job.resized(3)
     job.exits(2, sent_away(2))
     assert list(job.running) == [0, 2]
+    job.exits(2, sent_away(2))  # The job has lost the second command.
+    job.after(60)
+    assert list(job.running) == [0]
 
 
 def test_a_replica_that_missed_a_smaller_size_stays_an_ordinary_member(launch):

@@ -220,7 +220,7 @@ class Launcher:
         crash = Exit(outcome="failed", reason="killed", message=f"It died, and torchrun exited with {code}")
         report = take_report(self._folder, replica.id) or Report(why=crash)
         why = report.why
-        is_wanted_again = exits.size_in(why.message) is not None and replica.id < self._lineup.size
+        is_wanted_again = replica.saw_resize and exits.size_in(why.message) and replica.id < self._lineup.size
         if (replica.dismissed or is_wanted_again) and not report.job_over and why.outcome != "finished":
             self._replicas.remove(replica)
             return

@@ -31,6 +31,8 @@ class Replica:
     """Whether it is on its way out because the job has become smaller."""
     signalled: bool = False
     """Whether the launcher has sent it away itself, for that."""
+    saw_resize: bool = False
+    """Whether the size has changed since it was added, so that the job may send it away for an older one."""
     last: Exit | None = None
 
     @property
@@ -53,6 +55,7 @@ class Lineup:
         """Dismisses the replicas that the size leaves over. Each keeps its id and its hardware until it is removed."""
         self.size, self._unplaced = size, self._unplaced if size == self.size else []
         for replica in self.replicas:
+            replica.saw_resize = True
             if replica.id < size and not replica.signalled:  # If it missed the smaller size, it never leaves.
                 replica.dismissed = False
         wanted = self._wanted()

@@ -86,7 +86,8 @@ def parse(words: Sequence[str]) -> Command:
 
 
 def merged(known: Iterable[Commands]) -> Commands:
-    every = sorted({command for commands in set(known) for command in commands}, key=lambda command: command.order)
+    # Two launches' edits of one command differ only in their values, and all replicas must choose the same.
+    every = sorted({each for commands in set(known) for each in commands}, key=lambda each: (each.order, repr(each)))
     latest = {command.key: command for command in every}
     return tuple(latest[key] for key in sorted(latest))
 

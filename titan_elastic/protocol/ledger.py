@@ -380,8 +380,8 @@ class Ledger:
 
     @property
     def unconfirmed_edits(self) -> tuple[str, ...]:
-        known = (*self.setup.commands, *self.steering.confirmed, *self.steering.read)
-        return tuple(each.id for each in self.commands if each.is_an_edit and all(each.id != k.id for k in known))
+        known = [(c.id, c.value) for c in (*self.setup.commands, *self.steering.confirmed, *self.steering.read)]
+        return tuple(each.id for each in self.commands if each.is_an_edit and (each.id, each.value) not in known)
 
     @property
     def may_examine_beside(self) -> bool:
