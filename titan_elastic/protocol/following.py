@@ -37,7 +37,7 @@ def follow(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
             pass
     except Setback as setback:
         heals.copy = None
-        _note_setback(ledger, donors, str(setback))
+        note_setback(ledger, donors, str(setback))
 
 
 def join_as_passenger(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
@@ -57,7 +57,7 @@ def join_as_passenger(ledger: Ledger, plan: Plan, method: Method) -> Procedure[N
         ledger.leave_group()
         ledger.view = ledger.view and ledger.view.of_voters()
         if not heals.copy:
-            _note_setback(ledger, donors, str(setback))
+            note_setback(ledger, donors, str(setback))
         elif ledger.died_in_group:  # The members have rejected the step, and it can join a later one.
             _got_no_nearer(ledger, donors, str(setback))
         elif not ledger.replica_exit:
@@ -110,7 +110,7 @@ def _take_step(ledger: Ledger, plan: Plan, method: Method, copy: PartialCopy) ->
         return False
     if (yield from pieces.own_digest()) != agreed.digest:
         ledger.heals.copy = None  # It stays in the group, in which a member may have yet to end the step.
-        _note_setback(ledger, copy.donors, "its digest is not that of the members")
+        note_setback(ledger, copy.donors, "its digest is not that of the members")
         return False
     ledger.tune(ledger.commands, len(plan.busy))
     yield Replay(copy.step, reduced=True)
@@ -160,7 +160,7 @@ def _got_no_nearer(ledger: Ledger, donors: States, problem: str) -> None:
         ledger.record(events.HEAL_FAILED, donor=donors[0].replica, reason=reason)
 
 
-def _note_setback(ledger: Ledger, donors: States, problem: str) -> None:
+def note_setback(ledger: Ledger, donors: States, problem: str) -> None:
     heals = ledger.heals
     ledger.record(events.HEAL_FAILED, donor=donors[0].replica, reason=problem)
     heals.setbacks += 1

@@ -17,6 +17,7 @@ from titan_elastic.protocol.selection import (
     donors_of_spare,
     donors_to_follow,
     is_cut,
+    is_outside,
     joining_among,
     pair_with_donors,
     surplus_among,
@@ -176,7 +177,7 @@ def _start(states: Sequence[MemberState], rules: Rules) -> Plan:
     is_short = not {state.replica for state in staying}.issuperset(range(rules.size.expected))
     if not staying or (is_short and not impatient):
         message = f"the first step waits for {_absent(staying, rules)}, up to fault_tolerance.start_timeout_seconds"
-        if outside := [str(state.replica) for state in states if _is_outside(state, rules)]:
+        if outside := [str(state.replica) for state in states if is_outside(state, rules.size)]:
             message += f". Replica {', '.join(outside)} lies outside the group, and is no spare"
     elif is_short and any(s.suspects_members for s in staying) and not staying[0].job:
         message = "the lighthouse hears from a replica that has not asked it yet, and that may hold the job's state"
@@ -184,13 +185,9 @@ def _start(states: Sequence[MemberState], rules: Rules) -> Plan:
         message = f"replica {unread.replica} cannot read its storage, which may hold the best checkpoint"
         return Plan("wait", "unread", message, leavers=leavers)
     else:
-        founder = copies.founder_among(sorted(staying, key=lambda state: (_is_outside(state, rules), state.spare)))
+        founder = copies.founder_among(sorted(staying, key=lambda state: (is_outside(state, rules.size), state.spare)))
         return Plan("audit", busy=(founder,), leavers=leavers)
     return Plan("wait", "start", message, leavers=leavers)
-
-
-def _is_outside(state: MemberState, rules: Rules) -> bool:
-    return rules.size.excludes(state.replica, spare=state.spare)
 
 
 def _newest(states: Sequence[MemberState]) -> States:
@@ -258,7 +255,9 @@ def may_board(follower: MemberState, rules: Rules) -> bool:
 
 def _healers(behind: Sequence[MemberState], members: States, rules: Rules) -> list[MemberState]:
     """Gives those that want to heal. One that could not train with all the members would only fall behind again."""
-    willing = (state for state in behind if not (state.replica_exit or state.heal_backoff or _is_outside(state, rules)))
+    willing = (
+        state for state in behind if not (state.replica_exit or state.heal_backoff or is_outside(state, rules.size))
+    )
     return [state for state in willing if not any(is_cut(state, member) for member in members)]
 
 
@@ -274,8 +273,14 @@ def _examined_first(plan: Plan) -> Plan:
     if (finishes or plan.action in ("heal", "save")) and (
         unexamined := tuple(state for state in plan.holders if state.digest is None)
     ):
-        known = {"saved": plan.saved, "audited": plan.audited, "surplus": plan.surplus}
-        return replace(Plan("digest", holders=plan.holders, busy=unexamined), **known)
+        return Plan(
+            "digest",
+            holders=plan.holders,
+            busy=unexamined,
+            surplus=plan.surplus,
+            saved=plan.saved,
+            audited=plan.audited,
+        )
     return plan
 
 

@@ -9,6 +9,7 @@ from titan_elastic.protocol.exits import Exit, Objection, refusal, sent_away
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.plans import Plan, Rules
+from titan_elastic.protocol.selection import is_outside
 from titan_elastic.protocol.shares import most_shares
 
 _TOO_FEW = "it would leave"
@@ -56,7 +57,7 @@ def send_outsiders_away(ledger: Ledger, present: Sequence[MemberState], plan: Pl
     Only an audited quorum knows the size for sure: it may have to come from a checkpoint.
     """
     size, me = ledger.rules.size, ledger.me
-    outside = [state for state in present if size.excludes(state.replica, spare=state.spare) and not state.replica_exit]
+    outside = [state for state in present if is_outside(state, size) and not state.replica_exit]
     if me in outside and plan.audited:
         ledger.replica_exit = ledger.replica_exit or _exit_of_outsider(ledger)
         if not ledger.has_state:

@@ -17,6 +17,10 @@ def is_cut(one: MemberState, other: MemberState) -> bool:
     return other.incarnation in one.cut_from or one.incarnation in other.cut_from
 
 
+def is_outside(state: MemberState, size: Size) -> bool:
+    return size.excludes(state.replica, spare=state.spare)
+
+
 def connected(states: tuple[MemberState, ...]) -> tuple[MemberState, ...]:
     """Leaves out the replica with the most cut links, again and again, until all that are left reach one another."""
     while any(state.cut_from for state in states):
@@ -38,8 +42,8 @@ def surplus_among(holders: tuple[MemberState, ...], size: Size, least: int) -> t
     linked = connected(staying)
 
     def rank(state: MemberState) -> tuple[bool, ...]:
-        is_outside = size.excludes(state.replica, spare=state.spare)
-        return not state.has_state, is_outside, state not in linked, not state.ready, not state.is_member, state.spare
+        outside = is_outside(state, size)
+        return not state.has_state, outside, state not in linked, not state.ready, not state.is_member, state.spare
 
     return tuple(sorted(staying, key=rank)[size.most :])
 

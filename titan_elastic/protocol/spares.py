@@ -41,8 +41,8 @@ def keep_current(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
         else:
             yield from following.follow(ledger, plan, method)
     except Setback as setback:
-        heals.copy, heals.trails, heals.setbacks = None, False, heals.setbacks + 1
-        ledger.record(events.HEAL_FAILED, donor=donors[0].replica, reason=str(setback))
+        heals.copy, heals.trails = None, False
+        following.note_setback(ledger, donors, str(setback))
     if heals.needs_pause:  # The members make none for a spare.
         heals.setbacks = heals.fruitless = 0
         healing.stay_away(ledger)
