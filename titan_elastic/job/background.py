@@ -16,6 +16,8 @@ _Inbox = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any], str]]
 _idle: list[_Inbox] = []
 """The inboxes of the kept threads that have nothing to do."""
 os.register_at_fork(after_in_child=_idle.clear)
+_STARTED_AT_ONCE = 8
+"""More kept threads than a healthy step has calls under way. So no step starts one, however its calls overlap."""
 
 
 def in_background(call: Callable[[], T], name: str) -> Future[T]:
@@ -34,8 +36,8 @@ def in_kept_thread(call: Callable[[], T], name: str) -> Future[T]:
     try:
         inbox = _idle.pop()
     except IndexError:
-        inbox = queue.SimpleQueue()
-        threading.Thread(target=_serve_calls, args=(inbox,), daemon=True).start()
+        inbox, *others = (_start_kept_thread() for _ in range(_STARTED_AT_ONCE))
+        _idle.extend(others)
     inbox.put((call, future, name))
     return future
 
@@ -45,6 +47,12 @@ def then(future: Future[T], convert: Callable[[T], U]) -> Future[U]:
     converted: Future[U] = Future()
     future.add_done_callback(lambda done: _settle(lambda: convert(done.result()), converted))
     return converted
+
+
+def _start_kept_thread() -> _Inbox:
+    inbox: _Inbox = queue.SimpleQueue()
+    threading.Thread(target=_serve_calls, args=(inbox,), name="idle", daemon=True).start()
+    return inbox
 
 
 def _serve_calls(inbox: _Inbox) -> None:

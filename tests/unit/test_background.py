@@ -1,0 +1,21 @@
+import threading
+
+from titan_elastic.job import background
+
+
+def test_calls_that_overlap_for_the_first_time_start_no_thread(monkeypatch):
+    monkeypatch.setattr(background, "_idle", [])
+    background.in_kept_thread(int, "first").result()
+    before, all_under_way = set(threading.enumerate()), threading.Barrier(6)
+    calls = [background.in_kept_thread(lambda: all_under_way.wait(30), "later") for _ in range(6)]
+    assert sorted(call.result() for call in calls) == list(range(6))
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_call_that_hangs_holds_up_no_other(monkeypatch):
+    monkeypatch.setattr(background, "_idle", [])
+    released = threading.Event()
+    hung = [background.in_kept_thread(released.wait, "hung") for _ in range(20)]
+    assert background.in_kept_thread(lambda: 7, "next").result(30) == 7
+    released.set()
+    assert all(call.result(30) for call in hung)
