@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from titan_elastic.config import environment, semisync
+from titan_elastic.config import environment, exactness, semisync
 from titan_elastic.config.errors import BadInput, refuse
+from titan_elastic.config.exactness import is_exact
 from titan_elastic.config.models import SHAPE_KEYS
 from titan_elastic.config.schema import FaultTolerance, Settings
 from titan_elastic.config.weights import resolve_weights, weights_problems
@@ -15,6 +16,16 @@ _GUARDS = {
     "spiky_loss_action": "check_for_spiky_loss",
     "large_grads_action": "check_for_large_grads",
 }
+_SHARED_SECTIONS = (
+    "model.",
+    "optimizer.",
+    "lr_scheduler.",
+    "ema.",
+    "training.",
+    "parallelism.",
+    "guards.",
+    "validation.",
+)
 _ALWAYS_IN_LAYOUT = (
     "data_parallel_replicate_degree",
     "data_parallel_shard_degree",
@@ -52,7 +63,7 @@ def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) 
         problems.append(str(error))
     refuse(problems)
     settings = resolve_weights(settings, warnings.append)
-    warnings += _watcher_warnings(settings)
+    warnings += [*_watcher_warnings(settings), *exactness.warnings(settings)]
     settings = _with_timeouts(semisync.resolve(settings, warnings.append))
     for warning in warnings:
         warn(warning)
@@ -71,7 +82,8 @@ def contradictions(settings: Settings) -> list[str]:
         semisync.problems,
         _timeout_problems,
     )
-    return [problem for check in checks for problem in check(settings)]
+    found = [problem for check in checks for problem in check(settings)]
+    return [*found, *exactness.problems(settings, rolls_back(settings))]
 
 
 def with_lighthouse(settings: Settings, lighthouse: str | None) -> Settings:
@@ -145,12 +157,18 @@ def ranks_per_shard(settings: Settings) -> int:
 
 
 def accumulation(settings: Settings) -> int:
-    """Counts the forward passes that a rank makes for its replica's share of a step."""
-    return max(settings.training.global_batch_size // _smallest_batch(settings), 1)
+    """Counts the forward passes that a rank makes for one share of a step."""
+    return 1 if is_exact(settings) else max(settings.training.global_batch_size // _smallest_batch(settings), 1)
+
+
+def first_shares(settings: Settings) -> int:
+    """Counts the shares of a step, in a job that begins with these settings. 0 where that is unknown."""
+    batch = settings.training.global_batch_size
+    return batch // _one_pass(settings) if is_exact(settings) and batch > 0 else group_size(settings)
 
 
 def share_tokens(settings: Settings) -> int:
-    """Counts the tokens in one replica's share of a step."""
+    """Counts the tokens in one share of a step."""
     return (
         settings.training.local_batch_size * settings.training.seq_len * data_ranks(settings) * accumulation(settings)
     )
@@ -159,7 +177,7 @@ def share_tokens(settings: Settings) -> int:
 def shared_settings(settings: Settings) -> dict[str, Any]:
     """Gives the settings on which all replicas of a job must agree. Paths may differ from host to host."""
     values = {f"{name}.{key}": value for name, section in settings.to_dict().items() for key, value in section.items()}
-    sections = ("model.", "optimizer.", "lr_scheduler.", "ema.", "training.", "parallelism.", "guards.", "validation.")
+    sections = _SHARED_SECTIONS + (exactness.SHARED_SECTIONS if exactness.needs_same_bits(settings) else ())
     also = {
         "dataloader": ("shuffle", "seed", "repeat", "streaming"),
         "fault_tolerance": (
@@ -232,18 +250,18 @@ def _size_problems(settings: Settings) -> Iterator[str]:
     if ft.max_replica_size and ft.max_replica_size < (least := max(ft.group_size, ft.min_replica_size)):
         key = "group_size" if least == ft.group_size else "min_replica_size"
         yield f"fault_tolerance.max_replica_size is {ft.max_replica_size}, below fault_tolerance.{key} = {least}"
-    if ft.lr_scaling and (ft.semi_sync_method or ft.global_batch == "fixed"):
-        key = "semi_sync_method" if ft.semi_sync_method else 'global_batch = "fixed"'
+    if ft.lr_scaling and (ft.semi_sync_method or ft.global_batch != "elastic"):
+        key = "semi_sync_method" if ft.semi_sync_method else f'global_batch = "{ft.global_batch}"'
         yield f"fault_tolerance.lr_scaling follows the batch of a step, which does not change under {key}"
 
 
 def _passes_problems(settings: Settings) -> list[str]:
-    ft, passes = settings.fault_tolerance, accumulation(settings) * group_size(settings)
-    if ft.global_batch != "fixed" or (ft.max_replica_size or 0) <= passes:
+    ft, passes = settings.fault_tolerance, accumulation(settings) * first_shares(settings)
+    if ft.global_batch == "elastic" or (ft.max_replica_size or 0) <= passes:
         return []
     return [
-        f"fault_tolerance.max_replica_size is {ft.max_replica_size}, and the fixed global batch has {passes} passes "
-        "to share out. Raise training.global_batch_size, or lower training.local_batch_size"
+        f"fault_tolerance.max_replica_size is {ft.max_replica_size}, and the {ft.global_batch} global batch has "
+        f"{passes} passes to share out. Raise training.global_batch_size, or lower training.local_batch_size"
     ]
 
 
@@ -376,27 +394,37 @@ def _with_shard_degree(settings: Settings, ranks: int) -> Settings:
     return settings.replace("parallelism", data_parallel_shard_degree=shard)
 
 
+def _one_pass(settings: Settings) -> int:
+    return settings.training.local_batch_size * data_ranks(settings)
+
+
 def _smallest_batch(settings: Settings) -> int:
-    return settings.training.local_batch_size * data_ranks(settings) * max(group_size(settings), 1)
+    return _one_pass(settings) * max(group_size(settings), 1)
 
 
 def _with_global_batch(settings: Settings, warn: Callable[[str], None]) -> Settings:
     training, ft = settings.training, settings.fault_tolerance
     wanted = training.global_batch_size
-    if not group_size(settings) and (wanted > 0 or ft.global_batch == "fixed"):
-        key = "training.global_batch_size" if wanted > 0 else 'fault_tolerance.global_batch = "fixed"'
+    if not group_size(settings) and (wanted > 0 or ft.global_batch != "elastic"):
+        key = "training.global_batch_size" if wanted > 0 else f'fault_tolerance.global_batch = "{ft.global_batch}"'
         raise BadInput(f"{key} covers all replicas, so it needs their number. Set fault_tolerance.group_size")
     if not group_size(settings) and (ft.spare or ft.lr_scaling):
         key = "spare" if ft.spare else "lr_scaling"
         raise BadInput(f"fault_tolerance.{key} needs the number of members. Set fault_tolerance.group_size")
+    if not group_size(settings) and settings.guards.cross_check_interval:
+        raise BadInput(
+            f"{exactness.CROSS_CHECKS} needs replicas that share one order of the data. Set fault_tolerance.group_size"
+        )
     unit = _smallest_batch(settings)
+    factors = f"local_batch_size {training.local_batch_size} x {data_ranks(settings)} data ranks"
+    if is_exact(settings) and wanted >= unit:  # Its shares need not divide evenly among the replicas.
+        unit = _one_pass(settings)
+    else:
+        factors += f" x {group_size(settings)} replicas"
     if wanted < 0 or wanted % unit == 0:
         return settings
     below = wanted - wanted % unit
-    problem = (
-        f"training.global_batch_size = {wanted} is no multiple of {unit} (local_batch_size "
-        f"{training.local_batch_size} x {data_ranks(settings)} data ranks x {group_size(settings)} replicas)"
-    )
+    problem = f"training.global_batch_size = {wanted} is no multiple of {unit} ({factors})"
     hint = ". To join a job that was resized, keep the group_size that it was launched with" if ft.replica_id else ""
     if not below:
         raise BadInput(f"{problem}. The smallest size that works is {unit}{hint}")

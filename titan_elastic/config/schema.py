@@ -60,8 +60,9 @@ class FaultTolerance(Section):
     """The job follows whoever turns up, with any id, up to so many members. Unset, it keeps its size."""
     spare: bool = False
     """This replica stands by, and takes over the share of a member that goes. Its id may lie outside the group."""
-    global_batch: Literal["elastic", "fixed"] = "elastic"
-    """`elastic`: the batch shrinks while a replica is away. `fixed`: the others take over its share."""
+    global_batch: Literal["elastic", "fixed", "exact"] = "elastic"
+    """`elastic`: the batch shrinks while a replica is away. `fixed`: the others take over its share. `exact`: as
+    `fixed`, and the result is the same to the bit, whoever computed which share."""
     absence_steps: Count = 100
     """Steps for which an absent replica keeps its place. With an elastic batch, the others then get its data."""
     lr_scaling: Literal["linear", "sqrt"] | None = None
@@ -259,6 +260,8 @@ class Guards(Section):
     """A replica is evicted at this many non-finite results that were finite at the second try. 0: never."""
     suspect_steps: Count = 1000
     """Steps over which `max_transient_faults` is counted."""
+    cross_check_interval: Count | None = None
+    """Steps between checks of one replica's gradients by another, which computes them too. Unset, there are none."""
 
 
 class History(Section):

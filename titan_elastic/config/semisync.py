@@ -35,10 +35,10 @@ def problems(settings: Settings) -> Iterator[str]:
         yield f"{method} needs fault_tolerance.enable = true"
     if ft.semi_sync_method == "local_sgd" and (misfits := [key for key in _given(ft) if key in _DILOCO_KEYS]):
         yield f'fault_tolerance.{misfits[0]} is for "diloco", and {method} only averages the whole model'
-    if ft.global_batch == "fixed":
+    if ft.global_batch != "elastic":
         yield (
-            f'{method} cannot keep fault_tolerance.global_batch = "fixed": a replica learns only at the sync that '
-            'another has died. Use "elastic"'
+            f'{method} cannot keep fault_tolerance.global_batch = "{ft.global_batch}": a replica learns only at the '
+            'sync that another has died. Use "elastic"'
         )
     if not settings.dataloader.repeat:
         yield (

@@ -24,6 +24,8 @@ from titan_elastic.spool import outages
 _SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP}
 _SLOWDOWN = 4
 _SPIKE = 10.0
+_ERROR = 2**-7
+"""The least that changes every value in bfloat16."""
 _POLL_SECONDS = 0.01
 
 
@@ -46,6 +48,9 @@ class Injector:
         self._settings, replica = settings, settings.fault_tolerance.replica_id
         planned = [parse_fault(spec) for spec in os.environ.get(environment.FAULTS, "").split()]
         self._pending = sorted({fault for fault in planned if fault.replica == replica}, key=lambda f: (f.step, str(f)))
+        self._corrupt = next((fault for fault in self._pending if fault.kind == "corrupt"), None)
+        self._pending = [fault for fault in self._pending if fault.kind != "corrupt"]
+        self._is_corrupt = False
         self._history = history
         self._slow = False
         self._first_step: int | None = None
@@ -77,6 +82,17 @@ class Injector:
         if self._slow:
             time.sleep((_SLOWDOWN - 1) * seconds)
         return once * self._factors.get(batches[0], 1.0)
+
+    def miscalculation(self, step: int) -> float:
+        """Gives the factor by which one of rank 0's gradients is wrong. So it is in the replica's later processes."""
+        if not (fault := self._corrupt) or os.environ["RANK"] != "0":
+            return 1.0
+        if not self._is_corrupt and step >= fault.step:
+            self._is_corrupt = True
+            if self._claim(fault):
+                self._fire(fault, step, "")
+        # Two replicas that erred alike would confirm each other.
+        return 1.0 + self._is_corrupt * _ERROR * (1 + self._settings.fault_tolerance.replica_id % 16)
 
     def at(self, place: str, step: Callable[[], int]) -> None:
         """Fires at most one fault that is due at `place`: a heal, a save or the start. Only rank 0 does so."""

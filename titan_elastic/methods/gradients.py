@@ -119,7 +119,10 @@ class GradientMean:
     def hand_back(self, factor: float, *, in_place: bool = False) -> None:
         """Makes the mean the parameters' gradients. With `in_place`, these keep their memory."""
         self._stream.join()
-        for parameter, part in zip(self._parameters, self._parts, strict=True):
+        self._hand_back(self._parts, factor, in_place=in_place)
+
+    def _hand_back(self, parts: Sequence[torch.Tensor], factor: float, *, in_place: bool) -> None:
+        for parameter, part in zip(self._parameters, parts, strict=True):
             if parameter.grad is None:
                 continue
             gradient = local_part(parameter.grad)
@@ -133,8 +136,11 @@ class GradientMean:
 
     def _allocate(self) -> torch.Tensor:
         self._buffer = _new_buffer(sum(self._sizes), self._peers, self._device)
-        self._parts = _shaped(self._buffer, [local_part(parameter) for parameter in self._parameters])
+        self._parts = self._parts_of(self._buffer)
         return self._buffer
+
+    def _parts_of(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        return _shaped(flat, [local_part(parameter) for parameter in self._parameters])
 
     def _restart(self) -> None:
         self._copied = self._filled = self._sent = 0
@@ -159,14 +165,19 @@ class GradientMean:
         with self._stream.current():
             buffer = self._allocate() if self._buffer is None else self._buffer
             for number in range(self._copied, end):
-                parameter, part = self._parameters[number], self._parts[number]
-                part.zero_() if parameter.grad is None else _weigh(local_part(parameter.grad), self._weight, part)
-                self._filled += part.numel()
+                self._fill(number)
+                self._filled += self._sizes[number]
                 last = number == len(self._parts) - 1
                 while self._sent < self._filled and (self._sent + self._bucket <= self._filled or last):
-                    self._works.append(self._peers.begin_adding(buffer[self._sent : self._sent + self._bucket]))
+                    self._begin_bucket(buffer, slice(self._sent, self._sent + self._bucket))
                     self._sent += self._bucket
         self._copied = end
+
+    def _fill(self, number: int) -> None:
+        copy_weighed(self._parameters[number], self._weight, self._parts[number])
+
+    def _begin_bucket(self, buffer: torch.Tensor, bucket: slice) -> None:
+        self._works.append(self._peers.begin_adding(buffer[bucket]))
 
 
 @torch.no_grad()
@@ -193,6 +204,11 @@ def _new_buffer(elements: int, peers: Peers, gradients_on: torch.device) -> torc
 def _shaped(buffer: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     parts = buffer.split([tensor.numel() for tensor in like])
     return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+
+
+def copy_weighed(parameter: torch.Tensor, weight: float, out: torch.Tensor) -> None:
+    """Writes a parameter's gradient times the weight, or zeros if it has none."""
+    out.zero_() if parameter.grad is None else _weigh(local_part(parameter.grad), weight, out)
 
 
 def _weigh(gradient: torch.Tensor, weight: float, out: torch.Tensor) -> None:

@@ -14,10 +14,9 @@ from titan_elastic.runtime.state import State, gradients_of
 class SynchronousReduction(Reduction):
     def __init__(self, peers: Peers, settings: Settings, state: State) -> None:
         super().__init__(peers)
-        ft = settings.fault_tolerance
         self._settings = settings
         self._state = state
-        self._mean = GradientMean(peers, state.parameters()) if ft.keep_gradients and ft.enable else None
+        self._mean = self._new_mean()
         self._usual_tokens = 1
         self._own_tokens = 0
         """In the last exchange. A passenger has none."""
@@ -70,6 +69,10 @@ class SynchronousReduction(Reduction):
         if self._mean and not (alone or self._accepted):
             self._accepted = True
             self._mean.hand_back(self._usual_tokens / self._tokens(), in_place=self.captured)
+
+    def _new_mean(self) -> GradientMean | None:
+        ft = self._settings.fault_tolerance
+        return GradientMean(self._peers, self._state.parameters()) if ft.keep_gradients and ft.enable else None
 
     def _tokens(self) -> int:
         return max(sum(each.offer.tokens for each in self._swapped), 1)

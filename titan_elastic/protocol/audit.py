@@ -141,14 +141,18 @@ def make_way_for_another_launch(ledger: Ledger, present: Sequence[MemberState]) 
 def roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> Procedure[str | None]:
     """Goes back to a checkpoint, or gives the reason to wait.
 
-    After a guard the data goes on, past the batches since the checkpoint. After a divergence they are trained again.
+    After a guard the data goes on, past the batches since the checkpoint. After a divergence or a failed cross-check
+    they are trained again.
     """
     return (yield from _unless_out_of_reach(ledger, _roll_back(ledger, present, cause)))
 
 
 def _roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> Procedure[str | None]:
     before, findings = ledger.progress, Findings([], ledger.generation)
-    counts = before.guards.model_dump(include={"rollbacks", "rolled_back_from", "outliers_in_a_row"})
+    is_corrupt = before.checks.back_to is not None
+    skips_data = cause == "guard" and not is_corrupt
+    kept = {"rollbacks", "rolled_back_from", *(["outliers_in_a_row"] if skips_data else [])}
+    counts = before.guards.model_dump(include=kept)
     if cause != "guard":
         if isinstance(looked := (yield from look_outside(ledger, present)), str):
             return looked
@@ -166,15 +170,18 @@ def _roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> 
         return None
     # Weights that are not finite say nothing against other copies of that state, and an old dispute nothing against
     # the steps that others have taken since. If such a copy turns up, it must win.
-    new_era = cause != "unsound" and not any(is_far_ahead(ledger, entry) for entry in findings.ahead)
+    new_era = is_corrupt or (cause != "unsound" and not any(is_far_ahead(ledger, each) for each in findings.ahead))
     yield from _begin_generation(ledger, max(findings.generation, stored.generation))
-    if not (yield from restoring.go_back(ledger, stored, new_era=new_era, keep_data=cause == "guard")):
+    if not (yield from restoring.go_back(ledger, stored, new_era=new_era, keep_data=skips_data)):
         _do_without_checkpoint(ledger, cause)
         return None
-    ledger.move_to(ledger.progress.replace(guards=ledger.progress.guards.model_copy(update=counts)))
     step, lost = ledger.progress.step, max([before.step, *(entry.step for entry in findings.ahead)])
+    checks = before.checks.back_at(step) if step <= before.step else ledger.progress.checks
+    changes = {"checks": checks, "job_exit": before.job_exit if is_corrupt else None}
+    ledger.move_to(ledger.progress.replace(guards=ledger.progress.guards.model_copy(update=counts), **changes))
     fields = {"from_step": max(lost, step), "steps": max(lost - step, 0), "lineage": before.lineage}
-    ledger.record(events.RUN_ROLLED_BACK, 0, step=step, **fields, cause="guard" if cause == "guard" else "diverged")
+    reason = "corrupt" if is_corrupt else "guard" if cause == "guard" else "diverged"
+    ledger.record(events.RUN_ROLLED_BACK, 0, step=step, **fields, cause=reason)
     ledger.adopt()
     ledger.notices.extend(Strike(entry) for entry in [*findings.ahead, *(yield from _entries_of(ledger, present))])
     yield from restoring.tidy(ledger, stored, leftovers=False)
@@ -218,7 +225,13 @@ def _reason_to_end(ledger: Ledger, counts: dict[str, int]) -> Exit | None:
 
 def _do_without_checkpoint(ledger: Ledger, cause: Cause) -> None:
     own = ledger.progress
-    if cause != "guard":
+    if (step := own.checks.back_to) is not None:
+        message = (
+            f"A cross-check failed, so no state after step {step} can be trusted, and no checkpoint from before that "
+            "loads. A plain relaunch would go on from a later one. Set checkpoint.load_step = 0 to begin again"
+        )
+        ledger.job_exit = Exit(outcome="fatal", reason="diverged", message=message)
+    elif cause != "guard":
         ledger.job_exit = diverged(own.step)
     elif ledger.digest != UNSOUND:
         ledger.record(events.RUN_WARNING, message="There is no checkpoint to roll back to, so it is a skip")

@@ -127,7 +127,7 @@ class DirectRound:
         return True
 
     def _call_the_spares(self, came: Sequence[MemberState]) -> Procedure[bool]:
-        """Waits once for the spares that are taking the last commit, if the next step would lack a member."""
+        """Waits once for spares that are taking the last commit, if the next step lacks a member, or has a check."""
         ledger, known = self._ledger, self._ledger.serving.spares
         if self._has_called_spares or not known or any(state.ready or state.job_exit for state in came):
             return False
@@ -136,7 +136,10 @@ class DirectRound:
         awaited = [Peer(name, seen.state.address) for name, seen in known.items() if name not in here]
         leaving = [state for state in came if state.is_leaving and state.in_view]
         # Those that leave go first if anyone stays, and the next round waits.
-        if not (awaited and (room := ledger.rules.size.room_beside(able))) or (leaving and able):
+        room = ledger.rules.size.room_beside(able)
+        if not room and (own := self._state.checking) and (own.rounds or (own.is_due and len(awaited) == len(known))):
+            room = len(awaited) if own.rounds else 1
+        if not (awaited and room) or (leaving and able):
             return False
         self._has_called_spares, probe = True, Probe(awaited, _GLANCE_SECONDS)
         seconds = _SPARE_SECONDS + (0 if any(state.hurried for state in leaving) else ledger.usual_step_seconds)

@@ -96,6 +96,10 @@ class Compute(Effect, frozen=True):
     """The members have equal work, so the reduction may begin during the backward pass."""
     seconds_left: float
     """Before the time limit ends a wait for the data."""
+    seed: str = ""
+    """With it, the random numbers follow from this and the first share. Each share of an exact batch has its own."""
+    check: Literal["", "own", "other"] = ""
+    """The offer is to have a digest. `other` is work for a cross-check alone, which moves no data and is not kept."""
 
 
 class InnerStep(Effect, frozen=True):
@@ -118,6 +122,10 @@ class Offer(NamedTuple):
     """What one share took to compute."""
     trip: Trip | None = None
     """Of an inner step, where the whole job has to act on it."""
+    shares: tuple[Measure, ...] = ()
+    """With an exact batch, the measure of each share, in their order."""
+    digest: str = ""
+    """For a cross-check: of all ranks' loss and gradients. With an exact batch, of the first share's."""
 
 
 class Computed(NamedTuple):
@@ -364,6 +372,8 @@ class Save(Effect, frozen=True):
     """The job's last, if the directory may have missed it, and may hold checkpoints that the job did not follow."""
     staged: bool = False
     """It writes the copy that `PrepareSave` made."""
+    keeps: tuple[int, ...] = ()
+    """For each of these steps, the newest checkpoint that is not beyond it is kept."""
 
 
 class Drain(Effect, frozen=True):
@@ -412,6 +422,8 @@ class JoinGroup(Notice, frozen=True):
     members: tuple[MemberState, ...]
     patience: float = 0.0
     """Is added to the deadlines of that step's collectives, in which a passenger waits out the members' passes."""
+    shares: tuple[range, ...] = ()
+    """With an exact batch, those of each."""
 
 
 class LeaveGroup(Notice, frozen=True):
@@ -480,6 +492,13 @@ class Retune(Notice, frozen=True):
 
     for_all_ranks: ClassVar[bool] = True
     values: dict[str, Value]
+
+
+class UseThreads(Notice, frozen=True):
+    """Has the ranks compute on the CPU with so many threads."""
+
+    for_all_ranks: ClassVar[bool] = True
+    count: int
 
 
 class Answer(Notice, frozen=True):

@@ -7,7 +7,7 @@ from titan_elastic.config.schema import Settings
 from titan_elastic.history import events
 from titan_elastic.protocol.effects import Notice, Record
 from titan_elastic.protocol.exits import Exit
-from titan_elastic.protocol.guards import Origin
+from titan_elastic.protocol.guards import Origin, places_of
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.stragglers import Pace
@@ -37,7 +37,7 @@ class EvictionPolicy:
         )
         if count >= guards.max_transient_faults > 0:
             who = f"Rank {origin.rank} ({origin.device} on {origin.host})"
-            return _evicted(f"{who} gave {count} non-finite results that were finite at the second try")
+            return evicted(f"{who} gave {count} non-finite results that were finite at the second try")
         return None
 
     def paced(self, own: float, peers: Sequence[float], spares: int = 0) -> Exit | None:
@@ -45,10 +45,10 @@ class EvictionPolicy:
         if (ratio := self._pace.observe(own, peers)) is None:
             return None
         ft = self.settings.fault_tolerance
-        where = {key: ", ".join(dict.fromkeys(getattr(r, key) for r in self._ranks)) for key in ("host", "device")}
+        where = dict(zip(("host", "device"), places_of(self._ranks), strict=True))
         self._notices.append(Record(events.REPLICA_SLOW, {"subject": ft.replica_id, "ratio": round(ratio, 2), **where}))
         if self.settings.monitor.evict_stragglers and len(peers) + spares >= ft.min_replica_size:
-            return _evicted(f"It ({where['device']} on {where['host']}) takes {ratio:.1f} times as long as its peers")
+            return evicted(f"It ({where['device']} on {where['host']}) takes {ratio:.1f} times as long as its peers")
         return None
 
     def diverged(self, plan: Plan, me: MemberState) -> Exit | None:
@@ -65,11 +65,11 @@ class EvictionPolicy:
         guards = self.settings.guards
         self._outvoted = [*(at for at in self._outvoted if me.step - guards.suspect_steps < at < me.step), me.step]
         if len(self._outvoted) >= guards.max_transient_faults > 0:
-            return _evicted(
+            return evicted(
                 f"Its state on {self._ranks[0].host} differed from the majority's {len(self._outvoted)} times"
             )
         return None
 
 
-def _evicted(message: str) -> Exit:
+def evicted(message: str) -> Exit:
     return Exit(outcome="failed", reason="evicted", message=message)

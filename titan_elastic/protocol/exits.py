@@ -23,6 +23,7 @@ Reason = Literal[
     "refused",
     "guard",
     "diverged",
+    "corrupt",
     "evicted",
     "heal_failed",
     "no_quorum",
@@ -51,6 +52,7 @@ Refusal = Literal[
     "settings_or_ranks",  # Its settings differ, and another number of ranks could explain all that is known of that.
     "more_ranks",  # Its host has found more GPUs than that of a running replica, which is the likelier to be faulty.
     "data",
+    "hardware",  # It could not compute the same bits as the running replicas.
     "superseded",  # The job was launched again without it.
 ]
 """Why a process may not join."""

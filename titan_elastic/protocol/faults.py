@@ -8,7 +8,7 @@ from titan_elastic.config.schema import Settings
 
 OF_STORAGE = ("stall", "ioerror")
 STORAGE_SECONDS = 5.0
-KINDS = ("kill", "term", "freeze", "hang", "raise", "slow", "spike", "nan", "poison", *OF_STORAGE)
+KINDS = ("kill", "term", "freeze", "hang", "raise", "slow", "spike", "nan", "poison", "corrupt", *OF_STORAGE)
 LIGHTHOUSE = "lighthouse"
 SUDDEN = ("kill", "term", "freeze")
 """The kinds of fault that can strike at any moment."""
@@ -53,7 +53,8 @@ def check_fault(fault: Fault, settings: Settings, spares: int = 0) -> None:
     replicas, steps = settings.fault_tolerance.group_size, settings.training.steps
     if fault.replica is not None and fault.replica > (last := replicas + spares - 1):
         raise BadInput(f"--fault {fault} names replica {fault.replica}, and the ids run from 0 to {last}")
-    if fault.replica is not None and fault.replica >= replicas and not fault.can_strike_a_spare:
+    strikes_a_check = fault.kind == "corrupt" and settings.guards.cross_check_interval
+    if fault.replica is not None and fault.replica >= replicas and not (fault.can_strike_a_spare or strikes_a_check):
         raise BadInput(
             f"--fault {fault} names a spare, which neither computes nor saves while it stands by. "
             f"It can be struck by {', '.join([*SUDDEN, *OF_STORAGE])}, at any moment but +save"

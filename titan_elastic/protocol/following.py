@@ -27,6 +27,8 @@ def follow(ledger: Ledger, plan: Plan, method: Method) -> Procedure[None]:
     heals, donors = ledger.heals, plan.followers[ledger.me.incarnation]
     ledger.leave_group()
     copy = heals.copy
+    if (plan.awaits_check or plan.action == "judge") and copy and copy.whole and copy.step == donors[0].step - 1:
+        return  # It can be a passenger of the round that follows.
     if not (plan.boarding or ledger.is_spare) and copy and copy.whole and copy.step < donors[0].step:
         _got_no_nearer(ledger, donors, "it was not in time for a step as a passenger")
     try:

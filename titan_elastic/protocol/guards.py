@@ -26,6 +26,11 @@ class Origin(NamedTuple):
     batches: list[str]
 
 
+def places_of(ranks: Sequence[Origin]) -> tuple[str, str]:
+    """Names the hosts and the devices of a replica's ranks."""
+    return ", ".join(dict.fromkeys(r.host for r in ranks)), ", ".join(dict.fromkeys(r.device for r in ranks))
+
+
 class Measure(NamedTuple):
     """The loss and gradient norm of one replica's own batches, before any reduction between replicas.
 
@@ -86,6 +91,8 @@ class Verdict(NamedTuple):
     reason: str = ""
     empty: frozenset[int] = frozenset()
     """All the members, where none of them had a counted label."""
+    shares: frozenset[int] = frozenset()
+    """With an exact batch, the shares that are passed over. The culprits use their other shares again."""
 
     @property
     def culprits(self) -> set[int]:

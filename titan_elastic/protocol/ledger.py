@@ -17,15 +17,27 @@ from titan_elastic.config.resolve import (
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol import exits, members, saves
 from titan_elastic.protocol.commands import RUN, SAVE, Commands, drain_key, latest_on, of_settings, values_of
-from titan_elastic.protocol.effects import Adopt, LeaveGroup, NoteJob, Notice, Record, Report, Retune, StopForwarding
+from titan_elastic.protocol.effects import (
+    Adopt,
+    LeaveGroup,
+    NoteJob,
+    Notice,
+    Record,
+    Report,
+    Retune,
+    StopForwarding,
+    UseThreads,
+)
 from titan_elastic.protocol.eviction import EvictionPolicy
+from titan_elastic.protocol.evidence import Checking, Result
 from titan_elastic.protocol.exits import DRAINED, FINISHED, STOPPED, Exit
-from titan_elastic.protocol.guards import Origin
+from titan_elastic.protocol.guards import Origin, places_of
 from titan_elastic.protocol.links import Links
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.membership import Membership
+from titan_elastic.protocol.pins import Pins, in_force
 from titan_elastic.protocol.plans import Rules
-from titan_elastic.protocol.progress import Progress
+from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import AskLighthouse, Presence, ReadFinished, ReadRoster, Request, Stage
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.shares import Assignment, rate_factor, size_of
@@ -68,6 +80,8 @@ class Setup(NamedTuple):
     room_for_shares: int = 0
     same_passes: bool = False
     """`MemberState` explains this field and the last."""
+    pins: Pins | None = None
+    """Those that a job would have which began with it, if its settings need any."""
 
 
 @dataclass
@@ -345,6 +359,15 @@ class Ledger:
         self.in_interval = False
         self.stepped_at: float | None = None
         self.step_seconds: deque[float] = deque(maxlen=20)
+        self.share_seconds: deque[float] = deque(maxlen=3)
+        self.shares_held = 0
+        self.pins = setup.pins
+        """Those of the job, as the last round showed them."""
+        self.hosts, self.devices = places_of(setup.ranks)
+        self.results: tuple[Result, ...] = ()
+        self.check_rounds = 0
+        """This field and the last are of the cross-check of the next step."""
+        self.has_told_of_no_check = False
 
         self.replica_exit: Exit | None = None
         """This replica's own reason to stop."""
@@ -364,7 +387,8 @@ class Ledger:
         self.links = Links(self.notices)
         self.membership = Membership(self.notices)
         self.eviction = EvictionPolicy(settings, setup.ranks, self.notices)
-        self._saves_early = settings.checkpoint.enable_first_step_checkpoint or bool(minutes or rolls_back(settings))
+        may_go_back = rolls_back(settings) or settings.guards.cross_check_interval
+        self._saves_early = settings.checkpoint.enable_first_step_checkpoint or bool(minutes or may_go_back)
         self._stages = settings.checkpoint.async_mode != "disabled" and not ft.semi_sync_method
         self.obey(setup.commands)
         self.me = self.member_state()
@@ -390,6 +414,17 @@ class Ledger:
     @property
     def usual_step_seconds(self) -> float:
         return statistics.median(self.step_seconds) if self.step_seconds else 0.0
+
+    @property
+    def basis(self) -> str:
+        """Names all that the next step's gradients follow from."""
+        own = self.progress
+        return fingerprint(own.era, own.lineage, own.detour, values_of(self.commands))
+
+    @property
+    def step_seed(self) -> str:
+        assert self.pins
+        return fingerprint(self.pins.seed, self.progress.step)
 
     def record(self, event: str, rank: int | None = 0, **fields: Any) -> None:
         self.notices.append(Record(event, fields, rank))
@@ -457,6 +492,11 @@ class Ledger:
             self.steering.tuned = values
             self.notices.append(Retune(values))
 
+    def pin(self, pins: Pins | None) -> None:
+        if pins and self.pins and pins.threads != self.pins.threads:
+            self.notices.append(UseThreads(pins.threads))
+        self.pins = pins
+
     def learn_of(self, saved: Saved, *, replace: bool = False) -> None:
         """Notes a checkpoint. With `replace`, what this replica knew belongs to a state that it no longer holds."""
         known = self.saves
@@ -467,7 +507,7 @@ class Ledger:
 
     def move_to(self, progress: Progress) -> None:
         self.progress, self.rejections, self.ready, self.examines = progress, 0, False, False
-        self.version, self.ran_out = self.version + 1, False
+        self.version, self.ran_out, self.results, self.check_rounds = self.version + 1, False, (), 0
 
     def replace_state(self, progress: Progress, digest: str | None = None) -> None:
         """Notes a heal or a load. What was known of the former state no longer holds."""
@@ -581,6 +621,10 @@ class Ledger:
             others_outside=tuple(replica for replica in self.serving.expected if replica >= self.rules.size.most),
             room_for_shares=setup.room_for_shares,
             same_passes=setup.same_passes,
+            pins=in_force(progress.pins, setup.pins),
+            share_seconds=statistics.median_low(self.share_seconds) if len(self.share_seconds) > 1 else 0.0,
+            shares_held=self.shares_held,
+            checking=self._checking(),
             saved=self.saves.saved,
             saves_early=self._saves_early,
             saves_beside=self._stages and len(self.step_seconds) >= _FIRST_STEPS,
@@ -603,4 +647,20 @@ class Ledger:
             replica_exit=self.replica_exit,
             hurried=self.hurried,
             job_exit=job_exit or (STOPPED if self.rules.stopped else None) if self.sound else self.job_exit,
+        )
+
+    def _checking(self) -> Checking | None:
+        if not (interval := self.settings.guards.cross_check_interval):
+            return None
+        step, checks = self.progress.step, self.progress.checks
+        is_new = all(mark.who != (self.replica, self.hosts) for mark in checks.marks)
+        return Checking(
+            self.basis,
+            self.hosts,
+            is_due=step % interval == 0,
+            is_owed=is_new or step + 1 == self.settings.training.steps,
+            last_subject=checks.last_subject,
+            rounds=self.check_rounds,
+            results=self.results,
+            evicted=checks.evicted,
         )

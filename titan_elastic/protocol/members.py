@@ -7,12 +7,14 @@ from msgspec import Struct, field
 
 from titan_elastic.config.live import LIVE_KEYS, Value
 from titan_elastic.protocol.commands import Commands
+from titan_elastic.protocol.evidence import Checking
 from titan_elastic.protocol.exits import Exit, Objection
+from titan_elastic.protocol.pins import Pins
 from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.shares import Assignment
 from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
-VERSION = 8
+VERSION = 9
 """Of the protocol. Raise it with any change after which two releases could plan differently from the same states, or
 compute unlike digests."""
 UNSOUND = "unsound"
@@ -142,6 +144,13 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     same_passes: bool = False
     """Its trainer cannot change the number of passes in a step."""
 
+    pins: Pins | None = None
+    share_seconds: float = 0.0
+    """With an exact batch: what one share takes it, once that is known."""
+    shares_held: int = 0
+    """And how many it last had."""
+    checking: Checking | None = None
+
     saved: Saved = Saved()
     saves_early: bool = False
     """It wants a checkpoint at once: to time a save, or to have one to roll back to."""
@@ -178,6 +187,10 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     def is_leaving(self) -> bool:
         """A holder that is writing a checkpoint stays, and trains, until that is whole."""
         return self.replica_exit is not None and not self.saving
+
+    @property
+    def is_evicted(self) -> bool:
+        return self.replica_exit is not None and self.replica_exit.reason == "evicted"
 
 
 _DECODE_STATE = msgspec.json.Decoder(MemberState).decode
@@ -268,6 +281,12 @@ def _misfit(state: MemberState, senior: MemberState) -> Objection | None:
         return Objection("secret_or_job", _OTHER_SECRET_OR_JOB)
     if state.settings != senior.settings:
         return Objection("settings_or_ranks", "its settings differ from those of the running job")
+    if state.pins and senior.pins and state.pins.hardware != senior.pins.hardware:
+        return Objection(
+            "hardware",
+            f"it has {state.pins.hardware}, and the running job {senior.pins.hardware}. An exact global batch and "
+            "cross-checks need replicas that compute the same bits",
+        )
     return None
 
 

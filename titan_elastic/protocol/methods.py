@@ -56,8 +56,16 @@ class Method(ABC):
         """Gives the number of the commit that follows that one."""
 
     @abstractmethod
-    def work(self, plan: Plan) -> Procedure[Offer | None]:
+    def work(self, plan: Plan, *, is_checked: bool = False) -> Procedure[Offer | None]:
         """Does this member's part of a step. None where it has nothing to offer."""
+
+    def checked_portion(self, plan: Plan, subject: int) -> Portion:
+        """Gives the part of that member's work that a cross-check compares."""
+        return self._portions(plan)[subject]
+
+    def commit_fields(self, offers: Sequence[Offer]) -> dict[str, Any]:
+        """Gives the fields of a commit's event that depend on the method."""
+        return {"loss": mean([offer.measure.loss for offer in offers], [offer.tokens for offer in offers])}
 
     def still_fits(self, plan: Plan) -> bool:
         """Whether work that was done for an earlier plan, from the present state, can be offered under this one."""
@@ -112,14 +120,16 @@ class Synchronous(Method):
     def step_after(self, step: int) -> int:
         return step + 1
 
-    def work(self, plan: Plan) -> Procedure[Offer | None]:
+    def work(self, plan: Plan, *, is_checked: bool = False) -> Procedure[Offer | None]:
         ledger, portions = self._ledger, self._portions(plan)
         own = self._portion = portions[ledger.replica]
         if ledger.setup.same_passes and len(own.shares) * own.passes != accumulation(ledger.setup.settings):
             ledger.replica_exit = ledger.replica_exit or _OTHER_PASSES
             return None
         even = all(len(each.shares) == len(own.shares) for each in portions.values())
-        computed: Computed | None = self._first_try((yield Compute(own, even, ledger.seconds_left())))
+        seed = ledger.step_seed if is_checked or ledger.rules.size.exact else ""
+        order = Compute(own, even and not plan.awaits_check, ledger.seconds_left(), seed, "own" if is_checked else "")
+        computed: Computed | None = self._first_try((yield order))
         is_unread = sum(len(each.shares) for each in portions.values()) < own.dealt
         if is_unread and ledger.job_exit and ledger.job_exit.reason == "data_exhausted":
             ledger.job_exit, ledger.ran_out = None, True
@@ -135,8 +145,7 @@ class Synchronous(Method):
         """Gives the members that have more to compute the time for it. The exchange's deadline covers only the rest."""
         ledger = self._ledger
         ledger.stage = Stage.DONE
-        most = max(len(each.shares) for each in self._portions(plan).values()) if ledger.rules.size.fixed else 1
-        extra = (most - self._shares_just_done) * self._share_seconds
+        extra = self._seconds_until_all_are_done(plan)
         self._shares_just_done, deadline = 0, ledger.now + 2 * extra
         if extra > ledger.peer_timeout / 4:
             others = [state for state in plan.busy if state != ledger.me]
@@ -150,6 +159,10 @@ class Synchronous(Method):
     def outlives(self, verdict: guards.Verdict) -> bool:
         return False
 
+    def _seconds_until_all_are_done(self, plan: Plan) -> float:
+        most = max(len(each.shares) for each in self._portions(plan).values()) if self._ledger.rules.size.fixed else 1
+        return (most - self._shares_just_done) * self._share_seconds
+
 
 class SemiSynchronous(Method):
     """DiLoCo and LocalSGD: each member takes an interval of inner steps alone, and then all share an outer gradient."""
@@ -159,7 +172,7 @@ class SemiSynchronous(Method):
     def step_after(self, step: int) -> int:
         return next_interval(step, self._ledger.settings).last
 
-    def work(self, plan: Plan) -> Procedure[Offer | None]:
+    def work(self, plan: Plan, *, is_checked: bool = False) -> Procedure[Offer | None]:
         ledger, ids = self._ledger, [state.replica for state in plan.busy]
         # A member that has its interval behind it has nothing to overlap, and all must make the same calls.
         overlap = len(ids) > 1 and not plan.boarding and not any(state.ready for state in plan.busy)
@@ -226,5 +239,8 @@ class SemiSynchronous(Method):
             yield from ask(ledger, SayFarewell(peers, ledger.replica_exit.reason))
 
 
-def method_of(ledger: Ledger) -> Method:
-    return SemiSynchronous(ledger) if ledger.ft.semi_sync_method else Synchronous(ledger)
+def mean(values: Sequence[float], tokens: Sequence[int]) -> float:
+    """Weighs the members' values by their tokens."""
+    if len(values) == 1:
+        return values[0]
+    return sum(value * count for value, count in zip(values, tokens, strict=True)) / max(sum(tokens), 1)

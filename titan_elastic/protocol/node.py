@@ -14,7 +14,9 @@ from titan_elastic.history import events
 from titan_elastic.protocol import (
     admissions,
     audit,
+    checking,
     copies,
+    crosschecks,
     following,
     healing,
     inventory,
@@ -37,10 +39,11 @@ from titan_elastic.protocol.effects import (
     Report,
     Strike,
 )
+from titan_elastic.protocol.exact import Exact
 from titan_elastic.protocol.exits import Objection, Stop, refusal
 from titan_elastic.protocol.ledger import Ledger, Setup
 from titan_elastic.protocol.members import UNSOUND, MemberState, admit
-from titan_elastic.protocol.methods import method_of
+from titan_elastic.protocol.methods import Method, SemiSynchronous, Synchronous
 from titan_elastic.protocol.plans import Plan, Role, plan_round
 from titan_elastic.protocol.requests import Presence, Stage
 from titan_elastic.protocol.stepping import Stepper
@@ -56,7 +59,7 @@ _REJECTIONS_TO_PAUSE = 2
 class Node:
     def __init__(self, setup: Setup, now: float) -> None:
         self._ledger = Ledger(setup, now)
-        self._method = method_of(self._ledger)
+        self._method = _method_of(self._ledger)
         self._stepper = Stepper(self._ledger, self._method)
         self._procedure = self._run()
         self._started = False
@@ -136,7 +139,8 @@ class Node:
             return None
         admissions.defend_secret(ledger, objections)
         steering.take_in(ledger, present)
-        plan = self.plan = steering.decide(ledger, present, plan_round(present, ledger.quorum, ledger.rules))
+        plan = steering.decide(ledger, present, plan_round(present, ledger.quorum, ledger.rules))
+        plan = self.plan = crosschecks.with_check(plan, present)
         if ledger.ft.enable:
             self._take_view(plan, present)
         self._learn(plan, present)
@@ -220,6 +224,9 @@ class Node:
         if plan.action == "train":
             ledger.last_view, waits.watched = None, {}
             ledger.audited = ledger.audited if me in plan.busy else None
+        if plan.holders:
+            ledger.pin(plan.holders[0].pins)
+        checking.take_in(ledger, plan, present)
         serving.note_followers(ledger, plan, present)
         healing.note_place(ledger, plan)
         ledger.links.saw(present, ledger.now)
@@ -261,6 +268,8 @@ class Node:
                 return (yield from audit.audit(ledger, present))
             case "rollback":
                 return (yield from audit.roll_back(ledger, present, plan.cause))
+            case "judge":
+                yield from checking.carry_out_ruling(ledger, plan, present)
             case "digest":
                 yield from saving.take_digest(ledger)
             case "save":
@@ -275,6 +284,7 @@ class Node:
                 yield from following.follow(ledger, plan, self._method)
             case "spare":
                 yield from spares.keep_current(ledger, plan, self._method)
+                yield from checking.compute_for_subject(ledger, plan, self._method)
             case "passenger":
                 yield from following.join_as_passenger(ledger, plan, self._method)
         return None
@@ -329,6 +339,12 @@ class Node:
             yield from waiting.check_deadline(ledger, f"replica {plan.busy[0].replica} waits for newer state elsewhere")
         elif not (plan.action == "audit" and ledger.me.has_state and seconds < _LONG_AUDIT_SECONDS):
             waiting.made_progress(ledger)
+
+
+def _method_of(ledger: Ledger) -> Method:
+    if ledger.ft.semi_sync_method:
+        return SemiSynchronous(ledger)
+    return Exact(ledger) if ledger.rules.size.exact else Synchronous(ledger)
 
 
 def _was_idle(auditor: MemberState, seconds: float) -> bool:

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from titan_elastic.protocol import copies, saves
+from titan_elastic.protocol.evidence import Result
 from titan_elastic.protocol.exits import STOPPED, Exit, save_failed
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.progress import fingerprint
@@ -26,10 +27,23 @@ from titan_elastic.protocol.selection import (
 from titan_elastic.protocol.shares import Size
 
 Action = Literal[
-    "wait", "audit", "digest", "rollback", "heal", "takeover", "save", "drain", "command", "paused", "train", "end"
+    "wait",
+    "audit",
+    "digest",
+    "rollback",
+    "heal",
+    "takeover",
+    "save",
+    "drain",
+    "command",
+    "paused",
+    "train",
+    "judge",
+    "end",
 ]
 Role = Literal[
     "train",
+    "judge",
     "audit",
     "digest",
     "rollback",
@@ -44,7 +58,7 @@ Role = Literal[
     "leave",
 ]
 Cause = Literal["", "start", "unread", "too_few", "all_left", "guard", "unsound", "disputed"]
-"""Why a plan is to wait, or to roll back."""
+"""Why a plan is to wait, or to roll back. Cross-checks are among the guards."""
 States = tuple[MemberState, ...]
 
 
@@ -64,6 +78,24 @@ class Rules(Struct, frozen=True, kw_only=True):
     stopped: bool = False
     save_at: int = 0
     """The step of which an operator last wanted a checkpoint."""
+
+
+class Ruling(NamedTuple):
+    """On a cross-check whose results differ."""
+
+    suspects: tuple[Result, ...]
+    """One result of each replica that is wrong, or where nothing has decided, that may be."""
+    decided_by: Literal["", "majority", "replay"] = ""
+
+
+class Check(NamedTuple):
+    """The cross-check of a step. With no checkers and no ruling it has passed, unless it has no results either."""
+
+    subject: int
+    results: tuple[Result, ...] = ()
+    checkers: States = ()
+    """Those that do the subject's work in this round, which then ends with no reduction. The subject may be one."""
+    ruling: Ruling | None = None
 
 
 class Plan(Struct, frozen=True):
@@ -99,6 +131,7 @@ class Plan(Struct, frozen=True):
     audited: bool = False
     deviants: States = ()
     """Those whose state cannot be trusted."""
+    check: Check | None = None
 
     def role_of(self, state: MemberState) -> Role:
         if self.action == "end" or state in self.leavers:
@@ -110,6 +143,10 @@ class Plan(Struct, frozen=True):
                 return "spare"
             return "passenger" if state in self.passengers else "follow"
         return "serve" if state in self.donors.values() else "stand_by"
+
+    @property
+    def awaits_check(self) -> bool:
+        return bool(self.check and self.check.checkers)
 
     @property
     def examines(self) -> bool:
@@ -206,7 +243,7 @@ def _newest(states: Sequence[MemberState]) -> States:
 
 def _roll_back_deviants(states: Sequence[MemberState], deviants: States, cause: Cause) -> Plan:
     """Plans for a quorum in which no state can be trusted."""
-    if why := next((s.job_exit for s in deviants if s.job_exit and s.job_exit.reason == "diverged"), None):
+    if why := _failed_rollback(deviants):
         return Plan("end", exit=why, deviants=deviants)
     leavers = tuple(state for state in states if state.is_leaving)
     base = Plan("wait", "all_left", "every holder of the state has left", leavers=leavers, deviants=deviants)
@@ -214,6 +251,10 @@ def _roll_back_deviants(states: Sequence[MemberState], deviants: States, cause: 
     saved = copies.newest_saved(deviants)
     loader = max(staying, key=lambda s: (s.era, s.step, copies.saved_for(s, saved).step, -s.blind_audits), default=None)
     return _rollback(base, states, loader, cause) if loader else base
+
+
+def _failed_rollback(states: States) -> Exit | None:
+    return next((s.job_exit for s in states if s.job_exit and s.job_exit.reason == "diverged"), None)
 
 
 def _rollback(base: Plan, states: Sequence[MemberState], loader: MemberState, cause: Cause) -> Plan:
@@ -303,7 +344,10 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
         return _audit(base, staying)  # Whoever fenced the last holders may be dead, and then they have to save.
     base = replace(base, audited=bool(staying))
     if holders[0].wants_rollback and not fenced:
-        return _rollback(base, states, max(holders, key=lambda state: copies.saved_for(state, saved).step), "guard")
+        if why := _failed_rollback(holders):
+            return replace(base, action="end", exit=why)
+        loader = max(holders, key=lambda state: (not state.is_evicted, copies.saved_for(state, saved).step))
+        return _rollback(base, states, loader, "guard")
     job_exit = next((state.job_exit for state in holders if state.job_exit), None)
     if fenced:  # Those that leave may not save, and the job goes on without them.
         return replace(base, cause="too_few", holders=(), leavers=base.leavers + holders)

@@ -6,8 +6,10 @@ from typing import Self
 from pydantic import BaseModel
 
 from titan_elastic.protocol.commands import Commands
+from titan_elastic.protocol.evidence import Checks
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Memory
+from titan_elastic.protocol.pins import Pins
 from titan_elastic.protocol.shares import Assignment
 
 
@@ -28,12 +30,14 @@ class Progress(BaseModel, frozen=True):
     """torchft's counter: the members of every step, added up."""
     guards: Memory = Memory()
     skips: int = 0
-    """Times that a guard passed over batches since the last commit."""
+    """Times since the last commit that a guard passed over batches, or that a cross-check failed."""
     detour: str = ""
-    """A hash chained over those skips."""
+    """A hash chained over those."""
     members: tuple[int, ...] = ()
     """The replicas that took the last step."""
     assignment: Assignment = Assignment()
+    pins: Pins | None = None
+    checks: Checks = Checks()
     wants_rollback: bool = False
     """The members agreed on this field and the next at this step, and have yet to carry them out."""
     job_exit: Exit | None = None

@@ -26,6 +26,8 @@ def reason_to_refuse(ledger: Ledger, wanted: int, plan: Plan) -> str:
         return f"fault_tolerance.min_replica_size is {rules.min_members}"
     if size.fixed and wanted > size.all_passes:
         return f"the fixed global batch has {size.all_passes} passes to share out. See training.global_batch_size"
+    if size.exact and (pins := plan.holders[0].pins if plan.holders else ledger.pins) and wanted > pins.shares:
+        return f"the exact global batch has {pins.shares} shares, and each member needs one"
     if size.fixed and any(state.same_passes for state in plan.holders):
         return "a CUDA graph holds the number of passes in a step. Launch the job with compile.cuda_graphs = false"
     shares = most_shares(size._replace(most=wanted))

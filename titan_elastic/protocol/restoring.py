@@ -99,6 +99,7 @@ def found_job(
         loaded = yield from _load(ledger, StartAfresh(rewind.era))
         assert loaded.progress
         ledger.replace_state(loaded.progress)
+        _compare_pins(ledger, loaded.progress)
     ledger.rewind = rewind._replace(load_step=wanted)
     if ledger.rewind != own_survey.rewind:
         yield from _ask_storage(ledger, lambda: NoteRewind(ledger.rewind))
@@ -124,14 +125,15 @@ def catch_up(ledger: Ledger, stored: Survey) -> Procedure[Restored]:
 
 
 def go_back(ledger: Ledger, stored: Survey, *, new_era: bool, keep_data: bool) -> Procedure[bool]:
-    """Gives up this replica's state for the best checkpoint. False if none loads.
+    """Gives up this replica's state for the best checkpoint that no cross-check has condemned. False if none loads.
 
     `new_era` condemns the state wherever else it is held, and so all checkpoints beyond it.
     """
     own, candidates, version = ledger.progress, _candidates(stored), ledger.version
     era = max(own.era, stored.rewind.era) + new_era
     if new_era:
-        candidates = [each for each in candidates if each.step <= own.step]
+        latest = own.step if own.checks.back_to is None else own.checks.back_to
+        candidates = [each for each in candidates if each.step <= latest]
     yield from _load_first(ledger, candidates, era, keep_data=keep_data)
     if ledger.version == version:
         return False
@@ -217,6 +219,7 @@ def _load_first(
             if loaded.progress:
                 ledger.replace_state(loaded.progress)
                 _take_live_settings(ledger, loaded.progress)
+                _compare_pins(ledger, loaded.progress)
                 ledger.learn_of(Saved(step=found.step, time=loaded.time), replace=True)
                 ledger.saves.elsewhere = 0
                 return []
@@ -232,6 +235,29 @@ def _take_live_settings(ledger: Ledger, progress: Progress) -> None:
     in_file = dict(zip(LIVE_KEYS, ledger.me.in_file, strict=True))
     unedited = tuple(command for command in progress.live_settings if command.instead_of == in_file.get(command.key))
     ledger.obey(merged([ledger.commands, unedited]))
+
+
+def _compare_pins(ledger: Ledger, progress: Progress) -> None:
+    """Refuses a launch that cannot go on with the shares of an exact run, and warns of one that changes its bits."""
+    stored, own = progress.pins, ledger.setup.pins
+    if not (stored and stored.shares and own and own.shares):
+        return
+    began = f'This run has {stored.shares} shares in a step, which global_batch = "exact" fixed at its first launch'
+    if (batch := ledger.settings.training.global_batch_size) > 0 and own.shares != stored.shares:
+        raise _bad_input(
+            f"{began}, and training.global_batch_size = {batch} gives {own.shares}. Set it to "
+            f'{batch // own.shares * stored.shares}, or go on with fault_tolerance.global_batch = "fixed"'
+        )
+    if (most := ledger.rules.size.most) > stored.shares:
+        raise _bad_input(
+            f"{began}. So it can have no more members, and this launch asks for {most}. Make the rest spares"
+        )
+    if own.hardware != stored.hardware:
+        message = (
+            f"Step {progress.step} was computed with {stored.hardware}, and this launch has {own.hardware}. "
+            "From here on, the bits may not be those of a run that kept to either"
+        )
+        ledger.record(events.RUN_WARNING, message=message)
 
 
 def _load(ledger: Ledger, effect: Effect) -> Procedure[Loaded]:

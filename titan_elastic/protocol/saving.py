@@ -50,6 +50,7 @@ def save(ledger: Ledger, *, final: bool, last: bool, alone: bool = False, staged
         job=ledger.job,
         rewind=ledger.rewind,
         staged=staged,
+        keeps=ledger.progress.checks.steps_to_keep,
     )
     if not final:
         known.final_since, known.overdue, known.hopeless = None, False, False

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from titan_elastic.config.exactness import is_exact
 from titan_elastic.config.live import SIZE
 from titan_elastic.config.resolve import accumulation, group_size
 from titan_elastic.config.schema import Settings
@@ -31,6 +32,8 @@ class Size(NamedTuple):
     """Of each member, at the configured size."""
     fixed: bool = False
     absence_steps: int = 0
+    exact: bool = False
+    """The number of shares is in the job's `Pins`, and `pacing` deals them. No `Assignment` is used."""
 
     @property
     def expected(self) -> int:
@@ -56,7 +59,7 @@ def size_of(settings: Settings, commands: Commands) -> Size:
     fixed, passes = ft.enable and ft.global_batch == "fixed", accumulation(settings)
     follows = most == ft.max_replica_size
     most = min(most, passes * configured) if fixed else most  # A relaunch may have made the batch smaller.
-    return Size(configured, most, follows, passes, fixed, ft.absence_steps)
+    return Size(configured, most, follows, passes, fixed, ft.absence_steps, is_exact(settings))
 
 
 class Portion(NamedTuple):
@@ -121,7 +124,9 @@ def assign(before: Assignment, members: Sequence[int], size: Size) -> Assignment
 
 
 def most_shares(size: Size) -> int:
-    """Gives the number of shares that a job of that size needs once all its members are there."""
+    """Gives the number of shares that a job of that size needs once all its members are there. 0 if it is exact."""
+    if size.exact:
+        return 0
     return _fixed_count(0, size) if size.fixed else size.most
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from titan_elastic.history import events
-from titan_elastic.protocol import admissions, audit, guards, healing, saving, serving, voting
+from titan_elastic.protocol import admissions, audit, checking, guards, healing, saving, serving, voting
 from titan_elastic.protocol.effects import Apply, Examine, Offer, PrepareSave, Procedure, Skip
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.intervals import crosses
@@ -30,20 +30,24 @@ class Stepper:
         self._work: _Work | None = None
         """Kept after a rejection, so that the same gradients can be reduced again with other members."""
         self._spent = 0.0
-        """On a sync interval whose sync waits for one more round."""
+        """On a step that waits for one more round: for a passenger of its sync, or for a cross-check."""
         self._phases = {"wait": 0.0}
         self._told_saved_at = 0.0
 
     def take_step(self, plan: Plan, waited: float) -> Procedure[None]:
         """Makes one attempt at the next step, after rounds that took `waited` seconds."""
         ledger, method = self._ledger, self._method
-        began, self._spent = ledger.now - (self._spent if ledger.ready else 0.0), 0.0
+        began, self._spent = ledger.now - (self._spent if ledger.ready or ledger.check_rounds else 0.0), 0.0
         self._phases["wait"] += waited
         ledger.tune(ledger.commands, len(plan.busy))
         voting.join_group(ledger, plan)
         yield from serving.serve_followers(ledger)
         if problem := (yield from voting.connect_early(ledger, plan)):
             yield from self._reject(plan, problem, began)
+            return
+        if plan.awaits_check:
+            yield from self._work_and_check(plan)
+            self._spent = ledger.now - began
             return
         yield from self._work_and_examine(plan)
         if plan.boarding:
@@ -64,7 +68,19 @@ class Stepper:
         else:
             yield from self._skip(plan, agreed.verdict)
 
-    def _work_and_examine(self, plan: Plan) -> Procedure[None]:
+    def _work_and_check(self, plan: Plan) -> Procedure[None]:
+        """Does this member's part of a cross-check, and then its own work, which it keeps for a later round."""
+        ledger, method, began = self._ledger, self._method, self._ledger.now
+        if is_checked := checking.is_own_work(ledger, plan, method):
+            self._work = None
+        else:
+            yield from checking.compute_for_subject(ledger, plan, method)
+        yield from self._work_and_examine(plan, is_checked=is_checked)
+        if is_checked and self._work:
+            checking.note_result(ledger, plan, method, self._work.offer.digest)
+        yield from checking.wait_for_checkers(ledger, plan, began)
+
+    def _work_and_examine(self, plan: Plan, *, is_checked: bool = False) -> Procedure[None]:
         """Does this member's part, unless it has kept that, and beside it what a comparison or a save needs."""
         ledger, method, began = self._ledger, self._method, self._ledger.now
         examines = plan.examines and (ledger.digest is None or bool(plan.writers))
@@ -74,7 +90,7 @@ class Stepper:
             yield PrepareSave()
         if not (self._work and self._work.version == ledger.version and method.still_fits(plan)):
             self._work, ledger.ready = None, False
-            if offer := (yield from method.work(plan)):
+            if offer := (yield from method.work(plan, is_checked=is_checked)):
                 self._work = _Work(offer, ledger.version)
             self._phases["compute"] = ledger.now - began
         yield from admissions.keep_asking(ledger)  # A newcomer that this admits is in time for the next round.
@@ -96,6 +112,9 @@ class Stepper:
         """Gives None where a member abstains, or the step is rejected."""
         ledger, own = self._ledger, self._work and self._work.offer
         self._phases["reduce"] = 0.0
+        if own and own.shares:  # Not sooner, or the shares could be dealt anew in the middle of a cross-check.
+            ledger.share_seconds.append(round(own.seconds, 6))
+            ledger.shares_held = len(own.shares)
         if len(plan.in_group) == 1:
             return Agreed(self._method.judge(ledger.progress, [own]), [own]) if own else None
         if not (yield from self._meet(plan)):
@@ -161,13 +180,15 @@ class Stepper:
             detour="",
             members=members,
             assignment=assignment.after(members, step - before.step, ledger.rules.size),
+            pins=ledger.pins,
+            checks=checking.after_step(ledger, plan, step),
             job_exit=self._exit_after(before.step, step),
         )
         alone = len(plan.in_group) == 1
         yield from serving.forward(ledger, plan, progress)
         fields = {
             "members": list(progress.members),
-            "loss": mean([offer.measure.loss for offer in agreed.offers], [offer.tokens for offer in agreed.offers]),
+            **self._method.commit_fields(agreed.offers),
             "tokens": tokens,
             "total_tokens": progress.tokens,
             "lineage": progress.lineage,
@@ -218,13 +239,6 @@ class Stepper:
         seconds = {offer.measure.replica: offer.seconds for offer in offers}
         evicted = ledger.eviction.paced(seconds.pop(ledger.replica), list(seconds.values()), len(ledger.serving.spares))
         ledger.replica_exit = ledger.replica_exit or evicted
-
-
-def mean(values: Sequence[float], tokens: Sequence[int]) -> float:
-    """Weighs the members' values by their tokens."""
-    if len(values) == 1:
-        return values[0]
-    return sum(value * count for value, count in zip(values, tokens, strict=True)) / max(sum(tokens), 1)
 
 
 def trip_fields(step: int, trip: guards.Trip, verdict: guards.Verdict) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from titan_elastic.protocol import guards
+from titan_elastic.protocol import guards, pacing
 from titan_elastic.protocol.effects import Connect, Exchange, Exchanged, JoinGroup, Offer, Procedure, Reduce
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.methods import Method
@@ -47,7 +47,9 @@ def join_group(ledger: Ledger, plan: Plan) -> None:
     ledger.group = plan.group
     waits_for_passes = ledger.me in plan.passengers and not ledger.rules.has_intervals
     patience = 3 * max(state.step_seconds for state in plan.busy) if waits_for_passes else 0.0
-    ledger.notices.append(JoinGroup(ledger.group, plan.in_group, patience))
+    dealt = pacing.deal(plan.busy) if ledger.rules.size.exact else None
+    shares = tuple(dealt.get(state.replica, range(0)) for state in plan.in_group) if dealt else ()
+    ledger.notices.append(JoinGroup(ledger.group, plan.in_group, patience, shares))
 
 
 def connect_early(ledger: Ledger, plan: Plan) -> Procedure[str | None]:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from titan_elastic.config import environment
 from titan_elastic.config.live import LIVE_KEYS
 from titan_elastic.config.resolve import continues, differences, liveness_timeout
@@ -23,6 +25,7 @@ from titan_elastic.protocol.exits import Objection, Stop, refusal
 from titan_elastic.protocol.guards import Origin
 from titan_elastic.protocol.ledger import Setup
 from titan_elastic.protocol.node import Node
+from titan_elastic.protocol.pins import Pins
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.runtime.donor import Donor
@@ -89,8 +92,9 @@ class Driver:
         *,
         room_for_shares: int = 0,
         same_passes: bool = False,
+        pins: Pins | None = None,
     ) -> None:
-        """`MemberState` explains the last two arguments."""
+        """`Setup` explains the last three arguments."""
         _require_same_settings(process, ranks, origin.host)
         self._process = process
         self._state = state
@@ -110,7 +114,8 @@ class Driver:
         self._requests = Requests(process, self._rounds, self._client, directory, self._identity)
         self.incarnation, self.follows = peers.incarnation, ranks.broadcast(process.folder.last_member())
         origins = ranks.gather(origin)
-        self._node = Node(self._setup(origins, room_for_shares, same_passes), time.monotonic()) if ranks.leads else None
+        of_trainer = {"room_for_shares": room_for_shares, "same_passes": same_passes, "pins": pins}
+        self._node = Node(self._setup(origins, **of_trainer), time.monotonic()) if ranks.leads else None
         self._presence = PresenceServer(process.server, self._node.presence()) if self._node else None
         self._inbox = Inbox(process.server, self._node.commands) if self._node else None
         self._examiner = Examiner(state, peers.computes_on)
@@ -165,7 +170,7 @@ class Driver:
         if self._client:
             self._client.close()
 
-    def _setup(self, origins: list[Origin], room_for_shares: int, same_passes: bool) -> Setup:
+    def _setup(self, origins: list[Origin], **of_trainer: Any) -> Setup:
         process, client = self._process, self._client
         assert process.roster
         return Setup(
@@ -186,8 +191,7 @@ class Driver:
             captures=self._reduction.captured,
             commands=process.commands,
             restarted=environment.is_restart(),
-            room_for_shares=room_for_shares,
-            same_passes=same_passes,
+            **of_trainer,
         )
 
     def _next_effect(self, patience: float) -> Effect:
@@ -306,8 +310,9 @@ class Driver:
                 self._adopt(progress)
                 if self._identity:
                     self._identity.generation = generation
-            case effects.JoinGroup(group, members, patience):
+            case effects.JoinGroup(group, members, patience, shares):
                 self._peers.expect(group, members, patience)
+                self._reduction.expect(shares)
                 if self._identity:
                     self._identity.members = members
             case effects.LeaveGroup():
@@ -340,6 +345,8 @@ class Driver:
                 process.retune(values)
                 self._state.retune(process)
                 self._reduction.retune(process.settings)
+            case effects.UseThreads(count):
+                torch.set_num_threads(count)
             case effects.Answer() if self._inbox:
                 self._inbox.answer(notice)
             case effects.NoteCommands(commands):

@@ -34,7 +34,7 @@ class GlooGroup:
 
     @property
     def is_busy(self) -> bool:
-        """Says whether a sum is under way. Any thread may ask."""
+        """Says whether a reduction is under way. Any thread may ask."""
         return any(not work.is_completed() for work in self._sums)
 
     def connect(self, store: str, key: int, position: int, size: int) -> None:
@@ -63,7 +63,7 @@ class GlooGroup:
         if self._star and name == "allgather" and arguments[1][0].nbytes <= _LARGEST_FOR_A_STAR:
             return self._star.gather(arguments[0][0], arguments[1][0], arguments[-1].timeout)
         work = getattr(self._group, name)(*arguments)
-        self._sums = [each for each in self._sums if not each.is_completed()] + [work] * (name == "allreduce")
+        self._sums = [each for each in self._sums if not each.is_completed()] + [work] * (name != "allgather")
         return work.wait  # type: ignore[no-any-return]
 
     def _hand_on(self) -> None:

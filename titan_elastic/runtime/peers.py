@@ -186,8 +186,13 @@ class Peers:
         """Sends row N to member N, and gives a row from each."""
         # With no sizes, torch takes a path that mistakes a nonblocking NCCL call's "in progress" for an error.
         rows, sizes = torch.empty_like(tensor), [1] * len(self.members)
-        self.finish(self._begin("alltoall_base", AllToAllOptions(), tensor.nbytes, rows, tensor, sizes, sizes))
+        self.finish(self.begin_dealing(tensor, sizes, rows, sizes))
         return rows
+
+    def begin_dealing(self, tensor: torch.Tensor, to_each: list[int], into: torch.Tensor, from_each: list[int]) -> Work:
+        """Starts sending so many rows to each member in turn, and receiving so many. It is as `begin_adding` is."""
+        nbytes = max(tensor.nbytes, into.nbytes)
+        return self._begin("alltoall_base", AllToAllOptions(), nbytes, into, tensor, from_each, to_each)
 
     def give_up(self) -> None:
         self.liveness.give_up(self.group)

@@ -19,6 +19,8 @@ class Contribution(NamedTuple):
     """Whatever else the trainer needs to know of each member, as JSON."""
     stale: bool = False
     """Whether the rank's gradients changed after some were sent."""
+    unused: tuple[int, ...] = ()
+    """With an exact batch, the parameters to which none of its shares gave a gradient, by their numbers."""
 
 
 _NOTES: TypeAdapter[list[tuple[str, Contribution | None]]] = TypeAdapter(list[tuple[str, Contribution | None]])
@@ -45,6 +47,9 @@ class Reduction(ABC):
 
     def retune(self, settings: Settings) -> None:  # noqa: B027
         """Takes the job's settings, where they are not those of this replica's config."""
+
+    def expect(self, shares: tuple[range, ...]) -> None:  # noqa: B027
+        """Begins an attempt at a step. With an exact batch, `shares` are those of each replica in the group."""
 
     def before_passes(self, tokens: int, passes: int) -> None:  # noqa: B027
         """Lets the reduction begin during the passes."""

@@ -271,8 +271,13 @@ class CheckpointDirectory:
             if name.endswith(".safetensors"):  # Of an export that was cut short, under another layout.
                 self.store.remove(f"{folder}/{name}")
 
-    def prune(self, newest: int, keep: int, given_up: Callable[[], bool] = lambda: False) -> Iterator[tuple[int, str]]:
-        """Deletes what the whole checkpoint `newest` has made useless, and says what and why. Raises GivenUp."""
+    def prune(
+        self, newest: int, keep: int, given_up: Callable[[], bool] = lambda: False, *, back_to: Collection[int] = ()
+    ) -> Iterator[tuple[int, str]]:
+        """Deletes what the whole checkpoint `newest` has made useless, and says what and why. Raises GivenUp.
+
+        For each step in `back_to`, it keeps the newest checkpoint that is not beyond that.
+        """
         self.claim(self._generation)
         rewind, own = self.last_rewind(), self.inspect(newest)
         if not own.manifest or own.is_undone_by(rewind):
@@ -290,9 +295,10 @@ class CheckpointDirectory:
             elif found.condition == "leftover" and step < newest:
                 self.delete(step, given_up)
                 yield step, "leftover"
+        needed = {max((step for step in self._resumable if step <= each), default=0) for each in back_to}
         for step in sorted(self._resumable)[:-keep] if keep else ():
             # Another replica may have written this step anew since it was read, after a rewind.
-            old = None if self._resumable[step] else self.inspect(step)
+            old = None if self._resumable[step] or step in needed else self.inspect(step)
             if old and not old.foreign and not (old.manifest and old.manifest.milestone):
                 self.delete(step, given_up)
                 del self._resumable[step]

@@ -12,6 +12,7 @@ from torchtitan.components.optim import EMA, GradientClipper, Optim, OptimizersC
 from torchtitan.trainer import Trainer
 
 from titan_elastic.config.errors import BadInput
+from titan_elastic.config.exactness import is_exact
 from titan_elastic.config.resolve import share_tokens
 from titan_elastic.config.schema import Settings
 from titan_elastic.job import pretrained
@@ -22,6 +23,7 @@ from titan_elastic.titan import ON_CPU, cuda_graphs, fields_by_key
 from titan_elastic.titan.clipping import RankOrderClipper
 from titan_elastic.titan.data.loaders import build_dataloader, build_validator
 from titan_elastic.titan.data.outages import naming_outages
+from titan_elastic.titan.exact_trainer import ExactTrainer
 from titan_elastic.titan.metrics import ReplicaMetrics
 from titan_elastic.titan.models import building, cpu_model
 from titan_elastic.titan.models.optimizers import build_optimizers
@@ -74,7 +76,7 @@ def assemble(settings: Settings) -> Any:
     try:
         recipe = settings.sources.recipe
         parts = _copied(recipe, Trainer.Config) if recipe else _parts(settings)
-        trainer = SemiSyncTrainer if settings.fault_tolerance.semi_sync_method else ElasticTrainer
+        trainer = _trainer_for(settings)
         config = object.__new__(trainer.Config)  # It is checked once it is whole.
         for field in fields(trainer.Config):
             default = field.default_factory() if callable(field.default_factory) else field.default
@@ -85,6 +87,12 @@ def assemble(settings: Settings) -> Any:
         return replace(config)
     except (ValueError, NotImplementedError, TypeError) as error:
         raise BadInput(f"TorchTitan refuses these settings: {error}") from None
+
+
+def _trainer_for(settings: Settings) -> type[ElasticTrainer]:
+    if settings.fault_tolerance.semi_sync_method:
+        return SemiSyncTrainer
+    return ExactTrainer if is_exact(settings) else ElasticTrainer
 
 
 def _copied(config: Any, cls: Any) -> dict[str, Any]:
@@ -111,7 +119,8 @@ def _make_elastic(config: Any, settings: Settings) -> None:
     if type(config.optim.optimizer).__qualname__.startswith("TorchFT"):  # Stock torchft's hides its state.
         optimizer = OptimizersContainer.Config(**_copied(config.optim.optimizer, OptimizersContainer.Config))
         config.optim = Optim.Config(**_copied(config.optim, Optim.Config) | {"optimizer": optimizer})
-    if ft.enable and type(config.optim.gradient_clipper) is GradientClipper.Config:  # A recipe may bring its own.
+    is_stock = type(config.optim.gradient_clipper) is GradientClipper.Config  # A recipe may bring its own.
+    if is_stock and (ft.enable or is_exact(settings)):
         config.optim.gradient_clipper = RankOrderClipper.Config()
     config.optim.lr_scheduler = copy.copy(config.optim.lr_scheduler)
     config.metrics = ReplicaMetrics.Config(**_copied(config.metrics, type(config.metrics)))

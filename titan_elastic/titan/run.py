@@ -15,6 +15,7 @@ from titan_elastic.job.process import DATA_WEIGHTS, Enter
 from titan_elastic.protocol.exits import Stop
 from titan_elastic.runtime import nccl
 from titan_elastic.runtime.ranks import SiblingLost
+from titan_elastic.titan import arithmetic
 from titan_elastic.titan.metrics import name_wandb_run
 from titan_elastic.titan.recipe import prepare_launch
 
@@ -42,6 +43,7 @@ def train(settings: Settings, enter: Enter, patience: Patience) -> NoReturn:
         rank = process.rank if settings.metrics.save_for_all_ranks else None
         name_wandb_run(process.folder.name, process.location.folder, process.replica, rank)
     nccl.prepare_process(settings.fault_tolerance)
+    arithmetic.choose_threads(settings)
     trainer = None
     try:
         trainer = config.build(process=process)

@@ -23,7 +23,7 @@ from titan_elastic.titan.checkpoints.semisync import SemiSyncCheckpoints
 from titan_elastic.titan.data.streams import Taken
 from titan_elastic.titan.replay import pieces_of
 from titan_elastic.titan.semisync_state import SemiSyncState
-from titan_elastic.titan.trainer import ElasticTrainer, NotApplied, Pass
+from titan_elastic.titan.trainer import ElasticTrainer, NotApplied, Pass, Task
 
 
 @dataclass
@@ -93,7 +93,7 @@ class SemiSyncTrainer(ElasticTrainer):
             if isinstance(taken := self._take(order.portion, order.seconds_left, work.taken), Exit):
                 return taken
             work.taken.places.update(taken.places)
-            applied = self._train_on(work, taken)
+            applied = self._train_on(work, Task(taken, order.portion.shares))
         over = (applied and step == interval.last) or work.trip or work.spoiled
         if (applied and step == interval.sends_after) or (over and work.length is None):
             self._send(work, overlap=order.overlap and interval.sends_after < interval.last)
@@ -104,12 +104,13 @@ class SemiSyncTrainer(ElasticTrainer):
             self.engine.step_profiler()
         return Stepped(self.engine.num_completed_steps, work.seconds - before, work.length is not None, work.transient)
 
-    def _train_on(self, work: _Work, taken: Taken) -> bool:
+    def _train_on(self, work: _Work, task: Task) -> bool:
         """Takes an inner step. Gives False where a guard kept it from the weights."""
+        taken = task.taken
         settings, step, inner = self._process.settings, self.engine.num_completed_steps + 1, self.state.inner
 
         def around_passes(passes: Pass, tokens: torch.Tensor) -> ForwardBackwardResult:
-            result, own, work.transient = self._contribute(passes, tokens, 1, taken)
+            result, own, work.transient = self._contribute(passes, tokens, task)
             measure = own.offer.measure
             if not measure.finite and settings.resilience.check_for_nan_in_loss_and_grad and self._is_spoiled(work):
                 raise NotApplied

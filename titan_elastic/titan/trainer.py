@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torchtitan.distributed.utils import set_pg_timeouts
@@ -28,16 +28,17 @@ from titan_elastic.protocol import data_accounts
 from titan_elastic.protocol.effects import Apply, Compute, Computed, Offer, Skip
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Origin
+from titan_elastic.protocol.methods import mean
 from titan_elastic.protocol.positions import Positions, merged
+from titan_elastic.protocol.progress import fingerprint
 from titan_elastic.protocol.shares import Portion
-from titan_elastic.protocol.stepping import mean
 from titan_elastic.runtime.driver import Driver, Order
 from titan_elastic.runtime.peers import Peers
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.reduction import Contribution, Reduction
 from titan_elastic.runtime.state import Replayer as AnyReplayer
-from titan_elastic.runtime.state import gradients_of
-from titan_elastic.titan import ON_CPU, initialisers, upstream, warm_up
+from titan_elastic.runtime.state import digest_of, gradients_of
+from titan_elastic.titan import ON_CPU, arithmetic, initialisers, upstream, warm_up
 from titan_elastic.titan.checkpoints.checkpointer import Checkpoints
 from titan_elastic.titan.checkpoints.hf_load import assets_for_adapter
 from titan_elastic.titan.data.outages import NoBatch
@@ -46,6 +47,7 @@ from titan_elastic.titan.measuring import Measurer
 from titan_elastic.titan.models import cpu_model, kernels
 from titan_elastic.titan.models.routing import Routing
 from titan_elastic.titan.profiles import StagedProfiler
+from titan_elastic.titan.random_state import seed_generators
 from titan_elastic.titan.replay import Replayer
 from titan_elastic.titan.state import TrainingState
 
@@ -58,7 +60,16 @@ class NotApplied(Exception):
     """Leaves TorchTitan's step before its optimizer runs."""
 
 
-def _count_labels(batches: Iterable[Any]) -> int:
+class Task(NamedTuple):
+    """What one run of the passes is for. `Compute` explains the last two fields."""
+
+    taken: Taken
+    shares: tuple[int, ...]
+    seed: str = ""
+    check: str = ""
+
+
+def count_labels(batches: Iterable[Any]) -> int:
     return sum(int(batch.loss_token_counts.flatten()[0]) for batch in batches)
 
 
@@ -96,11 +107,15 @@ class ElasticEngine(TrainingEngine):
             super().start_profiler()
 
     def forward_backward(self, **arguments: Any) -> ForwardBackwardResult:
+        return self.around_passes(*self.passes_over(**arguments))
+
+    def passes_over(self, **arguments: Any) -> tuple[Pass, torch.Tensor]:
+        """Gives the arguments of `around_passes`, for those of TorchTitan's `forward_backward`."""
         passes, tokens = super().forward_backward, arguments["global_loss_token_counts"]
-        self.own_labels = _count_labels(batch for group in arguments["microbatch_groups"] for batch in group)
+        self.own_labels = count_labels(batch for group in arguments["microbatch_groups"] for batch in group)
         # The loss is divided by the count. A replica whose labels are all masked must give 0, and not 0 / 0.
         arguments["global_loss_token_counts"] = tokens.clamp_min(1)
-        return self.around_passes(lambda: passes(**arguments), tokens)
+        return lambda: passes(**arguments), tokens
 
 
 class ElasticTrainer(Trainer):
@@ -140,7 +155,8 @@ class ElasticTrainer(Trainer):
             self._me,
             replayer,
             room_for_shares=self.dataloader.room_for_shares,
-            same_passes=self._reduction.captured and not config.training.cuda_graph_per_microbatch_group,
+            same_passes=self._needs_same_passes(),
+            pins=arithmetic.own_pins(process.settings, self.engine.device, ranks, self._seeds[0]),
         )
         self._measurer = Measurer(self.engine, ranks, process.replica)
         self._token_ranks = data_ranks(process.settings) * process.settings.parallelism.context_parallel_degree
@@ -196,7 +212,7 @@ class ElasticTrainer(Trainer):
                 self._skip(order)
                 continue
             self.state.require_weights()
-            if not self._has_begun:
+            if not self._has_begun and getattr(order, "check", "") != "other":
                 self._has_begun = True
                 logger.info("Training starts at step %d", self.state.progress.step + 1)
             if self._carry_out(order):
@@ -222,6 +238,8 @@ class ElasticTrainer(Trainer):
         """Builds the engine, which connects the ranks. They then agree on how it will build the model."""
         engine, process = kind(config, **arguments), self._process
         self._ranks = Ranks(config.comm.init_timeout_seconds, "comm.init_timeout_seconds", process.monitor)
+        self._seeds = self._ranks.gather(torch.initial_seed())
+        """By rank, those that TorchTitan has chosen."""
         engine.puts_off_init = self._ranks.broadcast(initialisers.may_be_put_off(config, process))
         return engine
 
@@ -252,6 +270,9 @@ class ElasticTrainer(Trainer):
     def _new_state(self) -> TrainingState:
         return TrainingState(self.engine, self.dataloader, self.metrics_processor, self._ranks)
 
+    def _needs_same_passes(self) -> bool:
+        return self._reduction.captured and not self.config.training.cuda_graph_per_microbatch_group
+
     def _rate(self) -> float:
         return float(self.engine.optim.lr_schedulers.get_host_lrs_per_scheduler()[0][0])
 
@@ -269,18 +290,21 @@ class ElasticTrainer(Trainer):
         with self._process.monitor.section(
             "step", shares * order.portion.passes / accumulation(self._process.settings)
         ):
-            if isinstance(taken := self._take(order.portion, order.seconds_left), Exit):
+            if isinstance(taken := self._take(order.portion, order.seconds_left, once=order.check == "other"), Exit):
                 self._driver.answer(taken)
                 return False
             self._reduction.overlap = order.overlap
+            task = Task(taken, order.portion.shares, order.seed, order.check)
             try:
-                contributions, rate = self._compute(shares, taken)  # Forward and backward, reduce, guard, vote, apply.
+                contributions, rate = self._compute(task)  # Forward and backward, reduce, guard, vote, apply.
             except NotApplied:
                 return False
             self._commit(contributions, taken, rate)
             return True
 
-    def _take(self, portion: Portion, seconds_left: float, after: Taken | None = None) -> Taken | Exit:
+    def _take(
+        self, portion: Portion, seconds_left: float, after: Taken | None = None, *, once: bool = False
+    ) -> Taken | Exit:
         """Gives every rank its batches, or all of them the reason why one has none. The next passes are theirs."""
         why, labels, process = None, 0, self._process
         patience = process.settings.dataloader.retry_timeout_seconds
@@ -289,15 +313,16 @@ class ElasticTrainer(Trainer):
         try:
             with process.monitor.waiting(patience):
                 self.dataloader.deal(portion.dealt, self._ranks)
-                taken = self.dataloader.take(portion.shares, portion.passes * self.num_pp_microbatches, process, after)
-            labels = _count_labels(taken.batches)
+                count = portion.passes * self.num_pp_microbatches
+                taken = self.dataloader.take(portion.shares, count, process, after, once=once)
+            labels = count_labels(taken.batches)
         except NoBatch as error:
             why = error.why
         answers = self._ranks.gather((why, labels), patience)
         self._labels = sum(labels for _, labels in answers) * data_ranks(process.settings) // self._ranks.size
         return next((why for why, _ in answers if why), None) or taken
 
-    def _compute(self, shares: int, taken: Taken) -> tuple[list[Contribution], float]:
+    def _compute(self, task: Task) -> tuple[list[Contribution], float]:
         """Runs TorchTitan's step, with its optimizer only if the protocol orders that. Raises NotApplied.
 
         It also gives the learning rate, which may follow the members that the step has in the end.
@@ -307,9 +332,9 @@ class ElasticTrainer(Trainer):
 
         def around_passes(passes: Pass, tokens: torch.Tensor) -> ForwardBackwardResult:
             nonlocal rate
-            result, self._reduction.own, transient = self._contribute(passes, tokens, shares, taken)
+            result, self._reduction.own, transient = self._contribute(passes, tokens, task)
             self._driver.answer(Computed(self._reduction.own.offer, transient))
-            if not isinstance(order := self._driver.order(), Apply):
+            if task.check == "other" or not isinstance(order := self._driver.order(), Apply):
                 raise NotApplied
             contributions.extend(self._accept(order))
             rate = self._rate()
@@ -322,7 +347,8 @@ class ElasticTrainer(Trainer):
             return result._replace(loss=torch.full_like(result.loss, loss))
 
         self.engine.around_passes = around_passes
-        super().train_step(self.microbatch_generator(taken.batches))
+        batches = task.taken.batches  # TorchTitan's generator counts them in the throughput.
+        super().train_step(iter(batches) if task.check == "other" else self.microbatch_generator(batches))
         return contributions, rate
 
     def _accept(self, order: Apply) -> list[Contribution]:
@@ -330,47 +356,68 @@ class ElasticTrainer(Trainer):
         return self._reduction.contributions(alone=order.alone)
 
     def _contribute(
-        self, passes: Pass, tokens: torch.Tensor, shares: int, taken: Taken
+        self, passes: Pass, tokens: torch.Tensor, task: Task
     ) -> tuple[ForwardBackwardResult, Contribution, Origin | None]:
         """Computes a non-finite result once more: bad hardware gives another answer, and bad data does not.
 
         The third value is where the first result went wrong, if the second did not.
         """
-        result, first = self._run_passes(passes, tokens, shares, taken)
+        result, first = self._run_passes(passes, tokens, task)
         if first.offer.measure.finite or not self._process.settings.resilience.check_for_nan_in_loss_and_grad:
             return result, first, None
-        result, second = self._run_passes(passes, tokens, shares, taken)
+        result, second = self._run_passes(passes, tokens, task)
         return result, second, first.offer.measure.origin_of_non_finite if second.offer.measure.finite else None
 
-    def _run_passes(
-        self, passes: Pass, tokens: torch.Tensor, shares: int, taken: Taken
-    ) -> tuple[ForwardBackwardResult, Contribution]:
-        self.state.rewind_random_state()
+    def _run_passes(self, passes: Pass, tokens: torch.Tensor, task: Task) -> tuple[ForwardBackwardResult, Contribution]:
+        taken, shares, step = task.taken, len(task.shares), self.engine.num_completed_steps + 1
+        if task.seed:
+            seed_generators(
+                self.engine.device, task.seed, task.shares[0], self._seeds[self._ranks.rank] - self._seeds[0]
+            )
+        else:
+            self.state.rewind_random_state()
         self._routing.reset()
         self._reduction.before_passes(self._labels, self.gradient_accumulation_steps)
         began = time.monotonic()
         result = passes()
-        where = {"first_rank": self._ranks.leads, "has_loss": self._has_first_loss}
-        factor = self._process.injector.during(
-            self.engine.num_completed_steps + 1, time.monotonic() - began, taken.hashes, **where
-        )
-        if factor != 1:
-            torch._foreach_mul_([result.loss, *gradients_of(self.state.parameters())], factor)
-            self._reduction.gradients_changed()
+        injector, where = self._process.injector, {"first_rank": self._ranks.leads, "has_loss": self._has_first_loss}
+        if (factor := injector.miscalculation(step)) != 1:
+            self._scale([max(gradients_of(self.state.parameters()), key=torch.numel)], factor)
+        digest = self._digest_of(result) if task.check else ""
+        if (
+            task.check != "other"
+            and (factor := injector.during(step, time.monotonic() - began, taken.hashes, **where)) != 1
+        ):
+            self._scale([result.loss, *gradients_of(self.state.parameters())], factor)
         me = self._me._replace(batches=taken.hashes)
         measure, part, max_loss, routing = self._measurer.measure(result.loss, tokens, me, self._routing.tensors())
         extra = {"data": self.dataloader.note(taken), "read": taken.record, "routing": self._routing.note(routing)}
-        offer = Offer(measure.tokens, measure._replace(shares=shares), (time.monotonic() - began) / shares)
+        offer = Offer(
+            measure.tokens, measure._replace(shares=shares), (time.monotonic() - began) / shares, digest=digest
+        )
         return result, Contribution(offer, extra | {"loss_part": part, "max_loss": max_loss})
+
+    def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
+        torch._foreach_mul_(tensors, factor)
+        self._reduction.gradients_changed()
+
+    def _digest_of(self, result: ForwardBackwardResult) -> str:
+        """Hashes the loss and the gradients of all ranks. A collective of them."""
+        tensors = [result.loss.reshape(-1), *gradients_of(self.state.parameters())]
+        own = digest_of(((str(number), each) for number, each in enumerate(tensors)), device=self.engine.device)
+        return fingerprint(self._ranks.gather(own))
 
     def _skip(self, order: Skip) -> None:
         """Passes over the batches of the verdict's culprits. The other members use theirs again."""
         verdict, step = order.verdict, self.state.progress.step + 1
-        for each in self._reduction.contributions(alone=order.alone):
-            if (replica := each.offer.measure.replica) in verdict.culprits and verdict.action != "abort":
-                self._advance([each])
-                self._record_skip(step, replica, each.extra["data"], each.extra["read"])
+        for each in self._passed_over(order) if verdict.action != "abort" else ():
+            self._advance([each])
+            self._record_skip(step, each.offer.measure.replica, each.extra["data"], each.extra["read"])
         self._driver.answer(None)
+
+    def _passed_over(self, order: Skip) -> list[Contribution]:
+        contributions = self._reduction.contributions(alone=order.alone)
+        return [each for each in contributions if each.offer.measure.replica in order.verdict.culprits]
 
     def _advance(self, contributions: list[Contribution]) -> None:
         """Moves the data past those members' batches. The first of them records a new deal."""

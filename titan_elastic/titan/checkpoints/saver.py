@@ -322,11 +322,12 @@ class Saver:
         self._outcomes.append(SaveOutcome(manifest.era, saved))
         if not self._pruning or self._pruning.done():
             self._pruning_since, self._may_prune = time.monotonic(), not attempt.abandoned
-            self._pruning = in_background(functools.partial(self._prune, manifest.step), "pruning")
+            self._pruning = in_background(functools.partial(self._prune, manifest.step, attempt.order.keeps), "pruning")
 
-    def _prune(self, newest: int) -> None:
+    def _prune(self, newest: int, back_to: tuple[int, ...]) -> None:
+        keep = self._settings.keep_latest_k
         try:
-            for step, reason in self.directory.prune(newest, self._settings.keep_latest_k, lambda: not self._may_prune):
+            for step, reason in self.directory.prune(newest, keep, lambda: not self._may_prune, back_to=back_to):
                 self._emit(events.CHECKPOINT_DELETED, step, reason=reason)
         except GivenUp:
             pass

@@ -9,7 +9,7 @@ import grain
 from torchtitan.components.data import GrainDataLoader
 
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.resolve import data_ranks, group_size
+from titan_elastic.config.resolve import data_ranks, first_shares
 from titan_elastic.config.schema import Settings
 from titan_elastic.job.data_waits import Patience
 from titan_elastic.job.folder import RunFolder
@@ -106,7 +106,7 @@ def build_dataloader(own: Any, settings: Settings, vocabulary: int) -> Any:
         settings=settings.dataloader,
         patience=Patience(settings.dataloader.retry_timeout_seconds),
         replica=settings.fault_tolerance.replica_id,
-        group_size=group_size(settings),
+        group_size=first_shares(settings),
         most_shares=most_shares(size_of(settings, ())),
         max_num_documents=loader.max_num_documents,
         num_mtp_layers=loader.num_mtp_layers,

@@ -14,7 +14,8 @@ from torchtitan.components.data.loader import BaseDataLoader, GrainDataLoader
 from titan_elastic.config import environment
 from titan_elastic.config.data_sections import Dataloader
 from titan_elastic.config.errors import BadInput
-from titan_elastic.config.resolve import group_size
+from titan_elastic.config.exactness import is_exact
+from titan_elastic.config.resolve import first_shares, group_size
 from titan_elastic.corpus.files import Outage, Unreadable
 from titan_elastic.history import events
 from titan_elastic.job.data_waits import Patience, Wait
@@ -45,6 +46,7 @@ class Taken:
     spans: list[Span] = field(default_factory=list)
     places: dict[int, Place] = field(default_factory=dict)
     """Where the readers stand after these batches."""
+    by_share: list["Taken"] = field(default_factory=list)
 
     def count_in(self, more: "Taken") -> None:
         """Adds what the history records of more batches, and not the batches themselves."""
@@ -70,6 +72,7 @@ class Streams(BaseDataLoader):
         """Governs every wait for the data but that for a batch."""
         replica: int
         group_size: int
+        """The number of shares that the data is first dealt into. 0 where that is unknown."""
         most_shares: int = 0
 
     def __init__(
@@ -189,34 +192,42 @@ class Streams(BaseDataLoader):
         reason = f"the readers are {self._order_of(0).readers}, and were {self.positions.orders[0].readers}"
         return {"reason": reason, **data_accounts.remainder(self._dealt.positions)}
 
-    def take(self, shares: Sequence[int], count: int, process: Process, after: Taken | None = None) -> Taken:
-        """Gives `count` batches for each of those shares, `after` any not committed. Raises NoBatch."""
+    def take(
+        self, shares: Sequence[int], count: int, process: Process, after: Taken | None = None, *, once: bool = False
+    ) -> Taken:
+        """Gives `count` batches for each of those shares, `after` any not committed. Raises NoBatch.
+
+        With `once`, they are another replica's, and this one goes on reading ahead in its own.
+        """
         seconds, stops = self._config.settings.retry_timeout_seconds, process.stops
         patience = Patience(seconds, process.history.emit, stops.reason_to_stop_waiting, process.monitor.tick)
         try:
             if self._config.corpus.problem and not self.positions.batches:
                 patience.look(self._require_all_files)
-            return self._take(shares, count, Wait(patience), after)
+            return self._take(shares, count, Wait(patience), after, once=once)
         except BadInput as error:
             raise bad_data(str(error)) from None
         except Stop as stop:
             self.close()
             raise NoBatch(stop.why) from None
 
-    def _take(self, shares: Sequence[int], count: int, wait: Wait, after: Taken | None) -> Taken:
+    def _take(self, shares: Sequence[int], count: int, wait: Wait, after: Taken | None, *, once: bool) -> Taken:
         order, data_ranks = self._order_of(self._order), self._launch.data_ranks
         reading = self._reading = self._reading or ReadAhead(self._in_use, order, self._config.corpus)
-        taken, ready = Taken(places=dict(after.places) if after else {}), reading.collect(wait)
+        taken, ready = Taken(places=dict(after.places) if after else {}), {} if once else reading.collect(wait)
         readers = [(share if self._is_shared else 0) * data_ranks + self._data_rank for share in shares]
         for reader in readers:
+            taken.by_share.append(share := Taken())
             for _ in range(count):
                 place = taken.places.get(reader) or order.place(reader)
                 ever_read = bool(place.batches or order.places or order.earlier_batches)
                 one = ready.get((reader, place.batches)) or reading.read(reader, place, wait, ever_read=ever_read)
-                taken.batches.append(one.batch)
-                taken.count_in(Taken([], [one.read], [one.hash], one.spans))
-                taken.places[reader] = one.after
-        reading.begin({reader: taken.places[reader] for reader in readers}, count)
+                for each in (taken, share):
+                    each.batches.append(one.batch)
+                    each.count_in(Taken([], [one.read], [one.hash], one.spans))
+                    each.places[reader] = one.after
+        if not once:
+            reading.begin({reader: taken.places[reader] for reader in readers}, count)
         return taken
 
     def made_up_batch(self, most_tokens: int | None = None) -> Any:
@@ -260,11 +271,14 @@ class Streams(BaseDataLoader):
     def fitted(self, state: dict[str, Any], process: Process, progress: Progress) -> dict[str, Any]:
         """Gives a checkpoint's positions, carried over to this launch, and records what changed. Raises BadInput.
 
-        A deal that the job made while it ran stays, unless this launch has another `group_size`.
+        A deal that the job made while it ran stays, unless this launch has another `group_size`. An exact one stays.
         """
         self._wait_for_files(state)
         size, stored = group_size(process.settings), progress.assignment
-        launch = replace(self._launch, group_size=len(stored.owners) if stored.configured == size else size)
+        shares = len(stored.owners) if stored.configured == size else size
+        if is_exact(process.settings):
+            shares = (progress.pins and progress.pins.shares) or first_shares(process.settings)
+        launch = replace(self._launch, group_size=shares)
         step, lineage = progress.step, progress.lineage
         try:
             positions, changes = self._look(lambda: launch.fit(state))

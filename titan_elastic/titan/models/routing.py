@@ -39,6 +39,15 @@ class Routing:
         """Gives the note for the other members, from the values of `tensors`."""
         return [values[: len(self._counts)], values[len(self._counts) :]]
 
+    @staticmethod
+    def joined(notes: Sequence[Any]) -> Any:
+        """Gives one note for those of several passes. Sums of integers, and maxima, are the same in any order."""
+        counts, largest = (zip(*each, strict=True) for each in zip(*notes, strict=True))
+        return [
+            [torch.tensor(each).sum(0).tolist() for each in counts],
+            [torch.tensor(each, dtype=torch.float64).amax(0).tolist() for each in largest],
+        ]
+
     def combine(self, notes: Sequence[Any]) -> None:
         """Combines every member's notes, in one order, so that all get the same bits."""
         for count, each in zip(self._counts, zip(*(counts for counts, _ in notes), strict=True), strict=True):

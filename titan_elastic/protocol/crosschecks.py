@@ -1,0 +1,104 @@
+"""Plans cross-checks, and judges their results. Like the rest of a plan, it follows from the member states alone.
+
+A step that is checked takes two rounds or more. In the first, the members do their work and the *checkers* also do the
+*subject's*. The next round shows the results. If they agree, the step goes on with the work that was kept.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from titan_elastic.protocol.evidence import Checking, Result, Who
+from titan_elastic.protocol.members import MemberState
+from titan_elastic.protocol.plans import Check, Plan, Ruling, States
+
+_ROUNDS_FOR_SPARES = 6
+"""After so many, a mismatch is judged without a spare that comes to the rounds and brings no result."""
+
+
+def checking(state: MemberState) -> Checking:
+    assert state.checking
+    return state.checking
+
+
+def who(state: MemberState) -> Who:
+    return state.replica, checking(state).host
+
+
+def results_in(states: Sequence[MemberState], basis: str) -> tuple[Result, ...]:
+    """Gives the results of one check. Replicas that were cut apart may have begun two, and then one counts."""
+    found = {result for state in states for result in checking(state).results if result.basis == basis}
+    tasks = Counter((result.subject, result.portion) for result in sorted(found))
+    return tuple(each for each in sorted(found) if (each.subject, each.portion) == tasks.most_common(1)[0][0])
+
+
+def with_check(plan: Plan, states: Sequence[MemberState]) -> Plan:
+    """Gives the plan with what a cross-check needs next, if one is due in its step."""
+    if plan.action != "train" or not plan.busy[0].checking:
+        return plan
+    members, first = plan.busy, checking(plan.busy[0])
+    results = results_in(states, first.basis)
+    owing = [state for state in members if checking(state).is_owed]
+    if not (results or owing or first.is_due):
+        return plan
+    subject = results[0].subject if results else _next_in_turn(members).replica if first.is_due else owing[0].replica
+    check, rounds = Check(subject, results), max(checking(state).rounds for state in members)
+    if len({result.digest for result in results}) > 1:
+        return _arbitrate(plan, check, _spares(plan) if rounds < _ROUNDS_FOR_SPARES else ())
+    done = {result.who for result in results}
+    wanted = [state for state in members if (state in owing or state.replica == subject) and who(state) not in done]
+    if len(done) + len(wanted) < 2:
+        others = (*(() if rounds else _spares(plan)), *_from_half_a_turn(members, subject))
+        if not (helper := next((s for s in others if s not in wanted and who(s) not in done), None)):
+            return replace(plan, check=Check(subject))
+        wanted.append(helper)
+    return _asking(plan, check, wanted) if wanted else replace(plan, check=check)
+
+
+def _arbitrate(plan: Plan, check: Check, spares: States) -> Plan:
+    """Asks one more replica at a time, and at last has each compute once more, until that shows who is wrong."""
+    digests: dict[Who, set[str]] = {}
+    for result in check.results:
+        digests.setdefault(result.who, set()).add(result.digest)
+    steady = {each: min(found) for each, found in digests.items() if len(found) == 1}
+    tally = Counter(steady.values()).most_common()
+
+    def all_but(digest: str) -> tuple[Result, ...]:
+        return tuple({each.who: each for each in check.results if steady.get(each.who) != digest}.values())
+
+    if tally and tally[0][1] >= max(len(steady) // 2 + 1, 2):
+        return _ruling(plan, check, Ruling(all_but(tally[0][0]), "majority"))
+    able, replayed = (*plan.busy, *spares), {result.who for result in check.results if result.is_replay}
+    if third := next((state for state in able if who(state) not in digests), None):
+        return _asking(plan, check, [third])
+    if again := [state for state in able if who(state) not in replayed]:
+        return _asking(plan, check, again)
+    return _ruling(plan, check, Ruling(all_but(tally[0][0]), "replay") if len(tally) == 1 else Ruling(all_but("")))
+
+
+def _asking(plan: Plan, check: Check, checkers: Sequence[MemberState]) -> Plan:
+    return replace(plan, check=check._replace(checkers=tuple(checkers)), passengers=(), writers=())
+
+
+def _ruling(plan: Plan, check: Check, ruling: Ruling) -> Plan:
+    busy = plan.holders + tuple(state for state in plan.surplus if state.has_state)
+    return replace(plan, action="judge", busy=busy, check=check._replace(ruling=ruling), passengers=(), writers=())
+
+
+def _spares(plan: Plan) -> States:
+    """Gives the spares that have the members' state, or are about to take its last commit."""
+    evicted = checking(plan.busy[0]).evicted
+    current = (state for state in plan.spares if state.trails or (state in plan.surplus and state.has_state))
+    return tuple(s for s in current if s.incarnation in plan.followers and s.incarnation not in evicted)
+
+
+def _next_in_turn(members: States) -> MemberState:
+    last = checking(members[0]).last_subject
+    return next((state for state in members if state.replica > last), members[0])
+
+
+def _from_half_a_turn(members: States, subject: int) -> States:
+    """Orders the members as checkers. A match clears both sides, so the first is the furthest from its own turn."""
+    first = (sum(state.replica < subject for state in members) + len(members) // 2) % len(members)
+    return members[first:] + members[:first]
