@@ -148,6 +148,7 @@ class Follower:
         if not line.rank:
             writers = commit.writers | self._tree.bit(line.replica)
             commit.writers = self._shared.setdefault(writers, writers)
+            commit.measures = commit.measures or line.measures
             log.commits.append(commit)
             log.last_line = line
             log.times.append(line.time)
@@ -174,6 +175,7 @@ class Follower:
             self._log,
             packed,
             owners=share(line.owners, line.owners),
+            shares=share(line.shares, line.shares),
         )
 
     def _compare(self, line: CommitLine, commit: Commit) -> None:

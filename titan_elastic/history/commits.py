@@ -52,6 +52,10 @@ class Commit(msgspec.Struct, gc=False):
     owners: tuple[int, ...] | None = None
     spares: tuple[int, ...] = ()
     """Those that any member has lately seen current."""
+    measures: str | None = None
+    """In an exact run, a hash of every share's loss and gradient norm."""
+    shares: tuple[int, ...] = ()
+    """In an exact run, how many shares each of `members` computed."""
 
     @property
     def reads(self) -> dict[tuple[int, int, int], tuple[int, int, str]]:

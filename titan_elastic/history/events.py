@@ -105,6 +105,8 @@ class CommitLine(msgspec.Struct, gc=False):
     mfu: float | str | None = None
     owners: tuple[int, ...] | None = None
     spares: tuple[int, ...] = ()
+    measures: str | None = None
+    shares: tuple[int, ...] = ()
 
 
 def work_seconds(seconds: float, phases: dict[str, float]) -> float:
