@@ -89,6 +89,15 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--replicas", type=_at_least(1), metavar="N", help="with --train (2, where they fit)")
     doctor.add_argument("--nproc-per-replica", type=_at_least(1), metavar="M", help="with --train (all the GPUs)")
     verify = command("verify", "check a run's history against the guarantees: exit 0 valid, 1 invalid, 3 cannot tell")
+    verify.add_argument(
+        "--against",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="OTHER_DIR",
+        help="also compare it with the run in these folders, step by step: exit 1 if they part",
+    )
     status = command("status", "who is in, at which step, the last checkpoint, and recent incidents")
     status.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
     report = command("report", "write report.html in the first RUN_DIR: lanes, loss, incidents, goodput, the verdict")
@@ -151,7 +160,8 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         resolved = resolve(read_settings(settings), None, lambda text: print(f"warning: {text}", file=sys.stderr))
         print(json.dumps(resolved.as_written(), indent=2, default=str))
         return 0
-    for run_dir in [options.run_dir] if "run_dir" in options else options.run_dirs:
+    run_dirs = [options.run_dir] if "run_dir" in options else options.run_dirs
+    for run_dir in [*run_dirs, *getattr(options, "against", [])]:
         if _is_no_folder(run_dir):
             raise BadInput(f"{run_dir} is no folder. RUN_DIR is the run's job.dump_folder")
     if options.command == "export":
@@ -185,9 +195,21 @@ def _refuse_different_jobs(run_dirs: Sequence[Path]) -> None:
         raise BadInput(f"These are folders of different jobs: {named}. Name only the folders of one job's replicas")
 
 
+def _compare_runs(run_dirs: Sequence[Path], other_dirs: Sequence[Path]) -> int:
+    _refuse_different_jobs(other_dirs)
+    from titan_elastic.history.compare import compare_folders
+
+    verdict, comparison = compare_folders(run_dirs, other_dirs)
+    print("\n".join([*verdict.lines(), "", f"Against {' with '.join(map(str, other_dirs))}:", *comparison.lines()]))
+    codes = (verdict.code, comparison.code)
+    return 1 if 1 in codes else max(codes)  # What is surely wrong comes before what is not known.
+
+
 def _read_run(options: argparse.Namespace) -> int:
     run_dirs = list(dict.fromkeys(options.run_dirs))
     _refuse_different_jobs(run_dirs)
+    if options.command == "verify" and options.against:
+        return _compare_runs(run_dirs, list(dict.fromkeys(options.against)))
     if options.command == "verify":
         from titan_elastic.history.verify import examine
 
