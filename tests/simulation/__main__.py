@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.simulation.faults import WEIGHTS
-from tests.simulation.schedules import draw, parse
+from tests.simulation.schedules import SAME_BITS_EVERY, draw, parse
 from tests.simulation.search import run, search, shrink, story
 
 _BATCH = 50
@@ -21,6 +21,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     parser.add_argument("--seeds", type=int, default=1000, help="how many schedules to run")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--same-bits", action="store_true", help="only seeds with an exact batch or cross-checks")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes")
     parser.add_argument("--replay", metavar="SEED_OR_FILE", help="print the timeline of one schedule")
     parser.add_argument("--whole", action="store_true", help="do not shrink a seed that fails")
@@ -29,6 +30,9 @@ def main():
         return replay(arguments.replay, whole=arguments.whole)
     began, reached, failures = time.monotonic(), Counter(), []
     seeds = range(arguments.first, arguments.first + arguments.seeds)
+    if arguments.same_bits:
+        first = arguments.first + (-1 - arguments.first) % SAME_BITS_EVERY
+        seeds = range(first, first + SAME_BITS_EVERY * arguments.seeds, SAME_BITS_EVERY)
     gc.freeze()  # So that no collection looks at the imports.
     with multiprocessing.Pool(arguments.jobs) as pool:
         for some, failed in pool.imap(search, [seeds[at : at + _BATCH] for at in range(0, len(seeds), _BATCH)]):

@@ -77,7 +77,7 @@ class Checkpointer:
             yield self._deadline - self._world.scheduler.now, self._task
 
     def save(self, order):
-        yield STAGE_SECONDS * (order.background and not order.staged and self._world.job.method in ("sync", "fixed"))
+        yield STAGE_SECONDS * (order.background and not order.staged and self._process.stride == 1)
         yield from self.drain()
         if self.is_writing:
             self._fail("an earlier save is still stuck in the storage")
@@ -166,13 +166,16 @@ class Checkpointer:
             world.kill(process)
             return
         world.oracle.published(process, progress, state)
+        world.bits.published(process, progress)
         emit(events.CHECKPOINT_SAVED, generation=generation_number(order.generation), **_marks(progress, state))
         saved = Saved(step, world.scheduler.now - began, 0, process.wall_time, order.last)
         self.outcomes.append(SaveOutcome(progress.era, saved))
         yield from self._reach(0.01)
         try:
             with contextlib.suppress(OSError, Fenced), world.oracle.watching_checkpoints(process):
-                for old, reason in directory.prune(step, process.settings.checkpoint.keep_latest_k):
+                for old, reason in directory.prune(
+                    step, process.settings.checkpoint.keep_latest_k, back_to=order.keeps
+                ):
                     emit(events.CHECKPOINT_DELETED, old, reason=reason)
         except Crash:
             world.kill(process)

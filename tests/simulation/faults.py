@@ -12,6 +12,8 @@ _KINDS = {}
 _LONGEST = 150.0
 _BACK_SECONDS = 15.0
 _STEPS_TO_WAIT_FOR_A_PHASE = 4
+_AFTER_A_WRONG_RESULT = ("mismatch", "ruling")
+"""These phases may be a whole turn of checks away, so a fault waits for them to the end."""
 
 
 def _kind(weight):
@@ -44,7 +46,8 @@ class Faults:
         while self._waiting and self._waiting[-1].step <= step:
             fault = self._waiting.pop()
             self._armed.append(fault) if fault.during else self._begin(fault, fault.delay)
-        for fault in [fault for fault in self._armed if step >= fault.step + _STEPS_TO_WAIT_FOR_A_PHASE]:
+        late = (fault for fault in self._armed if step >= fault.step + _STEPS_TO_WAIT_FOR_A_PHASE)
+        for fault in [fault for fault in late if fault.during not in _AFTER_A_WRONG_RESULT]:
             self._armed.remove(fault)
             self._begin(fault, 0.0)
 
@@ -57,7 +60,7 @@ class Faults:
         return any(fault.kind in kinds for fault in self.struck)
 
     def bring_back(self, process, why):
-        """Does what the operator does a while after a drain or a stop."""
+        """Does what the operator does a while after a drain or a stop, or after a check that named two hosts."""
         world = self._world
 
         def later():
@@ -69,13 +72,42 @@ class Faults:
                     yield 1.0
                 if process.launch is world.launch:
                     world.cancel()
+                    for host, machine in world.machines.items():
+                        if machine.error and why.reason == "corrupt":
+                            world.replace_machine(host)
                     world.launch = world.new_launch()
-            self.holds_the_job, self.active = self.holds_the_job - 1, self.active - 1
-            self.calm_since = world.scheduler.now
 
         patience = world.scheduler.now + 2 * _LONGEST
+        self._hold_the_job(later())
+
+    def after_eviction(self, process):
+        """Starts the replica on its corrupt machine again, or on another, or never if the job can do without it."""
+        world, machine, host = self._world, process.machine, process.replica
+
+        def later():
+            yield 2.0 if machine.returns else min(machine.seconds_to_replace, _LONGEST)
+            if machine.returns:
+                machine.returns -= 1
+            elif world.machines[host] is machine:
+                world.replace_machine(host)
+            world.start(process.launch, host, 0.0, new_allocation=True)
+
+        is_dispensable = world.wanted > world.job.min_members and not (
+            self.lasting_cuts or self.resizing or world.retired
+        )
+        if machine.seconds_to_replace == math.inf and is_dispensable and not machine.returns:
+            world.retired.add(host)
+        else:
+            self._hold_the_job(later())
+
+    def _hold_the_job(self, work):
+        def held():
+            yield from work
+            self.holds_the_job, self.active = self.holds_the_job - 1, self.active - 1
+            self.calm_since = self._world.scheduler.now
+
         self.holds_the_job, self.active = self.holds_the_job + 1, self.active + 1
-        world.scheduler.spawn(later())
+        self._world.scheduler.spawn(held())
 
     def _begin(self, fault, delay):
         self._world.scheduler.spawn(self._strike(fault, delay))
@@ -151,6 +183,7 @@ def replace_host(world, fault):
             if process.replica == host:
                 world.kill(process)
         world.storage.replace_host(host)
+        world.replace_machine(host)
         world.down_until[host] = max(world.down_until[host], world.scheduler.now + min(fault.seconds, _LONGEST))
         yield fault.seconds
 
@@ -236,7 +269,7 @@ def cut(world, fault):
     if (
         fault.seconds == math.inf
         and min(world.job.size, world.wanted) > max(world.job.min_members, 2)
-        and not world.faults.lasting_cuts
+        and not (world.faults.lasting_cuts or world.retired)
     ):
         world.network.severed.update(links)
         world.faults.lasting_cuts.append(fault)
@@ -482,7 +515,72 @@ def bad_batch(world, fault):
     """A batch gives NaN, whoever computes it."""
     for process in _one(world, fault):
         share = process.replica % len(cursors := process.trainer.state.cursors)
-        world.bad_batches.add((share, cursors[share] + 1))
+        if world.job.needs_same_bits:  # One that nobody has read, or it would not be bad for all.
+            world.bad_batches.add(((share + fault.other) % len(cursors), world.read_up_to + 1))
+        else:
+            world.bad_batches.add((share, cursors[share] + 1))
+    yield 0.0
+
+
+# Machines. The search draws these for the jobs that need the same bits.
+
+
+@_kind(0)
+def corrupt(world, fault):
+    """Every gradient of the machine is wrong from now on, and finite.
+
+    After an eviction its replica comes back on it `other // 2` times, and then after `seconds` on another.
+    """
+    machine = world.machines[fault.replica]
+    machine.error, machine.returns, machine.seconds_to_replace = (
+        len(world.faults.struck),
+        fault.other // 2,
+        fault.seconds,
+    )
+    yield 0.0
+
+
+@_kind(0)
+def miscalculate(world, fault):
+    """One result is wrong: the next for a check, or with `other=3` the next of any kind."""
+    world.machines[fault.replica].errs_once = "work" if fault.other == 3 else "check"
+    yield 0.0
+
+
+@_kind(0)
+def slow(world, fault):
+    """The machine takes four times as long to compute."""
+    machine = world.machines[fault.replica]
+    machine.slowdown = 4.0
+    yield fault.seconds
+    machine.slowdown = 1.0
+
+
+@_kind(0)
+def other_hardware(world, fault):
+    """The replica dies, and for `seconds` it is started on another kind of device."""
+    machine = world.machines[fault.replica]
+    machine.kind = "gpu"
+    for process in world.of(fault.replica):
+        world.kill(process)
+    yield fault.seconds
+    machine.kind = "cpu"
+    for process in [process for process in world.living if process.machine is machine and process.hardware == "gpu"]:
+        world.kill(process)
+
+
+@_kind(0)
+def relaunch(world, fault):
+    """The operator kills an exact job, and launches it with a `group_size` that takes in the hosts up to `replica`."""
+    job, faults, size = world.job, world.faults, min(fault.replica + 1, world.first_spare)
+    is_resized = job.later or job.follows or faults.has("resize") or faults.lasting_cuts or world.retired
+    if job.method != "exact" or is_resized or size < job.min_members or world.storage.finished_at is not None:
+        return
+    if not job.shares and size > world.wanted:  # A job that it founded anew would have fewer shares than that.
+        return
+    world.cancel()
+    world.settings, world.wanted = world.settings.replace("fault_tolerance", group_size=size), size
+    world.launch = world.new_launch()
     yield 0.0
 
 
@@ -581,7 +679,7 @@ def start_outsider(world, fault):
 def resize(world, fault):
     """The job gets the hosts up to `replica`, or all. The operator insists on it, and starts those that are new."""
     size = world.first_spare if fault.replica < 0 else min(fault.replica + 1, world.first_spare)
-    if size < world.job.min_members + len(world.faults.lasting_cuts) * 2 or world.faults.resizing:
+    if size < world.job.min_members + len(world.faults.lasting_cuts) * 2 + len(world.retired) or world.faults.resizing:
         return
     world.faults.resizing = True
     while not (answer := (yield from world.operator.send("resize", str(size), first=fault.other))):

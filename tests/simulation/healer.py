@@ -66,6 +66,7 @@ class Healer:
         if not order.alone:
             self._world.oracle.deciding(self._process, order.progress)
         contributions, parent = self._trainer.contributions(alone=order.alone), self._trainer.progress.lineage
+        self._world.bits.deciding(self._process, order.progress, contributions)
         update = order.progress, update_of(contributions)
         if not self.on_offer or self.on_offer.state[1:3] != self._trainer.state[1:3]:
             raise Violation("offer", f"{self._process.name} forwards a step, and has not offered the state before it")

@@ -24,7 +24,7 @@ _SPOILERS = ("nan_weights", "flip_bit", "bad_replay")
 _ROSTER_TROUBLE = ("folder_error", "folder_full", "folder_hang", "lose_roster_entry", "slow_storage")
 _CHECKPOINT_TROUBLE = ("checkpoint_error", "disk_full", "checkpoint_hang")
 _LIGHTHOUSE_TROUBLE = ("kill_lighthouse", "freeze_lighthouse", "cut_lighthouse")
-_STALL_SECONDS = 2.0
+_STALL_SECONDS = _SPARE_SECONDS = 2.0
 _FREEZES = ("freeze", "freeze_and_replace", "freeze_and_relaunch")
 _CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
 _MOST_TRIES, _TRIES_SECONDS = 8, 30.0
@@ -41,7 +41,7 @@ _EXCUSES = {
     "bad_input": ("rewind",),
     "stop": ("stop",),
     "drain": ("drain", "resize"),
-    "refused": ("freeze_and_replace", "freeze_and_relaunch", "rival_job"),
+    "refused": ("freeze_and_replace", "freeze_and_relaunch", "rival_job", "other_hardware"),
 }
 """By the reason of an exit, the faults of which one must have struck."""
 
@@ -100,7 +100,7 @@ class Oracle:
 
     def planned(self, process, plan):
         self._on_purpose |= plan.action == "rollback" and plan.cause != "unsound"
-        if plan.deviants or plan.action == "rollback":
+        if plan.deviants or plan.action in ("rollback", "judge"):
             self._disturbed_at = self._world.scheduler.now  # A fault may show long after it struck.
         if plan.cause == "disputed":
             self._disputed.add(process)
@@ -232,6 +232,8 @@ class Oracle:
         if len(portions) > max(self._world.operator.sizes):
             raise Violation("members", f"{process.name} commits with {len(portions)} members, beyond the job's size")
         passes, dealt = portions[0].passes, portions[0].dealt
+        if job.method == "exact" and shares != list(range(dealt)):
+            raise Violation("data", f"{process.name} applies {portions} as an exact global batch")
         if job.method == "fixed" and (len(shares) != dealt or passes * dealt != job.size * (1 + job.later)):
             raise Violation("data", f"{process.name} applies {portions} as a fixed global batch")
         # Each share is read once in a commit, so one that rests falls behind the furthest by a batch an inner step.
@@ -418,7 +420,9 @@ class Oracle:
             return
         if why.reason != "refused":
             self._disturbed_at = world.scheduler.now
-        self.ended_for_good |= why.outcome == "fatal" and why.reason != "refused"
+        self.ended_for_good |= why.outcome == "fatal" and why.reason not in ("refused", "corrupt")
+        if world.bits.explains(process, why):
+            return
         outlasted = (
             sum(fault.seconds for fault in world.faults.struck if fault.seconds < math.inf) > world.job.quorum_timeout
         )
@@ -504,7 +508,17 @@ class Oracle:
         shares = 2 if job.method == "fixed" and self._world.faults.lasting_cuts else 1
         shares *= 2 * job.size / self._world.wanted if job.method == "fixed" and job.size != self._world.wanted else 1
         shares *= 2 if job.method == "fixed" and job.follows else 1
-        return (job.step_seconds * self._stride * shares + job.reduce_seconds + 0.1) / _PACE + 2 * bool(job.interval)
+        if job.method == "exact":
+            members = max(self._full_group() if not job.follows else 1, 1)
+            shares = math.ceil(job.first_shares / members) / math.ceil(job.first_shares / job.size)
+        seconds = job.step_seconds * self._stride * shares
+        if job.checks:  # A checker does the work of two, and a spare is waited for before and after its own.
+            seconds += seconds + bool(job.spares) * (seconds + _SPARE_SECONDS)
+        return (seconds + job.reduce_seconds + 0.1) / _PACE + 2 * bool(job.interval)
+
+    def _full_group(self):
+        world = self._world
+        return world.wanted - len(world.faults.lasting_cuts) - len(world.retired)
 
     def watch_progress(self):
         """Holds that the job goes on, at its pace and with all its replicas, once the faults have ended."""
@@ -520,7 +534,7 @@ class Oracle:
             recent = [members for time, members in self._commits if time > settled]
             if len(recent) < (now - settled) // allowed():
                 raise Violation("liveness", f"{len(recent)} commits in the {now - settled:.0f} s since it had settled")
-            if recent and min(recent) < world.wanted - len(world.faults.lasting_cuts):
+            if recent and min(recent) < self._full_group():
                 raise Violation("liveness", f"a step has {min(recent)} members, long after the last fault")
 
     def _check_stops_are_heeded(self):
@@ -557,6 +571,7 @@ class Oracle:
         self.tree, verdict = check(world.storage.logs, self._traces())
         if self._two_jobs:
             return
+        world.bits.at_the_end(self._finishers)
         if self._finishers and not verdict.doubts and self.tree.surviving():
             ends = {process.trainer.progress.lineage for process in self._finishers}
             last = self.tree.surviving()[-1]
@@ -633,4 +648,5 @@ _HARMLESS = {
     "bad_donor",
     "wrong_clock",
     "data_error",
+    "slow",
 }

@@ -12,7 +12,7 @@ from tests.simulation.scheduler import Owner, Signal
 from tests.simulation.storage import SLOW_SECONDS, Spool
 from tests.simulation.trainer import FIRST, Trainer
 from titan_elastic.config.live import with_values
-from titan_elastic.config.resolve import stride
+from titan_elastic.config.resolve import first_shares, stride
 from titan_elastic.history import events
 from titan_elastic.job.identity import RESTORE_SECONDS
 from titan_elastic.protocol import effects, requests
@@ -22,6 +22,7 @@ from titan_elastic.protocol.exits import Objection, already_finished, refusal
 from titan_elastic.protocol.guards import Origin
 from titan_elastic.protocol.ledger import Setup
 from titan_elastic.protocol.node import Node
+from titan_elastic.protocol.pins import Pins
 from titan_elastic.protocol.requests import Failure, Quorum
 from titan_elastic.protocol.stored import Location, RosterEntry
 
@@ -57,7 +58,11 @@ class Process(Owner):
         self.restarted = restarted
         self.proposals = ()
         self._idle_round = 0
-        self.origins = [Origin(rank, f"host-{replica}", "cpu", []) for rank in range(world.job.ranks)]
+        self.machine = world.machines[replica]
+        self.hardware, self.threads = self.machine.kind, self.machine.threads
+        self.shares = ()
+        """Those of each member, as its group was last told."""
+        self.origins = [Origin(rank, self.machine.host, "cpu", []) for rank in range(world.job.ranks)]
         self.trainer = Trainer(world, self)
         self.healer = Healer(world, self)
         self.checkpointer = Checkpointer(world, self)
@@ -179,7 +184,7 @@ class Process(Owner):
             folder=folder.name,
             lineage=first.lineage,
             ranks=world.job.ranks,
-            group_size=world.job.size,
+            group_size=self.settings.fault_tolerance.group_size,
             max_replica_size=self.settings.fault_tolerance.max_replica_size,
             stride=stride(self.settings),
             rank_interval=1,
@@ -202,10 +207,17 @@ class Process(Owner):
             captures=world.job.captures,
             commands=commands,
             restarted=self.restarted,
+            pins=self._own_pins(),
         )
         self.node = Node(setup, self._scheduler.now + self._clock)
         self._world.scheduler.later(RESTORE_SECONDS, lambda: self.alive and self.keep_identity())
         return None, False
+
+    def _own_pins(self):
+        """With no `debug.seed`, each process draws its own."""
+        job = self._world.job
+        shares = first_shares(self.settings) if job.method == "exact" else 0
+        return Pins(shares, self.threads, self.number, self.hardware) if job.needs_same_bits else None
 
     def _drive(self):
         trainer, checkpointer, world, node = self.trainer, self.checkpointer, self._world, self.node
@@ -295,14 +307,14 @@ class Process(Owner):
                 self._world.oracle.adopting(self)
                 self.generation, self.holds_state = generation, True
                 self.adopt(progress)
-            case effects.JoinGroup(name, members, patience):
+            case effects.JoinGroup(name, members, patience, shares):
                 groups = self._world.groups
                 if name not in groups:
                     groups[name] = Group(self._scheduler, [self._world.processes[m.incarnation] for m in members])
                 if not self.connection or self.connection.group is not groups[name]:
                     self.leave_group()
                     self.connection = Connection(self._world, self, groups[name])
-                self.connection.patience = patience
+                self.connection.patience, self.shares = patience, shares
             case effects.Record(event, fields, rank):
                 self.emit(event, rank, **fields)
             case effects.LeaveGroup():
@@ -330,6 +342,8 @@ class Process(Owner):
                 submit(folder.peers.__setitem__, self.incarnation, peers)
             case effects.Retune(values):
                 self.settings = with_values(self.launch.settings_of(self.replica), values)
+            case effects.UseThreads(count):
+                self.threads = count
             case effects.Answer():
                 self._world.operator.answered(self, notice)
             case effects.NoteCommands(commands):

@@ -11,7 +11,8 @@ from msgspec import Struct
 from titan_elastic.config.resolve import resolve
 from titan_elastic.config.schema import Settings
 
-Phase = Literal["", "quorum", "exchange", "serve", "heal", "save", "load", "audit"]
+Phase = Literal["", "quorum", "exchange", "serve", "heal", "save", "load", "audit", "check", "mismatch", "ruling"]
+_CHECK_PHASES = ("check", "mismatch", "ruling")
 
 
 class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -30,10 +31,17 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     ranks: int = 1
     steps: int = 30
     step_seconds: float = 1.0
-    method: Literal["sync", "fixed", "local_sgd", "diloco", "streaming"] = "sync"
+    method: Literal["sync", "fixed", "exact", "local_sgd", "diloco", "streaming"] = "sync"
+    shares: int = 0
+    """Of an exact batch; 0 for one to each member of the first launch."""
+    checks: int = 0
+    """The steps between cross-checks; 0 for none."""
+    one_host: bool = False
+    """All replicas give the same host name, as under the launcher."""
     min_members: int = 1
     interval: int = 8
     """Between checkpoints; 0 for none."""
+    keep: int = 2
     background_saves: bool = False
     storage: Literal["shared", "bucket", "disks", "sites"] = "shared"
     """`bucket`: a run folder each, and one checkpoint directory. `disks`: both each. `sites`: both for each pair."""
@@ -61,6 +69,14 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     def size(self):
         """Gives `fault_tolerance.group_size`."""
         return self.replicas - self.spares - self.later
+
+    @property
+    def needs_same_bits(self):
+        return self.method == "exact" or self.checks > 0
+
+    @property
+    def first_shares(self):
+        return self.shares or self.size
 
 
 class Fault(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -113,6 +129,12 @@ _METHODS = {
 }
 
 
+_EXACT = {"global_batch": "exact"}
+SAME_BITS_EVERY = 5
+"""The last of every so many seeds has an exact batch, cross-checks, or both."""
+_OF_MACHINES = {"corrupt": 6, "miscalculate": 2, "slow": 2, "other_hardware": 1, "relaunch": 1, "bad_batch": 1}
+
+
 def settings_of(job):
     return _settings(
         msgspec.structs.replace(
@@ -127,15 +149,17 @@ def settings_of(job):
             batches=0,
             storage="shared",
             validates=False,
+            one_host=False,
         )
     )
 
 
 @functools.lru_cache(maxsize=256)
 def _settings(job):
+    batch = (job.shares or -1) if job.method == "exact" else job.size * (1 + job.later)
     sections = {
-        "training": {"steps": job.steps, "local_batch_size": 1, "global_batch_size": job.size * (1 + job.later)},
-        "fault_tolerance": _METHODS[job.method]
+        "training": {"steps": job.steps, "local_batch_size": 1, "global_batch_size": batch},
+        "fault_tolerance": _METHODS.get(job.method, _EXACT)
         | {
             "enable": True,
             "group_size": job.size,
@@ -152,12 +176,13 @@ def _settings(job):
         "checkpoint": {
             "enable": job.interval > 0,
             "interval": job.interval or 1,
-            "keep_latest_k": 2,
+            "keep_latest_k": job.keep,
             "timeout_seconds": job.save_timeout,
             "async_mode": "async" if job.background_saves else "disabled",
         },
         "resilience": {"exit_signal_handler": job.interval > 0, "exit_duration_in_mins": job.time_limit / 60 or None},
-        "guards": {"nan_action": job.nan_action},
+        "guards": {"nan_action": job.nan_action, "cross_check_interval": job.checks or None},
+        "debug": {"deterministic": job.needs_same_bits},
     }
     return resolve(Settings.model_validate(sections), None, lambda warning: None)
 
@@ -213,7 +238,7 @@ def draw(seed, kinds):
             kind,
             step=step,
             delay=round(pick([0, 0.02, job.step_seconds, 3 * job.step_seconds]) * rng.random(), 3),
-            during=pick(Phase.__args__) if rng.random() < 0.4 else "",
+            during=pick(Phase.__args__[: -len(_CHECK_PHASES)]) if rng.random() < 0.4 else "",
             replica=-1 if rng.random() < 0.12 else replica,
             other=(replica + rng.randrange(1, replicas)) % replicas,
             rank=rng.randrange(job.ranks),
@@ -222,4 +247,37 @@ def draw(seed, kinds):
         faults.append(fault)
     if job.later:
         faults.append(Fault("join" if job.follows else "resize", step=rng.randrange(12), replica=-1))
+    schedule = Schedule(job, tuple(faults))
+    return _with_same_bits(schedule, rng) if seed % SAME_BITS_EVERY == SAME_BITS_EVERY - 1 else schedule
+
+
+def _with_same_bits(schedule, rng):
+    """Gives the job an exact batch or cross-checks, and adds faults of its machines to those that it has."""
+    job, faults, pick = schedule.job, list(schedule.faults), rng.choice
+    method = pick(["exact", "exact", "exact", "fixed", "sync"])
+    is_exact, most = method == "exact", job.size + job.later
+    checks = pick([1, 2, 3, 5, 10, *[0] * is_exact])
+    job = msgspec.structs.replace(
+        job,
+        method=method,
+        shares=pick([most if job.later else 0, most + 1, 2 * most, 12]) if is_exact else 0,
+        checks=checks,
+        one_host=rng.random() < 0.2,
+        interval=job.interval or (4 if checks else 0),
+        keep=pick([1, 2]),
+        step_seconds=job.step_seconds if method == "sync" else min(job.step_seconds, 4.0),
+        keep_gradients=job.keep_gradients or is_exact,
+        nan_action="skip" if is_exact else job.nan_action,
+        scales_rate=job.scales_rate and method == "sync",
+        time_limit=job.time_limit and job.time_limit + 60,
+    )
+    for kind in rng.choices(list(_OF_MACHINES), list(_OF_MACHINES.values()), k=pick([1, 2, 2, 3])):
+        # Shortly before another fault, so that the check, the ruling or the rollback meets that.
+        step = max(pick(faults).step - rng.randrange(2 * checks + 1), 0) if rng.random() < 0.7 else rng.randrange(28)
+        replica, seconds = rng.randrange(job.replicas), pick([1, 12, 70, math.inf])
+        delay = round(pick([0, job.step_seconds]) * rng.random(), 3)
+        faults.append(Fault(kind, step, delay, replica=replica, other=rng.randrange(4), seconds=seconds))
+        if kind in ("corrupt", "miscalculate") and rng.random() < 0.6:
+            place = rng.randrange(len(schedule.faults) - bool(job.later))
+            faults[place] = msgspec.structs.replace(faults[place], step=step, during=pick(_CHECK_PHASES))
     return Schedule(job, tuple(faults))

@@ -29,7 +29,7 @@ def search(seeds):
         world, violation = run(draw(seed, WEIGHTS))
         reached.update(world.reached.keys())
         reached[f"method {world.job.method}"] += 1
-        reached.update(name for name in ("spares", "follows", "scales_rate") if getattr(world.job, name))
+        reached.update(name for name in ("spares", "follows", "scales_rate", "checks") if getattr(world.job, name))
         reached[f"replicas {world.job.replicas}"] += 1
         reached["schedules with 3 faults or more"] += len(world.faults.struck) >= 3
         if violation:

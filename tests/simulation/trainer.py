@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tests.simulation.bits import gradient
 from tests.simulation.oracle import Violation
 from titan_elastic.history import events
 from titan_elastic.history.events import CommitLine, DealFields
@@ -40,6 +41,13 @@ class Contribution(NamedTuple):
     """The share and the index of each batch."""
     cursors: dict
     portion: Portion
+    process: object = None
+    gradients: tuple = ()
+    """Where the job needs the same bits: of each share of an exact batch, or else one."""
+    error: str = ""
+    """The kind of fault that has made them wrong: `lasting`, or `once`."""
+    is_kept: bool = True
+    slowdown: float = 1.0
 
 
 def dealt(state, shares):
@@ -60,7 +68,8 @@ def advanced(state, contributions):
 def update_of(contributions):
     """Gives the reduced gradient, or None if that is not finite."""
     finite = all(each.offer.measure.finite for each in contributions)
-    return hash(tuple((each.basis.weights, *each.reads) for each in contributions)) if finite else None
+    parts = (part for each in contributions for part in each.gradients or [(each.basis.weights, *each.reads)])
+    return hash(tuple(parts)) if finite else None
 
 
 def updated(weights, update, settings):
@@ -75,7 +84,7 @@ class Trainer:
         self._process = process
         self._ranks = ranks = world.job.ranks
         self.progress = FIRST
-        self.state = State(tuple(range(ranks)), (0,) * world.job.size, end=world.job.batches or math.inf)
+        self.state = State(tuple(range(ranks)), (0,) * world.job.first_shares, end=world.job.batches or math.inf)
         self.overwritten = False
         """A heal has written to the tensors, so `state` says only what they were."""
         self._examined = None
@@ -149,11 +158,36 @@ class Trainer:
         reads = [(share, state.cursors[share]) for share in order.portion.shares]
         if why := (yield from self._take(reads, state.end, order.seconds_left)):
             return why
-        seconds = self._pass_seconds() * order.portion.passes / (1 + self._world.job.later)
+        job, slowdown = self._world.job, self._process.machine.slowdown
+        passes = math.ceil(job.first_shares / job.size) if job.method == "exact" else 1 + job.later
+        seconds = self._pass_seconds() * order.portion.passes / passes
+        self._world.read_up_to = max(self._world.read_up_to, *(index for _, index in reads))
+        if order.check:
+            self._world.faults.enter(self._process, "check")
         yield seconds * len(reads)
         offer = self._offer(self._is_finite(reads), len(reads), seconds)
         self._own = Contribution(offer, self.state, reads, {share: index + 1 for share, index in reads}, order.portion)
-        return Computed(offer, self._transient())
+        if job.needs_same_bits:
+            self._own = self._with_bits(self._own._replace(slowdown=slowdown), order)
+        return Computed(self._own.offer, self._transient())
+
+    def _with_bits(self, own, order):
+        process, offer, weights = self._process, own.offer, self.state.weights
+        machine, is_exact = process.machine, self._world.job.method == "exact"
+        parts = [[read] for read in own.reads] if is_exact else [own.reads]
+        gradients = [gradient(weights, part, order.seed, process.threads) + machine.error for part in parts]
+        error = "lasting" if machine.error else ""
+        if machine.errs_once == "work" or (machine.errs_once and order.check):
+            gradients[0] += int(2**40 * self._world.random())
+            error, machine.errs_once = error or "once", ""
+        if is_exact:
+            offer = offer._replace(shares=tuple(self._offer(self._is_finite(part), 1, 0.0).measure for part in parts))
+        if order.check:  # A wrong factor changes no NaN.
+            is_finite = self._is_finite(parts[0])
+            offer = offer._replace(digest=str(gradients[0]) if is_finite else "nan")
+            self._world.bits.computed(process, is_wrong=self.state.flipped or (is_finite and bool(error)))
+        is_kept = order.check != "other"
+        return own._replace(offer=offer, process=process, gradients=tuple(gradients), error=error, is_kept=is_kept)
 
     def inner_step(self, order):
         (share,), interval = order.portion.shares, next_interval(self.progress.step, self._process.settings)
@@ -191,7 +225,7 @@ class Trainer:
         return _NO_DATA if any(index + 1 > end for _, index in reads) else None
 
     def _pass_seconds(self):
-        return self._world.job.step_seconds * (0.98 + 0.02 * self._world.random())
+        return self._world.job.step_seconds * self._process.machine.slowdown * (0.98 + 0.02 * self._world.random())
 
     def _is_finite(self, reads):
         return None not in self.state.weights and self._world.bad_batches.isdisjoint(reads)
@@ -257,6 +291,7 @@ class Trainer:
             raise Violation("offer", f"{process.name} changes tensors that are on offer")
         contributions = [self._own] if alone else self._swapped
         self._world.oracle.applying(process, order, contributions, reduced=alone or self._reduced)
+        self._world.bits.deciding(process, order.progress, contributions)
         yield 0.005
         weights, self._examined = updated(self.state.weights, update_of(contributions), process.settings), None
         self.state = advanced(self.state, contributions)._replace(weights=weights)
@@ -308,9 +343,13 @@ class Trainer:
     def skip(self, order):
         contributions = [self._own] if order.alone else self._swapped
         verdict = order.verdict
-        culprits = [
-            c for c in contributions if c.offer.measure.replica in verdict.culprits and verdict.action != "abort"
-        ]
+        if self._world.job.method == "exact":
+            shares = [(each, share, index) for each in contributions for share, index in each.reads]
+            shares = [each._replace(reads=[(share, at)], cursors={share: at + 1}) for each, share, at in shares]
+            culprits = [shares[number] for number in sorted(verdict.shares)]
+        else:
+            culprits = [each for each in contributions if each.offer.measure.replica in verdict.culprits]
+        culprits = culprits if verdict.action != "abort" else []
         self.state = advanced(self.state, culprits)
         for each in culprits:
             self._record_skip(each.reads)

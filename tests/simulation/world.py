@@ -4,8 +4,10 @@ import math
 import random
 from collections import Counter
 
+from tests.simulation.bits import Bits
 from tests.simulation.faults import Faults
 from tests.simulation.lighthouse import Lighthouse
+from tests.simulation.machines import Machine
 from tests.simulation.network import Network
 from tests.simulation.operator import Operator
 from tests.simulation.oracle import Oracle
@@ -61,7 +63,12 @@ class World:
         """The state that the bytes of a checkpoint's file stand for."""
         self.skews, self.bad_donors, self.down_until = Counter(), Counter(), Counter()
         self.bad_replays = set()
-        self.bad_batches = set()
+        self.bad_batches, self.read_up_to = set(), 0
+        self.machines, self._machines_made = {}, 0
+        for host in range(self.job.replicas + 1):
+            self.replace_machine(host)
+        self.retired = set()
+        """The hosts that were evicted, and that nothing replaces."""
         self.data_outages, self.held_out_outages = Outages(), Outages()
         self.lost_lines = False
         self.changes = 0
@@ -70,6 +77,7 @@ class World:
         """How often each plan was made and each event written."""
         self.timeline = [] if narrate else None
         self.oracle = Oracle(self)
+        self.bits = Bits(self)
         self.operator = Operator(self)
         self.faults = Faults(self, schedule.faults)
         self.edited = set()
@@ -86,7 +94,12 @@ class World:
 
     @property
     def hosts_in_use(self):
-        return [*range(self.wanted), *range(self.first_spare, self.job.replicas)]
+        hosts = (*range(self.wanted), *range(self.first_spare, self.job.replicas))
+        return [host for host in hosts if host not in self.retired]
+
+    def replace_machine(self, host):
+        number, self._machines_made = self._machines_made, self._machines_made + 1
+        self.machines[host] = Machine("host" if self.job.one_host else f"host-{number}", threads=1 + number % 2)
 
     def run(self):
         """Raises `oracle.Violation`."""
@@ -160,7 +173,11 @@ class World:
             self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)
         if why.outcome == "stopped" and process.storage is self.storage and process.replica in self.hosts_in_use:
             self.faults.bring_back(process, why)
-        if why.outcome in ("interrupted", "failed") or why.reason == "refused":
+        if why.reason == "corrupt" and process.storage is self.storage:
+            self.faults.bring_back(process, why)
+        if why.reason == "evicted" and process.machine.error and process.storage is self.storage:
+            self.faults.after_eviction(process)
+        elif why.outcome in ("interrupted", "failed") or why.reason == "refused":
             self.start(process.launch, process.replica, _RESTART_SECONDS * (1 + self.random()), new_allocation=True)
 
     def cancel(self):
@@ -183,7 +200,12 @@ class World:
         self.reached[f"plan {plan.action}{plan.cause and f' ({plan.cause})'}"] += 1
         self.reached[f"role {plan.role_of(process.node._ledger.me)}"] += 1
         self.oracle.planned(process, plan)
-        if self.timeline is not None and plan.action != "train":
+        self.bits.planned(process, plan)
+        if plan.check and len({result.digest for result in plan.check.results}) > 1:
+            self.faults.enter(process, "ruling" if plan.check.ruling else "mismatch")
+        if self.timeline is not None and plan.awaits_check:
+            self.say(process, f"plans: check of {plan.check.subject} by {[s.replica for s in plan.check.checkers]}")
+        elif self.timeline is not None and plan.action != "train":
             busy = [state.replica for state in plan.busy]
             self.say(process, f"plans: {plan.action} {plan.cause} {busy or ''} {plan.message}")
 
@@ -193,19 +215,34 @@ class World:
         )
         if process.storage is self.storage:
             self.oracle.committed(process, order)
+            self.bits.committed(process, order.progress.lineage)
             self.operator.committing(process, order)
             self.faults.reached(order.progress.step)
 
     def note(self, process, line):
         self.oracle.noted(process, line)
+        self.bits.noted(process, line)
         name = line["event"]
+        if name == events.CROSS_CHECK_FAILED:
+            name += f" ({line['decided_by'] or 'undecided'})"
         if name in (events.RUN_EXITED, events.RUN_ROLLED_BACK, events.GUARD_TRIPPED):
             name += f" ({line.get('cause') or line.get('action') or line['reason']})"
         if name == events.REPLICA_HEALED:
             self.reached[f"{name} ({'with a' if line['paused'] else 'with no'} pause)"] += 1
         self.reached[name] += 1
         if self.timeline is not None and name != events.SYNC_INTERVAL_PROGRESSED:
-            shown = ("step", "from_step", "subject", "donor", "lineage", "message", "followed", "paused", *_DETAILS)
+            shown = (
+                "step",
+                "from_step",
+                "subject",
+                "donor",
+                "lineage",
+                "message",
+                "followed",
+                "paused",
+                "back_to",
+                *_DETAILS,
+            )
             self.say(process, " ".join([line["event"], *(f"{key}={line[key]}" for key in shown if key in line)]))
 
     def say(self, process, what):
