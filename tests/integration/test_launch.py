@@ -107,6 +107,18 @@ def test_past_the_limit_the_launcher_gives_up_and_says_why(tmp_path):
     assert "error: Replica 0 is not started again (--max-restarts 0): InjectedFault" in launch.log.read_text()
 
 
+@pytest.mark.soak
+def test_a_job_that_finishes_without_its_evicted_replica_exits_0_and_names_it(tmp_path):
+    settings = SMALL | {"training.steps": 12, "guards.max_transient_faults": 1, "fault_tolerance.digest_interval": 1}
+    with Launch(tmp_path / "run", "--replicas", "2", "--fault", "nan:1@3", settings=settings) as launch:
+        assert launch.process.wait(300) == 0, launch.output
+    assert launch.output.splitlines()[-1].startswith("The job ended without replica 1, which was evicted: Rank 0")
+    assert "Replica 1 is evicted: Rank 0" in (launch.folder / "logs" / "replica-1.log").read_text()
+    assert len(launch.events("replica.started", replica=1)) == 1
+    assert (launch.commits()[-1]["step"], launch.commits()[-1]["members"]) == (12, [0])
+    launch.assert_valid()
+
+
 def ctl(run, *words):
     subprocess.run([BIN / "titan-elastic", "ctl", run.folder, *words], check=True, timeout=300)
 

@@ -19,11 +19,14 @@ from titan_elastic.launch import launcher as module
 from titan_elastic.launch.hardware import Machine
 from titan_elastic.launch.job import LocalJob, plan_job
 from titan_elastic.launch.resizes import report_resize
+from titan_elastic.launch.supervisor import blame
+from titan_elastic.launch.trainer_process import TrainerExit
 from titan_elastic.protocol.commands import Command
 from titan_elastic.protocol.exits import DRAINED, FINISHED, Exit, host_fault, refusal, sent_away
 from titan_elastic.protocol.members import MemberState, admit
 
 KILLED, SIGNALLED = Exit(outcome="failed", reason="killed"), Exit(outcome="interrupted", reason="signal")
+EVICTED = Exit(outcome="failed", reason="evicted", message="It erred")
 
 
 class Child:
@@ -39,13 +42,13 @@ class Child:
 
 
 class Launch:
-    def __init__(self, folder, replicas, monkeypatch, spares=0, gpus=()):
+    def __init__(self, folder, replicas, monkeypatch, spares=0, gpus=(), fewest=1):
         self.now, self.warnings, self._commands = 0.0, [], itertools.count()
         monkeypatch.setattr(module, "Child", Child)
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setenv(environment.LAUNCH_FOLDER, str(folder))
         settings = Settings().replace("job", dump_folder=str(folder / "run"))
-        settings = settings.replace("fault_tolerance", enable=True, group_size=replicas)
+        settings = settings.replace("fault_tolerance", enable=True, group_size=replicas, min_replica_size=fewest)
         settings = settings.replace("resilience", exit_signal_handler=True)
         job = LocalJob(settings, [], 1, Machine(list(gpus), 2, 1), [], max_restarts=1, spares=spares)
         self._launcher = module.Launcher(job)
@@ -254,6 +257,77 @@ def test_a_spares_clean_exit_does_not_hide_that_the_members_died_in_a_stop(launc
     job.exits(1, SIGNALLED)
     job.exits(0, KILLED)
     assert job._launcher._outcome() == KILLED
+
+
+@pytest.mark.parametrize("evicted", [1, 2], ids=["a member", "a spare"])
+@pytest.mark.parametrize("late", [False, True], ids=["before the end", "after the end"])
+def test_a_job_that_goes_back_and_finishes_without_its_evicted_replica_has_finished(launch, evicted, late):
+    job = launch(2, spares=1, fewest=2)
+    others = [replica for replica in range(3) if replica != evicted]
+    for replica in range(3):
+        job.commits(replica, 8)
+    if not late:
+        job.exits(evicted, EVICTED)
+        for replica in others:
+            job.commits(replica, 4)
+        job.after(600)
+        assert list(job.running) == others and not any(job[replica].child.got for replica in others)
+    for replica in others:
+        job.commits(replica, 9)
+        job.exits(replica, FINISHED, job_over=True)
+    if late:
+        job.exits(evicted, EVICTED)
+    assert not job.running and job._launcher._outcome() == FINISHED
+    assert job.warnings[0].startswith(f"Replica {evicted} is not started again (evicted): It erred")
+
+
+@pytest.mark.parametrize(
+    ("fewest", "message"),
+    [(1, "No replica is left"), (2, "That leaves 1, fewer than fault_tolerance.min_replica_size = 2")],
+)
+def test_an_eviction_that_leaves_too_few_fails_the_job_though_the_rest_stop_cleanly(launch, fewest, message):
+    job = launch(2, fewest=fewest)
+    for replica in range(2):
+        job.commits(replica, 8)
+    if fewest == 1:
+        job.exits(0, SIGNALLED)
+    job.exits(1, EVICTED, job_over=fewest == 1)
+    if fewest == 2:
+        assert job[0].child.got == {"TERM"}
+        job.exits(0, SIGNALLED, job_over=True)
+    job.after(60)
+    why = job._launcher._outcome()
+    assert not job.running and why.code == 1
+    assert why.message.startswith(f"Replica 1 is not started again (evicted): It erred. {message}")
+
+
+def test_a_replica_that_is_starting_goes_on_when_the_last_holder_is_evicted(launch):
+    job = launch(2)
+    job.commits(1, 8)
+    job.exits(1, EVICTED, job_over=True)
+    job.after(600)
+    assert job[0].child.got == set()
+
+
+@pytest.mark.parametrize("leaving", [False, True], ids=["before the job shrinks", "on its way out"])
+def test_no_resize_brings_an_evicted_replica_or_its_gpu_back(launch, leaving):
+    job = launch(3, gpus="abcd")
+    for replica in range(3):
+        job.commits(replica, 8)
+    if leaving:
+        job.resized(2)
+    job.exits(2, EVICTED)
+    for size in (2, 4):
+        job.resized(size)
+    assert {each.id: each.child.gpus for each in job.replicas if each.child} == {0: "a", 1: "b", 3: "d"}
+
+
+def test_a_rank_that_crashes_does_not_hide_its_replicas_eviction_from_the_supervisor():
+    exits = [
+        TrainerExit(rank=rank, host="a", device="cpu", step=9, committed=8, order=rank, report=Report(why=why))
+        for rank, why in enumerate([Exit(outcome="failed", reason="crashed"), EVICTED])
+    ]
+    assert blame(exits)[1].why == EVICTED
 
 
 @pytest.mark.parametrize(

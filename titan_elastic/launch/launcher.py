@@ -102,6 +102,9 @@ class Launcher:
             spool.flush(spool.EXIT_SECONDS)
             trained = any(replica.standing.step for replica in self._replicas)
             self.verdict = reporter.summarize(lambda: signal.SIGINT in self._signals, trained=trained, whole=whole)
+            for replica in self._replicas:
+                if replica.eviction:
+                    print(f"The job ended without replica {replica.id}, which was evicted: {replica.eviction.message}")
             if why.code:
                 print(f"error: {why.message or why.reason}", file=sys.stderr)
         return why.code
@@ -220,6 +223,9 @@ class Launcher:
         crash = Exit(outcome="failed", reason="killed", message=f"It died, and torchrun exited with {code}")
         report = take_report(self._folder, replica.id) or Report(why=crash)
         why = report.why
+        if why.reason == "evicted":
+            self._on_eviction(replica, why, now)
+            return
         is_wanted_again = replica.saw_resize and exits.size_in(why.message) and replica.id < self._lineup.size
         if (replica.dismissed or is_wanted_again) and not report.job_over and why.outcome != "finished":
             self._replicas.remove(replica)
@@ -257,24 +263,41 @@ class Launcher:
         if not self._job_exit and (not replica.planned_leave or why.reason == "signal"):
             self._restart_or_give_up(replica, why, now)
 
+    def _on_eviction(self, replica: Replica, why: Exit, now: float) -> None:
+        """Gives the replica up, since it would come back on the same hardware.
+
+        Even if it was the last to hold the state, those that are still starting can go on from a checkpoint.
+        """
+        replica.child, replica.eviction, replica.dismissed = None, why, False
+        self._give_up(replica, why, "evicted", now)
+
     def _restart_or_give_up(self, replica: Replica, why: Exit, now: float) -> None:
         # An outage says nothing about the replica, so its restarts do not run out while the job gets further.
         peers = self._replicas if why.reason in ("storage_unavailable", "data_unavailable") else [replica]
         step = max(each.standing.progress for each in peers)
-        # An evicted replica would come back on the same hardware.
-        if why.reason != "evicted" and (delay := replica.restarts.after_failure(step)) is not None:
+        if (delay := replica.restarts.after_failure(step)) is not None:
             replica.start_at = now + max(delay, replica.planned_leave)
             return
-        self._give_up(
-            replica, why, "evicted" if why.reason == "evicted" else f"--max-restarts {self._job.max_restarts}", now
-        )
+        self._give_up(replica, why, f"--max-restarts {self._job.max_restarts}", now)
 
     def _give_up(self, replica: Replica, why: Exit, cause: str, now: float) -> None:
-        message = f"Replica {replica.id} is not started again ({cause}): {why.message}. See {self._log(replica)}"
+        shortage = None if self._job_exit else self._shortage()
+        told = f"Replica {replica.id} is not started again ({cause}): {why.message}"
+        message = ". ".join(filter(None, [told, shortage, f"See {self._log(replica)}"]))
         self._warn(message)
         replica.last = replace(why, message=message)
-        if sum(each.is_coming for each in self._replicas) < self._job.settings.fault_tolerance.min_replica_size:
+        if shortage:
             self._end(replica.last, now)
+
+    def _shortage(self) -> str | None:
+        """Says why the replicas that are left cannot train on, if they cannot."""
+        left = [each for each in self._replicas if each.is_coming]
+        # One that was sent away comes back only to a job that goes on.
+        if not any(each.child or not each.planned_leave for each in left):
+            return "No replica is left"
+        if len(left) < (fewest := self._job.settings.fault_tolerance.min_replica_size):
+            return f"That leaves {len(left)}, fewer than fault_tolerance.min_replica_size = {fewest}"
+        return None
 
     def _start(self, replica: Replica) -> None:
         job = self._job

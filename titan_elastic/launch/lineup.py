@@ -34,6 +34,8 @@ class Replica:
     saw_resize: bool = False
     """Whether the size has changed since it was added, so that the job may send it away for an older one."""
     last: Exit | None = None
+    eviction: Exit | None = None
+    """Why it was evicted. It then stays in the lineup at any size, so that no replica gets its id or its hardware."""
 
     @property
     def is_coming(self) -> bool:
@@ -60,7 +62,7 @@ class Lineup:
                 replica.dismissed = False
         wanted = self._wanted()
         for replica in [each for each in self.replicas if each.id >= size and not each.dismissed]:
-            if not (replica.spare and replica.id in wanted):
+            if not (replica.eviction or (replica.spare and replica.id in wanted)):
                 self._dismiss(replica)
 
     def fill(self) -> None:

@@ -211,14 +211,15 @@ def _is_on_this_host(rank: int) -> bool:
 def blame(exits: list[TrainerExit]) -> tuple[list[TrainerExit], Report]:
     """Gives the ranks at fault, and the report that explains the replica's end.
 
-    One rank's failure fails its siblings, so the first of the gravest kind is the cause.
+    One rank's failure fails its siblings, so the first of the gravest kind is the cause. An eviction holds whatever
+    else went wrong on the way out, or the trainer would be forked again on the same hardware.
     """
 
     def gravity(ended: TrainerExit) -> tuple[int, int, int]:
         assert ended.report
         why = ended.report.why
-        kinds = [why.outcome == "fatal", why.outcome == "finished", why.reason in _NOT_CAUSED_BY_A_SIBLING]
-        kinds += [ended.report.abrupt, why.outcome == "failed", True]
+        kinds = [why.outcome == "fatal", why.outcome == "finished", why.reason == "evicted"]
+        kinds += [why.reason in _NOT_CAUSED_BY_A_SIBLING, ended.report.abrupt, why.outcome == "failed", True]
         return kinds.index(True), ended.order, ended.rank
 
     first = min((ended for ended in exits if ended.report), key=gravity)

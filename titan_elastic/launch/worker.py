@@ -318,7 +318,8 @@ class Worker:
         if why.code:
             last_word.explain_failure(why.message)
         if why.code and (self._rank == 0 or why.reason in ("error", "host_fault")):
-            say("ERROR", why.message, sys.stderr)
+            evicted = f"Replica {self._replica} is evicted: " * (why.reason == "evicted")
+            say("ERROR", evicted + why.message, sys.stderr)
         elif self._rank == 0:
             say("INFO", ending)
         if why.reason == "signal" and self._rank == 0:
