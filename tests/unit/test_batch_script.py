@@ -14,7 +14,8 @@ from tests.launching import BIN
 from titan_elastic import spool
 from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
-from titan_elastic.launch import early_checks, slurm_job, slurm_steps
+from titan_elastic.job.folder import RunFolder
+from titan_elastic.launch import early_checks, host, slurm, slurm_job, slurm_steps
 from titan_elastic.launch.host import Shape
 from titan_elastic.launch.slurm import BatchJob
 from titan_elastic.launch.task_results import Result
@@ -22,6 +23,7 @@ from titan_elastic.protocol import requeues
 from titan_elastic.protocol.exits import DRAINED, FINISHED, Exit, Objection, host_fault, refusal
 
 ERROR = Exit(outcome="failed", reason="error")
+EVICTED = Exit(outcome="failed", reason="evicted", message="It erred")
 MORE_RANKS = Exit(outcome="failed", reason="refused", refused_for="more_ranks")
 COMMANDS = {
     "srun": """
@@ -143,6 +145,51 @@ def test_a_drained_replica_that_outlives_the_others_does_not_finish_the_job(clus
     drained = until('[ -e "$HOME/said" ]') + tell(DRAINED, "a")
     assert cluster.run({"a": drained, "b": tell(ERROR, "b") + "exit 1"}) == 1
     assert "requeue 1" in cluster.lines("requests")
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["before the end", "after the end"])
+def test_a_job_that_finishes_without_its_evicted_replica_exits_0_and_names_it(cluster, monkeypatch, capfd, late):
+    def end(steps, step, end=slurm_steps.Steps._end):
+        (cluster.folder / "ended").touch()
+        return end(steps, step)
+
+    monkeypatch.setattr(slurm_steps.Steps, "_end", end)
+    second = until('[ -e "$HOME/ended" ]')
+    steps = {"a": second * (not late) + tell(FINISHED, "a"), "b": second * late + tell(EVICTED, "b") + "exit 1"}
+    assert cluster.run(steps) == 0
+    assert len(cluster.lines("steps")) == 2 and not cluster.lines("requests")
+    assert "ended without replica 0, which was evicted: It erred" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("folder_is_away", [False, True])
+def test_an_eviction_that_leaves_too_few_requeues_the_job_without_that_node(cluster, monkeypatch, folder_is_away):
+    def away(*_):
+        raise OSError("It is away")
+
+    if folder_is_away:
+        monkeypatch.setattr(slurm, "attempt", away)
+    healthy = "trap 'exit 75' USR1; touch \"$HOME/ready\"\n" + until("false")
+    evicted = until('[ -e "$HOME/ready" ]') + tell(EVICTED, "b") + "exit 1"
+    assert cluster.run({"a": healthy, "b": evicted}, settings={"fault_tolerance.min_replica_size": 2}) == 1
+    assert cluster.lines("requests")[-2:] == ["requeue 1", "update JobId=1 ExcNodeList=b"]
+
+
+@pytest.mark.parametrize(("finished", "code"), [(True, 0), (False, 1)])
+def test_an_evicted_task_exits_0_only_if_the_run_has_finished(cluster, monkeypatch, capfd, finished, code):
+    def run(settings, *_):
+        if finished:
+            RunFolder(settings).mark_finished(settings.training.steps)
+            assert spool.flush(PATIENCE)
+        return EVICTED
+
+    monkeypatch.setattr(host, "_run", run)
+    monkeypatch.setattr(host, "check_host", lambda *_: None)
+    monkeypatch.setattr(host, "write_termination", lambda _: None)
+    monkeypatch.setattr(host, "_STOP_SIGNALS", ())
+    del os.environ["TORCHFT_LIGHTHOUSE"]
+    arguments = flags({"job.config_file": DEMO, "job.dump_folder": cluster.folder / "run"})
+    assert host.run_host(arguments, Shape(1, 1, 29400), None) == code
+    assert ("finished without replica 0, which was evicted: It erred" in capfd.readouterr().out) == finished
 
 
 def test_the_faulty_hosts_of_a_replica_are_excluded_and_not_the_one_that_ends_first(cluster):

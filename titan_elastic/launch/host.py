@@ -16,6 +16,7 @@ from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import resolve, with_lighthouse
 from titan_elastic.config.schema import Settings
+from titan_elastic.job.folder import RunFolder
 from titan_elastic.job.outcome import take_report
 from titan_elastic.job.signals import die_with_parent, exit_signals
 from titan_elastic.job.stops import allocation_start
@@ -98,6 +99,10 @@ def run_host(arguments: Sequence[str], shape: Shape, hosts: str | None) -> Code:
         why = blame.compare_ranks(why, counted) if counted else why
         if why.reason == "refused" and not is_spare:
             why = as_sent_away(why, replica, _read_resize(settings, signals))
+        if why.reason == "evicted" and _has_finished(settings, signals):  # A successor would have nothing to do.
+            message = f"The run has finished without replica {replica}, which was evicted: {why.message}"
+            why = Exit(outcome="finished", reason="finished", message=message)
+            print(message)
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
         why = Exit(outcome="fatal", reason="bad_input", message=str(error))
@@ -116,6 +121,13 @@ def _read_resize(settings: Settings, signals: list[int]) -> Size | None:
     with contextlib.suppress(OSError):
         return attempt(lambda: stored_resize(settings), lambda: signals)
     return None
+
+
+def _has_finished(settings: Settings, signals: list[int]) -> bool:
+    """Gives False also while the run folder is away."""
+    with contextlib.suppress(OSError):
+        return attempt(RunFolder(settings).finished_at, lambda: signals) is not None
+    return False
 
 
 def _stop_by_sigterm_alone(stop_signals: set[signal.Signals], parent: int) -> None:

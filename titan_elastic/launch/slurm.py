@@ -159,6 +159,8 @@ class BatchJob:
         finally:
             if self._lighthouse:
                 self._lighthouse.close()
+        for replica, message in steps.evictions.items():
+            say(f"This attempt ended without replica {replica}, which was evicted: {message}")
         why = gravest([*filter(None, [self._own_fault]), *(end.why for end in steps.last)])
         if why.reason == "repeated_failure" and self._tries_another_node(why, steps.last):
             why = replace(why, outcome="failed")
@@ -168,7 +170,8 @@ class BatchJob:
             return why, attempt(lambda: self._update_record(why, steps, earlier, began))
         except OSError as error:
             say(f"This attempt is not recorded in {self._home}: {error}")
-        return why, self._record_without_folder(self._faulty_nodes(steps.ends))
+        evicted = [node for end in steps.ends if end.why.reason == "evicted" and (node := _culprit(end, []))]
+        return why, self._record_without_folder([*self._faulty_nodes(steps.ends), *evicted])
 
     def _tries_another_node(self, why: Exit, ends: list[StepEnd]) -> bool:
         """Says whether a repeated failure gets a requeue. A GPU that is full or faulty fails alike each time too.

@@ -133,6 +133,12 @@ class Steps:
         """Gives the ends that the job outlived, less those that a long run has followed, and then the last ones."""
         return [*(end for ends in self._outlived.values() for end in ends), *self.last]
 
+    @property
+    def evictions(self) -> dict[int, str]:
+        """Gives the replicas that were evicted, each with the reason."""
+        results = (result for end in self.ends for result in end.results)
+        return {result.replica: result.why.message for result in results if result.why.reason == "evicted"}
+
     def run(self, signalled: Callable[[], object], tend: Callable[[], None]) -> None:
         """Returns when no replica runs any more, or those that were told to stop are out of time."""
         for step in self._steps:
