@@ -156,6 +156,18 @@ def test_a_pod_leaves_a_faulty_host_and_the_others_stay(plane):
     assert node in told
 
 
+def test_a_run_that_finishes_without_its_evicted_replica_has_finished_and_names_it(plane):
+    healthy, evicted = plane.pod(0), plane.pod(1)
+    report(plane, evicted, code=1, message="failed\nevicted\nIt erred")
+    wait_until(lambda: being_deleted(plane, evicted), plane.describe, every=0.2)
+    confirm_deletion(plane, evicted)
+    assert plane.pod(1, unlike=evicted)["spec"]["nodeName"] != (node := evicted["spec"]["nodeName"])
+    report(plane, healthy, code=0)
+    assert plane.outcome() == ("finished", None)
+    notes = plane.get("statefulset/titan-elastic")["metadata"]["annotations"]
+    assert notes["titan-elastic/evicted"] == f"titan-elastic-1 on {node} exited with 1 (evicted): It erred"
+
+
 def test_the_pods_that_a_resize_sends_away_go_or_return_as_spares_and_their_nodes_are_not_blamed(cluster):
     member, returning = start_afresh(cluster, "statefulset-spares")
     cluster.kubectl("scale", "statefulset/titan-elastic", "--replicas=3")

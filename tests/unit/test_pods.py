@@ -15,6 +15,7 @@ from titan_elastic.protocol.pods import (
     Pod,
     bad_nodes,
     end_of_run,
+    evictions,
     moves_in_a_row,
     nodes_to_avoid,
     size_to_shrink_to,
@@ -149,6 +150,16 @@ def test_a_pod_leaves_a_faulty_host_only_once_its_successor_will_avoid_it(reason
     assert (avoided := nodes_to_avoid({}, pods, 100)) == {"b": 700}
     assert reason in why_replace(pods[0], pods, avoided)
     assert nodes_to_avoid(avoided, pods, 699) == avoided
+
+
+def test_a_run_finishes_without_its_evicted_replica_and_remembers_it():
+    evicted, finished = exited(1, "evicted"), exited(0, "finished", name="pod-0")
+    assert end_of_run([evicted], 101) is None
+    for other in (evicted, replace(evicted, deadline=400), PENDING):
+        assert end_of_run([finished, other], 101, wanted=2).outcome == "finished"
+    seen = evictions([], [TRAINING, evicted, exited(1, name="pod-2")])
+    assert seen == ["pod-1 on b exited with 1 (evicted): It broke"]
+    assert evictions(seen, [evicted]) == evictions(seen, [finished, PENDING]) == seen
 
 
 def test_a_node_is_tried_again_later_by_a_pod_that_found_no_other():

@@ -14,6 +14,7 @@ AVOID_SECONDS = 600.0
 """How long a bad node gets no pod. It ends, so that a fault of all nodes does not shut the job out for good."""
 _SECONDS_TO_CONFIRM = 15.0
 """How long a live kubelet may take, after a grace period, to kill a pod and free its GPUs."""
+_EVICTIONS_TO_KEEP = 20
 _RESTARTS_TO_MOVE = 2
 _RESTARTS_TO_GIVE_UP = 5
 _SECONDS_TO_GIVE_UP = 1800.0
@@ -104,6 +105,12 @@ def size_to_shrink_to(pods: Sequence[Pod]) -> int | None:
 def bad_nodes(pods: Sequence[Pod]) -> dict[str, str]:
     """Gives the nodes that pods should leave, each with the reason."""
     return {pod.node: why for pod in pods if pod.node and (why := _blame(pod, pods))}
+
+
+def evictions(before: Sequence[str], pods: Sequence[Pod]) -> list[str]:
+    """Adds the replicas' evictions that the pods show to those seen `before`. A pod's status goes with the pod."""
+    shown = [_describe(pod, pod.ending) for pod in pods if pod.ending and pod.ending.reason == "evicted"]
+    return [*before, *(each for each in shown if each not in before)][-_EVICTIONS_TO_KEEP:]
 
 
 def nodes_to_avoid(avoided: Mapping[str, float], pods: Sequence[Pod], now: float) -> dict[str, float]:

@@ -13,6 +13,7 @@ from titan_elastic.protocol.pods import (
     Pod,
     bad_nodes,
     end_of_run,
+    evictions,
     moves_in_a_row,
     nodes_to_avoid,
     size_to_shrink_to,
@@ -60,9 +61,9 @@ class Controller:
         notes = workload["metadata"].get("annotations", {})
         moves = int(notes.get(objects.MOVES, 0))
         if objects.OUTCOME in notes:  # It was started again.
-            self._patch(workload, dict.fromkeys([objects.OUTCOME, objects.MESSAGE, objects.MOVES]), {})
+            self._patch(workload, dict.fromkeys([objects.OUTCOME, objects.MESSAGE, objects.MOVES, objects.EVICTED]), {})
         elif ending := end_of_run(pods, now, moves, workload["spec"]["replicas"]):
-            self._end(workload, ending)
+            self._end(workload, ending, pods)
         elif (size := size_to_shrink_to(pods)) and self._shrink(workload, size):
             return
         else:
@@ -84,11 +85,14 @@ class Controller:
             if any(owner["uid"] == workload["metadata"]["uid"] for owner in pod["metadata"].get("ownerReferences", ()))
         ]
 
-    def _end(self, workload: Object, why: Exit) -> None:
+    def _end(self, workload: Object, why: Exit, pods: Sequence[Pod]) -> None:
         # The next start may use every node, since the config may have been to blame.
         spec = {"replicas": 0, "template": objects.patch_to_avoid(workload["spec"]["template"], {}) or {}}
-        self._patch(workload, {objects.OUTCOME: why.outcome, objects.MESSAGE: why.message or None}, spec)
+        evicted = evictions(objects.read_evictions(workload), pods)
+        notes = {objects.OUTCOME: why.outcome, objects.MESSAGE: why.message or None}
+        self._patch(workload, notes | {objects.EVICTED: "\n".join(evicted) or None}, spec)
         message = f"The run's outcome is {why.outcome}, so its pods are removed. {why.message}".strip()
+        message += "".join(f"\nEarlier, {each}" for each in evicted)
         self._tell(workload, "RunEnded", message, "Normal" if why.is_orderly else "Warning")
 
     def _shrink(self, workload: Object, size: int) -> bool:
@@ -105,7 +109,9 @@ class Controller:
         count = moves_in_a_row(moves, len(new), pods)
         patch = objects.patch_to_avoid(workload["spec"]["template"], wanted)
         if patch or count != moves:
-            self._patch(workload, {objects.MOVES: str(count) if count else None}, {"template": patch or {}})
+            evicted = evictions(objects.read_evictions(workload), pods)
+            notes = {objects.MOVES: str(count) if count else None, objects.EVICTED: "\n".join(evicted) or None}
+            self._patch(workload, notes, {"template": patch or {}})
         for node, why in new.items():
             message = f"No new pod goes to {node} until {objects.timestamp(wanted[node])}. {why}"
             self._tell(workload, "NodeAvoided", message, "Warning")

@@ -12,6 +12,8 @@ from titan_elastic.protocol.pods import Ending, Pod
 
 OUTCOME, MESSAGE = "titan-elastic/outcome", "titan-elastic/message"
 MOVES = "titan-elastic/moves-in-a-row"
+EVICTED = "titan-elastic/evicted"
+"""A line for each pod whose replica was evicted."""
 _AVOIDED = "titan-elastic/avoided-nodes"
 """On the pod template, and so on each pod made from it: JSON that says until when each node is avoided."""
 _CONTAINER = "trainer"
@@ -77,6 +79,10 @@ def _ending(terminated: Object) -> Ending:
     started = _seconds(terminated.get("startedAt")) or ended  # One that could not be started has the year 1970.
     code, size = terminated["exitCode"], size_in(message) if reason == "drain" else None
     return Ending(code=code, reason=reason, message=message, started=started, ended=ended, resized_to=size)
+
+
+def read_evictions(workload: Object) -> list[str]:
+    return str(workload["metadata"].get("annotations", {}).get(EVICTED, "")).splitlines()
 
 
 def read_avoided(template: Object) -> dict[str, float]:
