@@ -22,6 +22,7 @@ from titan_elastic.runtime.healing import Healer
 from titan_elastic.runtime.peers import PeerFailure, Peers
 from titan_elastic.storage.directory import CheckpointDirectory
 from titan_elastic.storage.store import Store
+from titan_elastic.titan import arithmetic
 from titan_elastic.titan.data.processors import RowProcessor
 from titan_elastic.titan.trainer import ElasticTrainer
 
@@ -394,3 +395,19 @@ def stall_heal(flag, until=None):
         Path(flag).touch()
         while not (until and Path(until).exists()):
             time.sleep(0.01)
+
+
+def spoil_batches(factors):
+    """Multiplies the results of some batches, by their reader and their number there, whoever computes them."""
+    keys = []
+
+    @_around(ElasticTrainer, "_run_passes")
+    def _(original, self, passes, tokens, task):
+        keys[:] = [(reader, place.batches) for reader, place in task.taken.places.items()]
+        return original(self, passes, tokens, task)
+
+    _around_passes(lambda engine, step, passes: passes(factors.get(keys[0], 1)))
+
+
+def other_processor():
+    arithmetic._cpu = lambda: "another processor"

@@ -11,6 +11,7 @@ import pytest
 
 from tests.harness import DEMO, semi_sync
 from tests.launching import Launch
+from titan_elastic.history.compare import compare_folders
 from titan_elastic.protocol.faults import KINDS, LIGHTHOUSE, PLACES
 
 MODES = {
@@ -28,6 +29,13 @@ SETTINGS = {
     "model.hf_assets_path": "none",
     "training.seq_len": 64,
 }
+RECIPE = ("--module=tests.tiny_model", "--config=recipe")
+
+
+def config_in(folder):
+    config = folder / "demo-without-its-model.toml"
+    config.write_text(re.sub(r"(?s)\[model\].*?(?=\[lr_scheduler)", "", DEMO.read_text()))
+    return config
 
 
 def note_memory(launch, sizes):
@@ -52,10 +60,8 @@ def growth(samples):
 )
 def test_a_job_finishes_and_verifies_under_chaos(tmp_path, mode, seed, steps):
     settings, sizes = SETTINGS | MODES[mode] | {"training.steps": steps}, collections.defaultdict(list)
-    arguments = ["--replicas=3", f"--chaos={seed}", "--chaos-every=10", "--module=tests.tiny_model", "--config=recipe"]
-    config = tmp_path / "demo-without-its-model.toml"
-    config.write_text(re.sub(r"(?s)\[model\].*?(?=\[lr_scheduler)", "", DEMO.read_text()))
-    with Launch(tmp_path / "run", *arguments, settings=settings, config=config) as launch:
+    arguments = ["--replicas=3", f"--chaos={seed}", "--chaos-every=10", *RECIPE]
+    with Launch(tmp_path / "run", *arguments, settings=settings, config=config_in(tmp_path)) as launch:
         deadline = time.monotonic() + 120 + steps
         while launch.process.poll() is None:
             assert time.monotonic() < deadline, launch.output[-5000:]
@@ -78,5 +84,26 @@ def test_a_job_finishes_and_verifies_under_chaos(tmp_path, mode, seed, steps):
     assert [
         e for e in launch.events("rank.failed") if "--fault" not in e["reason"] and "SIGKILL" not in e["reason"]
     ] == []
-    assert steps < 1000 or (set(kinds) == {*KINDS, LIGHTHOUSE} and max(growths) < 1.05)
+    assert steps < 1000 or (set(kinds) == {*KINDS, LIGHTHOUSE} - {"corrupt"} and max(growths) < 1.05)
     launch.assert_valid()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("seed", "replicas", "corrupt"), [(5, 3, False), (6, 4, True)], ids=["sound", "corrupt"])
+def test_an_exact_job_under_chaos_ends_in_the_bits_of_a_clean_one(tmp_path, seed, replicas, corrupt):
+    steps, config = 600, config_in(tmp_path)
+    exact = {"fault_tolerance.global_batch": "exact", "debug.deterministic": True, "training.global_batch_size": 14}
+    settings = SETTINGS | exact | {"training.steps": steps}
+    checks = {"guards.cross_check_interval": 15} if corrupt else {}
+    arguments = [f"--replicas={replicas}", f"--chaos={seed}", "--chaos-every=10", *["--fault=corrupt:2@300"] * corrupt]
+    with Launch(tmp_path / "clean", "--replicas=1", *RECIPE, settings=settings, config=config) as clean:
+        assert clean.process.wait(120 + steps) == 0, clean.output[-5000:]
+    with Launch(tmp_path / "run", *arguments, *RECIPE, settings=settings | checks, config=config) as launch:
+        assert launch.process.wait(120 + steps) == 0, launch.output[-5000:]
+    kinds = collections.Counter(event["kind"] for event in launch.events("fault.injected"))
+    print(dict(kinds))
+    assert set(kinds) >= {"kill", "freeze", "hang", "raise", "nan"} and kinds.total() >= steps / 20
+    assert {event["subject"] for event in launch.events("replica.corrupt")} == ({2} if corrupt else set())
+    launch.assert_valid()
+    _, comparison = compare_folders([tmp_path / "run"], [tmp_path / "clean"])
+    assert (comparison.word, comparison.equal_step) == ("same", steps), "\n".join(comparison.lines())

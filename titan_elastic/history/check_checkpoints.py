@@ -13,6 +13,8 @@ from titan_elastic.history.commits import Commit, Log, Moment, Tree
 from titan_elastic.history.verdict import Verdict
 
 _REMOVALS = (events.CHECKPOINT_DAMAGED, events.CHECKPOINT_SET_ASIDE, events.CHECKPOINT_DELETED)
+_ON_PURPOSE = ("rewind", "corrupt")
+"""The causes of the rollbacks that are meant to pass over newer checkpoints."""
 
 
 def check_checkpoints(tree: Tree, verdict: Verdict) -> None:
@@ -40,7 +42,7 @@ def check_checkpoints(tree: Tree, verdict: Verdict) -> None:
         if known.was_the_last(deletion):
             verdict.lacks_a_line(6, f"{_path(deletion)} was deleted, and was the last good checkpoint")
 
-    rollbacks = [each for each in tree.moments(events.RUN_ROLLED_BACK) if each.event.get("cause") != "rewind"]
+    rollbacks = [each for each in tree.moments(events.RUN_ROLLED_BACK) if each.event.get("cause") not in _ON_PURPOSE]
     stride = max(commit.steps for commit in tree.commits.values()) if rollbacks else 1
     for rollback in rollbacks:
         if step := known.passed_over(rollback, stride):

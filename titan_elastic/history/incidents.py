@@ -16,11 +16,12 @@ _OF_THE_JOB = {
     events.RUN_ROLLED_BACK: ("rollback", "{cause}: back from step {from_step} to step {step}"),
     events.GUARD_TRIPPED: ("guard", "{reason}, action {action}: {quantity} was {value}"),
     events.REPLICA_DIVERGED: ("divergence", "{reason}"),
+    events.REPLICA_CORRUPT: ("corruption", "{device} on {host} computes wrong gradients, as a {decided_by} showed"),
     events.REPLICA_SLOW: ("straggler", "it takes {ratio} times as long as its peers"),
     events.CHECKPOINT_FAILED: ("checkpoint", "could not save {path}: {reason}"),
     events.CHECKPOINT_DAMAGED: ("checkpoint", "{path} is damaged: {reason}"),
 }
-_OF_NO_HOST = ("no_quorum", "guard", "bad_data", "bad_input", "no_checkpoint_loads")
+_OF_NO_HOST = ("no_quorum", "guard", "corrupt", "bad_data", "bad_input", "no_checkpoint_loads")
 """The reasons for an exit that say nothing about the host."""
 
 

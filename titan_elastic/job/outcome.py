@@ -89,6 +89,9 @@ def take_report(launch_folder: Path, replica: int) -> Report | None:
     gravity = ["fatal", "finished", "stopped", "failed", "interrupted"]
     return min(
         reports,
-        key=lambda report: (gravity.index(report.why.outcome), report.why.reason not in ("host_fault", "refused")),
+        key=lambda report: (
+            gravity.index(report.why.outcome),
+            report.why.reason not in ("host_fault", "refused", "evicted"),
+        ),
         default=None,
     )

@@ -13,7 +13,7 @@ from titan_elastic.history.events import Event
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.spool import memory_files
 
-_IN_JOB, _STEP, _STANDS_BY, _READY_FOR = _FIELDS = range(4)
+_IN_JOB, _STEP, _STANDS_BY, _FURTHEST = _FIELDS = range(4)
 _LABEL = "titan-elastic-standing"
 
 
@@ -32,7 +32,7 @@ class Standing:
 
     @property
     def step(self) -> int:
-        """Gives the furthest step that the replica has committed in this launch, or at which it took over."""
+        """Gives the last step that the replica committed in this launch, or at which it took over."""
         return self._numbers[_STEP]
 
     @property
@@ -41,8 +41,8 @@ class Standing:
 
     @property
     def progress(self) -> int:
-        """Gives `step`, or a later one that the replica was ready to take as a spare. A spare commits none."""
-        return max(self.step, self._numbers[_READY_FOR])
+        """Gives the furthest `step` so far, or a later one that it was ready to take as a spare, which commits none."""
+        return max(self.step, self._numbers[_FURTHEST])
 
     def expect_start(self) -> None:
         self._numbers[_IN_JOB] = self._numbers[_STANDS_BY] = 0
@@ -51,9 +51,10 @@ class Standing:
         if event["event"] == events.REPLICA_STARTED:
             self._numbers[_IN_JOB], self._numbers[_STANDS_BY] = 1, 0
         elif event["event"] in (events.STEP_COMMITTED, events.SPARE_PROMOTED):
-            self._numbers[_STEP], self._numbers[_STANDS_BY] = max(self.step, event["step"]), 0
+            self._numbers[_FURTHEST] = self.progress
+            self._numbers[_STEP], self._numbers[_STANDS_BY] = event["step"], 0
         elif event["event"] == events.SPARE_READY:
-            self._numbers[_READY_FOR], self._numbers[_STANDS_BY] = max(self.progress, event["step"] + 1), 1
+            self._numbers[_FURTHEST], self._numbers[_STANDS_BY] = max(self.progress, event["step"] + 1), 1
 
 
 def report_standing(history: HistoryWriter) -> None:

@@ -139,9 +139,9 @@ class Machine(NamedTuple):
                 f'{len(self.gpus)}. To train on the CPU, set CUDA_VISIBLE_DEVICES=""'
             )
 
-    def part(self, place: int, replicas: int) -> dict[str, str]:
-        """Builds the environment that gives one of so many replicas its part."""
-        threads = os.environ.get("OMP_NUM_THREADS") or str(max(self.cores // (replicas * self.ranks), 1))
+    def part(self, place: int, replicas: int, threads: int | None = None) -> dict[str, str]:
+        """Builds the environment that gives one of so many replicas its part. The user's number of threads wins."""
+        threads = threads or max(self.cores // (replicas * self.ranks), 1)
         own = ",".join(self.gpus[place * self.ranks : (place + 1) * self.ranks])
         masks = [name for name in (_CUDA, _HIP) if self.gpus and name in _masks(_amd_gpus())]
-        return {"OMP_NUM_THREADS": threads} | dict.fromkeys(masks, own)
+        return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)} | dict.fromkeys(masks, own)

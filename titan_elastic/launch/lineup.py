@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from titan_elastic.config.exactness import is_exact
 from titan_elastic.job.standing import Standing
 from titan_elastic.launch.child import Child
 from titan_elastic.launch.job import LocalJob
@@ -86,7 +87,9 @@ class Lineup:
         self._has_begun = True
 
     def hardware_of(self, replica: Replica) -> dict[str, str]:
-        return self._job.machine.part(replica.place, len(self.replicas))
+        # A CPU's sums depend on its threads, which in an exact run must not follow the number of replicas.
+        threads = 1 if is_exact(self._job.settings) else None
+        return self._job.machine.part(replica.place, len(self.replicas), threads)
 
     def _wanted(self) -> list[int]:
         def loss(replica: Replica) -> tuple[bool, ...]:

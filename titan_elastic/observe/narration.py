@@ -37,6 +37,8 @@ _ALARMING = {
     events.REPLICA_RESTARTED: "Restarting replica {subject} (restart {restarts}): {reason}",
     events.REPLICA_SLOW: "Replica {subject} ({device} on {host}) takes {ratio} times as long as its peers",
     events.REPLICA_DIVERGED: "After step {step}, {reason}",
+    events.CROSS_CHECK_FAILED: "The cross-check of replica {subject}'s work in step {step} gave different gradients",
+    events.REPLICA_CORRUPT: "Replica {subject} ({device} on {host}) computes wrong gradients, as a {decided_by} shows",
     events.RANK_FAILED: "Replica {replica} rank {rank} ({device} on {host}) failed in step {step}: {reason}",
     events.RANK_HUNG: "Replica {replica} rank {rank} ({device} on {host}) hung: {reason}. Stacks: {stacks}",
     events.RANK_SUSPECT: "Replica {replica} rank {rank} ({device} on {host}) gave a non-finite result, but only once",
@@ -55,6 +57,7 @@ _ALARMING = {
     events.RUN_ROLLED_BACK: "Went back from step {from_step} to step {step}: {steps} steps lost",
     events.RUN_WARNING: "{message}",
 }
+_SHARED = (events.RUN_WARNING, events.GUARD_TRIPPED, events.REPLICA_DIVERGED, events.VALIDATION_FINISHED)
 
 
 def narrate(event: Event) -> Line | None:
@@ -94,11 +97,12 @@ class News:
         self._told: deque[tuple[str, ...]] = deque(maxlen=1000)
 
     def is_new(self, event: Event) -> bool:
-        shared = (events.RUN_WARNING, events.GUARD_TRIPPED, events.REPLICA_DIVERGED, events.VALIDATION_FINISHED)
         names: tuple[str, ...] = ("event", "subject_incarnation", "message", "step", "value")
         if event["event"] == events.COMMAND_AGREED:
             names = ("event", "id")
-        elif "subject_incarnation" not in event and event["event"] not in shared:
+        elif event["event"] in (events.CROSS_CHECK_FAILED, events.REPLICA_CORRUPT):
+            names = ("event", "lineage", "subject")
+        elif "subject_incarnation" not in event and event["event"] not in _SHARED:
             return True
         key = tuple(str(event.get(name)) for name in names)
         if new := key not in self._told:

@@ -2,6 +2,7 @@
 
 import random
 
+from titan_elastic.config.exactness import is_exact
 from titan_elastic.config.schema import Settings
 from titan_elastic.protocol.faults import LIGHTHOUSE, OF_STORAGE, SUDDEN, Fault
 
@@ -28,6 +29,8 @@ def plan_chaos(seed: int, settings: Settings, every: int) -> list[Fault]:
             faults.append(Fault(kind, 0 if moment == "save" else replica, step, moment))  # The first member writes.
         step += 0 if rng.random() < _OVERLAP_SHARE else rng.randint(1, round(2 * every / (1 - _OVERLAP_SHARE)) - 1)
     faults += _plan_outages(seed, faults, replicas, every)
+    if is_exact(settings):  # These stand for other data, so the run could not be compared with a clean one.
+        faults = [fault for fault in faults if fault.kind not in ("spike", "poison")]
     return list(dict.fromkeys(sorted(faults, key=lambda fault: fault.step)))
 
 
