@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from titan_elastic.config.exactness import is_exact
 from titan_elastic.job.standing import Standing
 from titan_elastic.launch.child import Child
 from titan_elastic.launch.job import LocalJob
@@ -34,6 +35,8 @@ class Replica:
     saw_resize: bool = False
     """Whether the size has changed since it was added, so that the job may send it away for an older one."""
     last: Exit | None = None
+    eviction: Exit | None = None
+    """Why it was evicted. It then stays in the lineup at any size, so that no replica gets its id or its hardware."""
 
     @property
     def is_coming(self) -> bool:
@@ -60,7 +63,7 @@ class Lineup:
                 replica.dismissed = False
         wanted = self._wanted()
         for replica in [each for each in self.replicas if each.id >= size and not each.dismissed]:
-            if not (replica.spare and replica.id in wanted):
+            if not (replica.eviction or (replica.spare and replica.id in wanted)):
                 self._dismiss(replica)
 
     def fill(self) -> None:
@@ -84,7 +87,9 @@ class Lineup:
         self._has_begun = True
 
     def hardware_of(self, replica: Replica) -> dict[str, str]:
-        return self._job.machine.part(replica.place, len(self.replicas))
+        # A CPU's sums depend on its threads, which in an exact run must not follow the number of replicas.
+        threads = 1 if is_exact(self._job.settings) else None
+        return self._job.machine.part(replica.place, len(self.replicas), threads)
 
     def _wanted(self) -> list[int]:
         def loss(replica: Replica) -> tuple[bool, ...]:
