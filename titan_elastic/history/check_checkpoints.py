@@ -160,9 +160,15 @@ class _Checkpoints:
         """Gives the newest step that was surely there, and that the rollback gave up."""
         lowest, highest = rollback.event["step"] + stride, rollback.event["from_step"]
         saves = (save for save in self._resumable if lowest < save.event["step"] <= highest)
+        saves = (save for save in saves if not self._is_condemned(save))
         saves = (save for save in saves if self._directories[save.log] == self._directories[rollback.log])
         there = (save for save in saves if self._precedes(save, rollback) and self._stays(save, rollback))
         return max((int(save.event["step"]) for save in there), default=None)
+
+    def _is_condemned(self, save: Moment) -> bool:
+        """Says whether a cross-check ruled against it. The replica that went back may have died before it said so."""
+        rulings = (each for each in self._tree.named(events.CROSS_CHECK_FAILED) if each.get("back_to") is not None)
+        return any(each["back_to"] < save.event["step"] < each["step"] for each in rulings)
 
     def _place(self, moment: Moment) -> _Place:
         return _Place(self._directories[moment.log], self._full_paths.get(_path(moment), _path(moment)))
