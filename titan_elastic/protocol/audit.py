@@ -40,11 +40,21 @@ def _unless_out_of_reach(ledger: Ledger, work: Procedure[str | None]) -> Procedu
     try:
         return (yield from work)
     except OutOfReach as outage:
-        if not ledger.has_state or ledger.digest == UNSOUND or ledger.progress.wants_rollback:
+        if (step := ledger.progress.checks.back_to) is not None:
+            advice = "If no replica is left to go back, set checkpoint.load_step"
+            outage = OutOfReach(f"{outage}. A cross-check has condemned those after step {step}. {advice}")
+        if not _has_something_to_lose(ledger):
             raise Stop(outage.why) from None
         ledger.generation = generation  # The next attempt has to find the same need for a new one.
         ledger.blind_audits += 1
         return f"the checkpoints cannot be reached: {outage}"
+
+
+def _has_something_to_lose(ledger: Ledger) -> bool:
+    """A condemned state holds the ruling, without which the job would go on from a checkpoint with wrong work in it."""
+    if ledger.progress.checks.back_to is not None:
+        return not ledger.replica_exit
+    return ledger.has_state and ledger.digest != UNSOUND and not ledger.progress.wants_rollback
 
 
 def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | None]:
@@ -228,9 +238,11 @@ def _do_without_checkpoint(ledger: Ledger, cause: Cause) -> None:
     if (step := own.checks.back_to) is not None:
         message = (
             f"A cross-check failed, so no state after step {step} can be trusted, and no checkpoint from before that "
-            "loads. A plain relaunch would go on from a later one. Set checkpoint.load_step = 0 to begin again"
+            "loads. A plain relaunch would go on from a later one. Set checkpoint.load_step to one that you trust, "
+            "or to 0 to begin again"
         )
-        ledger.job_exit = Exit(outcome="fatal", reason="diverged", message=message)
+        named = f"{own.job_exit.message}. " if own.job_exit else ""
+        ledger.job_exit = Exit(outcome="fatal", reason="diverged", message=named + message)
     elif cause != "guard":
         ledger.job_exit = diverged(own.step)
     elif ledger.digest != UNSOUND:

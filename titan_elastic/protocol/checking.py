@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from titan_elastic.history import events
 from titan_elastic.protocol import crosschecks, saving
 from titan_elastic.protocol.crosschecks import who
-from titan_elastic.protocol.effects import Compute, Computed, Procedure
+from titan_elastic.protocol.effects import Compute, Procedure
 from titan_elastic.protocol.eviction import evicted
 from titan_elastic.protocol.evidence import Checks, Result
 from titan_elastic.protocol.exits import Exit
@@ -27,6 +27,8 @@ def take_in(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> None:
     if not ledger.me.checking:
         return
     ledger.results = crosschecks.results_in(present, ledger.basis)
+    if _has_gone_back(plan, ledger.me):  # Its own directory may have lacked the checkpoint that another has found.
+        ledger.job_exit = None
     ruling = plan.check and plan.check.ruling
     culprits = [result.incarnation for result in ruling.suspects] if ruling and ruling.decided_by else []
     culprits += [name for state in plan.holders for name in crosschecks.checking(state).evicted]
@@ -53,9 +55,10 @@ def compute_for_subject(ledger: Ledger, plan: Plan, method: Method) -> Procedure
     why = next((answer for answer in answers if isinstance(answer, Exit)), None)
     if why and why.outcome not in ("finished", "fatal"):
         ledger.replica_exit = ledger.replica_exit or why
-    else:  # Where the data itself is at fault, the subject ends the job.
-        computed: Computed = answers[0]
-        note_result(ledger, plan, method, _NO_BATCH if why else computed.offer.digest)
+    elif why:  # Where the data itself is at fault, the subject ends the job.
+        note_result(ledger, plan, method, _NO_BATCH)
+    elif offer := (yield from method.unless_unsound(answers[0].offer)):
+        note_result(ledger, plan, method, offer.digest)
 
 
 def note_result(ledger: Ledger, plan: Plan, method: Method, digest: str) -> None:
@@ -80,7 +83,7 @@ def after_step(ledger: Ledger, plan: Plan, step: int) -> Checks:
     if not (interval := ledger.settings.guards.cross_check_interval):
         return Checks()
     check, checks, members = plan.check, ledger.progress.checks, [who(state) for state in plan.busy]
-    agreed = {result.who for result in check.results} if check else set()
+    agreed = {result.who for result in check.results if result.digest != _NO_BATCH} if check else set()
     if check and ledger.me == plan.busy[0]:
         _record_check(ledger, check, step)
     if check and agreed and crosschecks.checking(ledger.me).is_due:
@@ -117,6 +120,10 @@ def carry_out_ruling(ledger: Ledger, plan: Plan, present: Sequence[MemberState])
         yield from saving.drain(ledger)
 
 
+def _has_gone_back(plan: Plan, me: MemberState) -> bool:
+    return any(state.era > me.era for state in plan.holders)
+
+
 def _portion(plan: Plan, method: Method) -> Portion:
     assert plan.check
     return plan.check.results[0].portion if plan.check.results else method.checked_portion(plan, plan.check.subject)
@@ -137,7 +144,7 @@ def _undecided(step: int, suspects: Sequence[Result]) -> Exit:
     names = " and ".join(f"replica {each.replica} ({each.device} on {each.host})" for each in suspects)
     message = (
         f"In the cross-check of step {step}, {names} computed different gradients from the same state and batch, and "
-        "neither another replica nor a replay could tell which is wrong. The job has gone back to before their "
-        "unchecked work. Test those hosts, or launch it again with one more replica or spare, which will decide"
+        "neither another replica nor a replay could tell which is wrong. Their unchecked work is given up. "
+        "Test those hosts, or launch the job again with one more replica or spare, which will decide"
     )
     return Exit(outcome="fatal", reason="corrupt", message=message)

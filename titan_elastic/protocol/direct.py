@@ -137,8 +137,9 @@ class DirectRound:
         leaving = [state for state in came if state.is_leaving and state.in_view]
         # Those that leave go first if anyone stays, and the next round waits.
         room = ledger.rules.size.room_beside(able)
-        if not room and (own := self._state.checking) and (own.rounds or (own.is_due and len(awaited) == len(known))):
-            room = len(awaited) if own.rounds else 1
+        if not room and (own := self._state.checking):
+            lacks_a_checker = (own.is_due or own.is_owed) and len(awaited) == len(known)
+            room = len(awaited) if own.rounds else int(lacks_a_checker)
         if not (awaited and room) or (leaving and able):
             return False
         self._has_called_spares, probe = True, Probe(awaited, _GLANCE_SECONDS)

@@ -40,7 +40,7 @@ class Checking(NamedTuple):
     is_due: bool = False
     """The next step is one of those that `guards.cross_check_interval` names."""
     is_owed: bool = False
-    """It must itself be checked in the next step: it is new to the job, or that step is the last."""
+    """It must itself be checked in the next step: it is new, it began the job alone, or that step is the last."""
     last_subject: int = -1
     rounds: int = 0
     """Those that the check of the next step has taken so far."""
@@ -105,6 +105,11 @@ class Checks(BaseModel, frozen=True):
             "back_to": min((mark.clean for mark in theirs if mark.last > mark.clean), default=None),
         }
         return self.model_copy(update=changes)
+
+    def cleared_to(self, step: int) -> Self:
+        """Gives them with no doubt about any work up to that step."""
+        marks = tuple(mark._replace(clean=max(mark.clean, step)) for mark in self.marks)
+        return self.model_copy(update={"marks": marks})
 
     def back_at(self, step: int) -> Self:
         """Gives them after a rollback. What later checks found holds for the steps before it too."""

@@ -419,7 +419,7 @@ class Ledger:
     def basis(self) -> str:
         """Names all that the next step's gradients follow from."""
         own = self.progress
-        return fingerprint(own.era, own.lineage, own.detour, values_of(self.commands))
+        return fingerprint(own.era, own.lineage, own.detour, values_of(self.commands), in_force(own.pins, self.pins))
 
     @property
     def step_seed(self) -> str:
@@ -493,9 +493,11 @@ class Ledger:
             self.notices.append(Retune(values))
 
     def pin(self, pins: Pins | None) -> None:
-        if pins and self.pins and pins.threads != self.pins.threads:
-            self.notices.append(UseThreads(pins.threads))
-        self.pins = pins
+        """Makes these the job's pins. Work that was done under others is given up."""
+        if pins and self.pins and pins != self.pins:
+            if pins.threads != self.pins.threads:
+                self.notices.append(UseThreads(pins.threads))
+            self.pins, self.version = pins, self.version + 1
 
     def learn_of(self, saved: Saved, *, replace: bool = False) -> None:
         """Notes a checkpoint. With `replace`, what this replica knew belongs to a state that it no longer holds."""
@@ -621,7 +623,7 @@ class Ledger:
             others_outside=tuple(replica for replica in self.serving.expected if replica >= self.rules.size.most),
             room_for_shares=setup.room_for_shares,
             same_passes=setup.same_passes,
-            pins=in_force(progress.pins, setup.pins),
+            pins=in_force(progress.pins, self.pins),
             share_seconds=statistics.median_low(self.share_seconds) if len(self.share_seconds) > 1 else 0.0,
             shares_held=self.shares_held,
             checking=self._checking(),
@@ -653,7 +655,7 @@ class Ledger:
         if not (interval := self.settings.guards.cross_check_interval):
             return None
         step, checks = self.progress.step, self.progress.checks
-        is_new = all(mark.who != (self.replica, self.hosts) for mark in checks.marks)
+        is_new = not any(mark.clean for mark in checks.marks if mark.who == (self.replica, self.hosts))
         return Checking(
             self.basis,
             self.hosts,

@@ -85,7 +85,7 @@ class Method(ABC):
     def _portions(self, plan: Plan) -> dict[int, Portion]:
         return self.assignment(plan).portions([state.replica for state in plan.busy], self._ledger.rules.size)
 
-    def _unless_unsound(self, offer: Offer) -> Procedure[Offer | None]:
+    def unless_unsound(self, offer: Offer) -> Procedure[Offer | None]:
         """Withholds a result that is not finite because of this replica's state. A guard would blame the batch."""
         ledger = self._ledger
         if not offer.measure.finite and ledger.settings.resilience.check_for_nan_in_loss_and_grad:
@@ -136,7 +136,7 @@ class Synchronous(Method):
         if not computed:
             return None
         self._share_seconds, self._shares_just_done = computed.offer.seconds, len(own.shares)
-        return (yield from self._unless_unsound(computed.offer))
+        return (yield from self.unless_unsound(computed.offer))
 
     def still_fits(self, plan: Plan) -> bool:
         return self._ledger.ft.keep_gradients and super().still_fits(plan)
@@ -193,7 +193,7 @@ class SemiSynchronous(Method):
             answer, first = self._first_try(answers), False
         ledger.in_interval, ledger.stepped_at = False, ledger.now
         if isinstance(answer, Computed):
-            offer = yield from self._unless_unsound(answer.offer)
+            offer = yield from self.unless_unsound(answer.offer)
             ledger.ready = offer is not None
             return offer
         yield from self._abandon(plan)

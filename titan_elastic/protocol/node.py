@@ -224,8 +224,8 @@ class Node:
         if plan.action == "train":
             ledger.last_view, waits.watched = None, {}
             ledger.audited = ledger.audited if me in plan.busy else None
-        if plan.holders:
-            ledger.pin(plan.holders[0].pins)
+        if plan.holders:  # Before the first commit, no state has any pins, and the founder's count.
+            ledger.pin(max(plan.holders, key=lambda state: (state.has_state, state.generation)).pins)
         checking.take_in(ledger, plan, present)
         serving.note_followers(ledger, plan, present)
         healing.note_place(ledger, plan)

@@ -20,7 +20,7 @@ class Pins(NamedTuple):
 
 
 def in_force(stored: Pins | None, own: Pins | None) -> Pins | None:
-    """Gives the pins of a replica, from those of its state and those that it was launched with."""
+    """Gives the pins of a replica, from those of its state and those that it has had so far."""
     if not (stored and own) or bool(stored.shares) != bool(own.shares):
         return own
     return stored._replace(hardware=own.hardware)

@@ -257,6 +257,13 @@ def _failed_rollback(states: States) -> Exit | None:
     return next((s.job_exit for s in states if s.job_exit and s.job_exit.reason == "diverged"), None)
 
 
+def _loaders_among(holders: States) -> States:
+    """Gives those whose directory has not been tried. A newcomer's may lack a checkpoint that is early enough."""
+    tried = {state.location.directory for state in holders if _failed_rollback((state,))}
+    trusted = tuple(state for state in holders if not state.is_evicted) or holders
+    return tuple(state for state in trusted if state.location.directory not in tried)
+
+
 def _rollback(base: Plan, states: Sequence[MemberState], loader: MemberState, cause: Cause) -> Plan:
     """Lets a save in flight end first: finishing later, it would delete the checkpoint that the job went back to."""
     if writing := tuple(state for state in states if state.saving):
@@ -344,9 +351,9 @@ def _proceed(states: Sequence[MemberState], holders: States, quorum: str, rules:
         return _audit(base, staying)  # Whoever fenced the last holders may be dead, and then they have to save.
     base = replace(base, audited=bool(staying))
     if holders[0].wants_rollback and not fenced:
-        if why := _failed_rollback(holders):
-            return replace(base, action="end", exit=why)
-        loader = max(holders, key=lambda state: (not state.is_evicted, copies.saved_for(state, saved).step))
+        if not (loaders := _loaders_among(holders)):
+            return replace(base, action="end", exit=_failed_rollback(holders))
+        loader = max(loaders, key=lambda state: (-state.blind_audits, copies.saved_for(state, saved).step))
         return _rollback(base, states, loader, "guard")
     job_exit = next((state.job_exit for state in holders if state.job_exit), None)
     if fenced:  # Those that leave may not save, and the job goes on without them.
@@ -400,7 +407,9 @@ def _heal_or_train(base: Plan, behind: Sequence[MemberState], rules: Rules) -> P
     is_expected = base.leavers and rules.size.room_beside(len(members)) and any(s.current_spares for s in members)
     if is_expected or any(state.trails for state in _healers(joining, members, rules)):
         return replace(base, action="takeover")
-    healers = [] if enough and base.leavers else [s for s in joining if not _can_follow(s, members, rules)]
+    # An eviction may follow a rollback, and the one that has loaded the checkpoint would then train alone.
+    is_put_off = enough and not all(state.is_evicted for state in base.leavers)
+    healers = [] if is_put_off else [s for s in joining if not _can_follow(s, members, rules)]
     if donors := pair_with_donors(healers, members if enough else base.holders):
         return replace(base, action="heal", busy=tuple(h for h in healers if h.incarnation in donors), donors=donors)
     if rules.paused:

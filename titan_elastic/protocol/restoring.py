@@ -67,7 +67,8 @@ def found_job(
     if found and not ledger.setup.continues:
         raise _bad_input(refusal_to_continue(stored.location, found[-1].step))
     if rewinding := wanted is not None and wanted != rewind.load_step:
-        rewind = Rewind(wanted, wanted or 0, max([rewind.era, newest_era, *(each.era for each in found)]) + 1)
+        era = max([rewind.era, newest_era, *(each.era for each in found)]) + 1
+        rewind = Rewind(wanted, wanted or 0, era, min([wanted or 0, *(each.step for each in found)]))
         candidates = [each for each in found if each.step == rewind.step]
         if rewind.step and not (candidates or to_beat):
             there = ", ".join(str(each.step) for each in found) or "none"
@@ -81,7 +82,7 @@ def found_job(
             undone = f"it is from before the rewind to step {rewind.step}"
             candidates = [each._replace(condition="damaged", model_only=False, problem=undone) for each in found]
     candidates = [each for each in candidates if each.step >= to_beat]
-    problems = yield from _load_first(ledger, candidates, rewind.era)
+    problems = yield from _load_first(ledger, candidates, rewind)
     if to_beat and (problems or not candidates):
         ledger.hearsay.tried.update(each.step for each in found if each.step >= to_beat)
         list_checkpoints(ledger, own_survey)
@@ -118,7 +119,7 @@ def catch_up(ledger: Ledger, stored: Survey) -> Procedure[Restored]:
     own, candidates = ledger.progress, _candidates(stored)
     if own.era >= stored.rewind.era:
         candidates = [each for each in candidates if each.step > own.step]
-    yield from _load_first(ledger, candidates, stored.rewind.era)
+    yield from _load_first(ledger, candidates, stored.rewind)
     if ledger.progress.era >= stored.rewind.era:
         ledger.rewind = stored.rewind
     return Restored(_beyond(ledger, stored))
@@ -134,11 +135,12 @@ def go_back(ledger: Ledger, stored: Survey, *, new_era: bool, keep_data: bool) -
     if new_era:
         latest = own.step if own.checks.back_to is None else own.checks.back_to
         candidates = [each for each in candidates if each.step <= latest]
-    yield from _load_first(ledger, candidates, era, keep_data=keep_data)
+    yield from _load_first(ledger, candidates, stored.rewind._replace(era=era), keep_data=keep_data)
     if ledger.version == version:
         return False
-    ledger.rewind = stored.rewind._replace(step=ledger.progress.step, era=era) if new_era else stored.rewind
+    ledger.rewind, step = stored.rewind, ledger.progress.step
     if new_era:
+        ledger.rewind = stored.rewind._replace(step=step, era=era, cleared=min([step, *own.checks.steps_to_keep]))
         with _or_else_warn(ledger, "The next save notes the rollback"):
             yield from _ask_storage(ledger, lambda: NoteRewind(ledger.rewind))
     return True
@@ -205,7 +207,7 @@ def _beyond(ledger: Ledger, stored: Survey) -> int:
 
 
 def _load_first(
-    ledger: Ledger, candidates: Sequence[Found], era: int, *, keep_data: bool = False
+    ledger: Ledger, candidates: Sequence[Found], rewind: Rewind, *, keep_data: bool = False
 ) -> Procedure[list[str]]:
     """Loads the first candidate that is sound. If none is, gives what is wrong with each."""
     problems: list[str] = []
@@ -215,9 +217,10 @@ def _load_first(
             continue
         problem = found.problem
         if found.condition == "whole":
-            loaded = yield from _load(ledger, Load(found.step, era, keep_data, fallback=bool(problems)))
+            loaded = yield from _load(ledger, Load(found.step, rewind.era, keep_data, fallback=bool(problems)))
             if loaded.progress:
-                ledger.replace_state(loaded.progress)
+                checks = loaded.progress.checks.cleared_to(min(rewind.cleared, found.step))
+                ledger.replace_state(loaded.progress.replace(checks=checks))
                 _take_live_settings(ledger, loaded.progress)
                 _compare_pins(ledger, loaded.progress)
                 ledger.learn_of(Saved(step=found.step, time=loaded.time), replace=True)

@@ -32,6 +32,11 @@ class Rewind(NamedTuple):
     """The setting that asked for it, while that is still set. It must not rewind again at the next launch."""
     step: int = 0
     era: int = 0
+    cleared: int = 0
+    """No cross-check takes the job back beyond this step.
+
+    The marks in the checkpoint that it went back to are old, and may name checkpoints that are gone.
+    """
 
     def undid(self, era: int, step: int) -> bool:
         """Whether a checkpoint of that era and step is part of what was given up."""
