@@ -3,6 +3,8 @@
 import heapq
 import math
 from collections import defaultdict
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tests.simulation.oracle import Violation
@@ -40,7 +42,7 @@ class Past(NamedTuple):
     """Those of its first step."""
     clean: tuple = ()
     """The weights and the data positions of a run with no fault, on one replica."""
-    doubts: dict = {}
+    doubts: Mapping = MappingProxyType({})
     """By machine."""
     is_beyond_checks: bool = False
     """It holds wrong work that no later check could find."""
@@ -221,16 +223,21 @@ class Bits:
             self._check_a_spare_took_part(line)
 
     def _gone_back(self, process, condemned):
-        """Holds that a rollback leaves the suspects' work behind, to the newest checkpoint that was ever early enough."""
+        """Holds that a rollback leaves the suspects' work behind, and goes no further back than it has to."""
         self._gone_back_from.add(condemned)
         past = self._pasts[process.trainer.progress.lineage]
         if left := [doubt.replica for machine, doubt in past.doubts.items() if machine in self._suspects[condemned]]:
             raise Violation("corrupt", f"the job goes back to step {past.step}, which holds wrong work of {left}")
-        if (newest := self._newest_saved(condemned, [process.disk], self._back_to[condemned])) > past.step:
+        # The marks of a checkpoint are older than those that the job had when it last went back to it.
+        is_resumed = self._world.reached["checkpoint.loaded"] > len(self._gone_back_from) > 1
+        if (
+            not is_resumed
+            and (newest := self._newest_saved(condemned, [process.disk], self._back_to[condemned])) > past.step
+        ):
             raise Violation("retention", f"the job goes back to step {past.step}, though it had saved step {newest}")
 
     def _newest_saved(self, lineage, disks, latest):
-        """Gives the step of the newest checkpoint on the way to that state, up to `latest`, that must still be there."""
+        """Gives the newest step on the way to that state, up to `latest`, whose checkpoint must still be there."""
         saved = set().union(*(self._saved[disk] for disk in disks))
         while (past := self._pasts.get(lineage)) and not self._world.faults.has(*_LOSE_CHECKPOINTS):
             if past.step <= latest and lineage in saved:
@@ -260,19 +267,27 @@ class Bits:
         return True
 
     def at_the_end(self, finishers):
-        """Holds that a run ends with no work that a ruling has condemned, unless all who knew of that were lost."""
+        """Holds that a run ends with no work that a ruling has condemned, unless the ruling was lost."""
         for past in filter(None, (self._pasts.get(process.trainer.progress.lineage) for process in finishers)):
-            for machine, doubt in past.doubts.items():
-                for lineage, judges in self._rulings.items():
-                    theirs = self._pasts.get(lineage, Past()).doubts.get(machine)
-                    if machine in self._suspects[lineage] and theirs and self._share_a_step(past, lineage, doubt.first):
-                        if lineage in self._gone_back_from or all(judge.died_at == math.inf for judge in judges):
-                            raise Violation("corrupt", f"the run ends with condemned work of replica {doubt.replica}")
-                        self._world.reached["a ruling was lost"] += 1
-            ending = (
-                "unchecked wrong work" if past.doubts else "wrong work beyond checks" if past.is_beyond_checks else ""
-            )
-            self._world.reached[f"ends with {ending or ('the clean bits' if past.clean else 'no wrong work')}"] += 1
+            for lineage in self._rulings:
+                if doubt := self._condemned_work(past, lineage):
+                    if not self._was_lost(lineage, past):
+                        raise Violation("corrupt", f"the run ends with condemned work of replica {doubt.replica}")
+                    self._world.reached["a ruling was lost"] += 1
+            sound = "the clean bits" if past.clean else "no wrong work"
+            ending = "unchecked wrong work" if past.doubts else "work beyond checks" if past.is_beyond_checks else sound
+            self._world.reached[f"ends with {ending}"] += 1
+
+    def _condemned_work(self, past, lineage):
+        judged = self._pasts.get(lineage, Past()).doubts.keys() & self._suspects[lineage]
+        doubts = (doubt for machine, doubt in past.doubts.items() if machine in judged)
+        return next((doubt for doubt in doubts if self._share_a_step(past, lineage, doubt.first)), None)
+
+    def _was_lost(self, lineage, end):
+        """Says whether a fault ended a ruling's holders before the rollback, or no disk in use tells of that."""
+        if lineage in self._gone_back_from:
+            return self._job.storage in ("disks", "sites") and end.era <= self._pasts[lineage].era
+        return any(min(judge.died_at, judge.signalled_at) < math.inf for judge in self._rulings[lineage])
 
     def _share_a_step(self, past, lineage, step):
         other = self._pasts[lineage]

@@ -7,16 +7,20 @@ from msgspec.structs import replace
 from tests.simulation import rounds
 from tests.simulation.healer import Healer
 from tests.simulation.storage import MemoryStore
+from titan_elastic.history import check_checkpoints
 from titan_elastic.protocol import (
     admissions,
     audit,
+    checking,
     copies,
+    crosschecks,
     healing,
     inventory,
     members,
     methods,
     node,
     outside,
+    pacing,
     pieces,
     plans,
     restoring,
@@ -30,7 +34,10 @@ from titan_elastic.protocol import (
 from titan_elastic.protocol import ledger as ledger_module
 from titan_elastic.protocol.direct import DirectRound
 from titan_elastic.protocol.effects import Forward, NoteCommands, NoteIdle, StopServing
+from titan_elastic.protocol.evidence import Checks
+from titan_elastic.protocol.exact import Exact
 from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.pins import in_force
 from titan_elastic.protocol.requests import Failure
 from titan_elastic.protocol.views import View
 from titan_elastic.storage.directory import CheckpointDirectory
@@ -86,7 +93,7 @@ def nan_weights_are_blamed_on_the_batch(patch):
         yield from ()
         return offer
 
-    patch(methods.Method, "_unless_unsound", offer_anyway)
+    patch(methods.Method, "unless_unsound", offer_anyway)
 
 
 def the_audit_waits_for_nobody(patch):
@@ -252,8 +259,105 @@ def a_lone_edit_is_kept(patch):
     patch(Ledger, "unconfirmed_edits", ())
 
 
+def a_skip_passes_over_a_members_every_share(patch):
+    def judge(method, before, offers, original=Exact.judge):
+        verdict = original(method, before, offers)
+        owners = [offer.measure.replica for offer in offers for _ in offer.shares]
+        return verdict._replace(shares=frozenset(n for n, owner in enumerate(owners) if owner in verdict.culprits))
+
+    patch(Exact, "judge", judge)
+
+
+def every_launch_has_its_own_pins(patch):
+    patch(ledger_module, "in_force", lambda _, own: own)
+
+
+def pins_are_not_kept_before_the_first_step(patch):
+    def member_state(ledger, original=Ledger.member_state):
+        return replace(original(ledger), pins=in_force(ledger.progress.pins, ledger.setup.pins))
+
+    patch(Ledger, "member_state", member_state)
+    patch(Ledger, "pin", lambda ledger, pins: setattr(ledger, "pins", pins))
+
+
+def shares_are_dealt_evenly(patch):
+    original = pacing.counts
+    patch(pacing, "counts", lambda total, paces, held: original(total, (0.0,) * len(paces), held))
+
+
+def any_hardware_fits(patch):
+    original = members._misfit
+    patch(members, "_misfit", lambda state, senior: original(replace(state, pins=None), senior))
+
+
+def retention_knows_of_no_marks(patch):
+    original = CheckpointDirectory.prune
+    patch(CheckpointDirectory, "prune", lambda *given, back_to: original(*given))
+
+
+def a_ruling_goes_back_to_the_newest_checkpoint(patch):
+    def without(*given, original=Checks.without):
+        checks = original(*given)
+        return checks.model_copy(update={"back_to": checks.back_to and 10**9})
+
+    patch(Checks, "without", without)
+
+
+def _owes_only_if(patch, condition):
+    def owing(ledger, original=Ledger._checking):
+        return (own := original(ledger)) and own._replace(is_owed=own.is_owed and condition(ledger))
+
+    patch(Ledger, "_checking", owing)
+
+
+def nobody_owes_a_check(patch):
+    _owes_only_if(patch, lambda _: False)
+
+
+def one_with_a_mark_owes_no_check(patch):
+    _owes_only_if(patch, lambda it: not it.progress.checks.marks or it.progress.step + 1 == it.settings.training.steps)
+
+
+def no_spare_checks(patch):
+    patch(crosschecks, "_spares", lambda _: ())
+
+
+def a_checker_shows_any_result(patch):
+    def unless_for_a_check(method, offer, original=methods.Method.unless_unsound):
+        return offer if offer.digest else (yield from original(method, offer))
+
+    patch(methods.Method, "unless_unsound", unless_for_a_check)
+
+
+def one_directory_is_tried(patch):
+    original = plans._loaders_among
+    patch(plans, "_loaders_among", lambda holders: () if plans._failed_rollback(holders) else original(holders))
+
+
+def an_outage_ends_those_with_a_ruling(patch):
+    original = audit._has_something_to_lose
+    patch(audit, "_has_something_to_lose", lambda ledger: original(ledger) and not ledger.progress.wants_rollback)
+
+
+def a_failed_loader_keeps_its_exit(patch):
+    patch(checking, "_has_gone_back", lambda *_: False)
+
+
+def verify_knows_of_no_ruling(patch):
+    patch(check_checkpoints._Checkpoints, "_is_condemned", lambda *_: False)
+
+
+def an_eviction_puts_heals_off(patch):
+    original = plans._heal_or_train
+    patch(plans, "_heal_or_train", lambda base, behind, rules: original(base, () if base.leavers else behind, rules))
+
+
+def a_rewind_clears_no_marks(patch):
+    patch(Checks, "cleared_to", lambda checks, _: checks)
+
+
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
-del MUTANTS["_nothing"]
+del MUTANTS["_nothing"], MUTANTS["_owes_only_if"]
 ONLY_SLOWER = {
     "the_barrier_waits_for_one_that_missed_the_quorum",
     "the_dead_count_as_voters",
@@ -270,5 +374,10 @@ ONLY_SLOWER = {
     "a_spare_compares_no_digest",
     "finished_intervals_are_dealt_anew",
     "a_lone_edit_is_kept",
+    "one_with_a_mark_owes_no_check",
+    "an_eviction_puts_heals_off",
+    "an_outage_ends_those_with_a_ruling",
+    "a_rewind_clears_no_marks",
+    "a_failed_loader_keeps_its_exit",
 }
-"""These cost only time or a short batch, or need a fault that the search does not draw. Scenarios hold them."""
+"""These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""

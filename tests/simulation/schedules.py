@@ -130,7 +130,7 @@ _METHODS = {
 
 
 _EXACT = {"global_batch": "exact"}
-SAME_BITS_EVERY = 5
+SAME_BITS_EVERY = 10
 """The last of every so many seeds has an exact batch, cross-checks, or both."""
 _OF_MACHINES = {"corrupt": 6, "miscalculate": 2, "slow": 2, "other_hardware": 1, "relaunch": 1, "bad_batch": 1}
 

@@ -32,6 +32,9 @@ def facts(world):
     for each in tree.named("run.exited"):
         found |= {f"{each['replica']} exits within {limit} s" for limit in range(10, 200, 10) if each["time"] <= limit}
     found |= {f"{e['replica']} rejects step {e['step']}" for e in tree.named("step.rejected")}
+    found |= {f"{e['subject']} is found corrupt" for e in tree.named("replica.corrupt")}
+    checks = tree.named("cross_check.passed")
+    found |= {f"step {e['step']} is checked by {' '.join(map(str, e['replicas']))}" for e in checks}
     found |= {f"{e['replica']} stands by" for e in tree.named("spare.ready")}
     found |= {f"step {c.step} reads {c.deal[1] // world.job.ranks} shares" for c in tree.surviving()}
     found |= {f"{sum(len(c.members) < world.wanted for c in tree.surviving())} short commits"}
