@@ -226,8 +226,10 @@ class Bits:
         """Holds that a rollback leaves the suspects' work behind, and goes no further back than it has to."""
         self._gone_back_from.add(condemned)
         past = self._pasts[process.trainer.progress.lineage]
-        if left := [doubt.replica for machine, doubt in past.doubts.items() if machine in self._suspects[condemned]]:
-            raise Violation("corrupt", f"the job goes back to step {past.step}, which holds wrong work of {left}")
+        if doubt := self._condemned_work(past, condemned):
+            raise Violation(
+                "corrupt", f"step {past.step}, which the job goes back to, has wrong work of {doubt.replica}"
+            )
         # The marks of a checkpoint are older than those that the job had when it last went back to it.
         is_resumed = self._world.reached["checkpoint.loaded"] > len(self._gone_back_from) > 1
         if (
@@ -271,7 +273,7 @@ class Bits:
         for past in filter(None, (self._pasts.get(process.trainer.progress.lineage) for process in finishers)):
             for lineage in self._rulings:
                 if doubt := self._condemned_work(past, lineage):
-                    if not self._was_lost(lineage, past):
+                    if not self._was_lost(lineage, past, {process.disk for process in finishers}):
                         raise Violation("corrupt", f"the run ends with condemned work of replica {doubt.replica}")
                     self._world.reached["a ruling was lost"] += 1
             sound = "the clean bits" if past.clean else "no wrong work"
@@ -279,14 +281,17 @@ class Bits:
             self._world.reached[f"ends with {ending}"] += 1
 
     def _condemned_work(self, past, lineage):
-        judged = self._pasts.get(lineage, Past()).doubts.keys() & self._suspects[lineage]
-        doubts = (doubt for machine, doubt in past.doubts.items() if machine in judged)
+        """Gives work in that state which a ruling on that lineage was about, and which the job had not forgotten."""
+        judged, suspects = self._pasts.get(lineage, Past()).doubts, self._suspects[lineage]
+        doubts = (past.doubts[each] for each in judged if each in suspects and each in past.doubts)
+        doubts = (doubt for doubt in doubts if any(doubt.first == each.first for each in judged.values()))
         return next((doubt for doubt in doubts if self._share_a_step(past, lineage, doubt.first)), None)
 
-    def _was_lost(self, lineage, end):
-        """Says whether a fault ended a ruling's holders before the rollback, or no disk in use tells of that."""
+    def _was_lost(self, lineage, end, disks):
+        """Says whether a fault ended a ruling's holders before the rollback, or the rest had no word of that."""
         if lineage in self._gone_back_from:
-            return self._job.storage in ("disks", "sites") and end.era <= self._pasts[lineage].era
+            were_told = (judge for judge in self._rulings[lineage] if judge.died_at == math.inf)
+            return end.era <= self._pasts[lineage].era and all(judge.disk not in disks for judge in were_told)
         return any(min(judge.died_at, judge.signalled_at) < math.inf for judge in self._rulings[lineage])
 
     def _share_a_step(self, past, lineage, step):

@@ -352,6 +352,18 @@ def an_eviction_puts_heals_off(patch):
     patch(plans, "_heal_or_train", lambda base, behind, rules: original(base, () if base.leavers else behind, rules))
 
 
+def checked_work_is_done_again(patch):
+    patch(methods.Synchronous, "_awaits_check", property(lambda _: False, lambda *_: None))
+
+
+def a_leaver_notes_no_rollback(patch):
+    patch(checking, "note_rollback", _nothing)
+
+
+def a_command_voids_a_check(patch):
+    patch(steering, "_has_work_to_commit", lambda state: state.ready)
+
+
 def a_rewind_clears_no_marks(patch):
     patch(Checks, "cleared_to", lambda checks, _: checks)
 
@@ -379,5 +391,6 @@ ONLY_SLOWER = {
     "an_outage_ends_those_with_a_ruling",
     "a_rewind_clears_no_marks",
     "a_failed_loader_keeps_its_exit",
+    "a_leaver_notes_no_rollback",
 }
 """These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""

@@ -53,7 +53,7 @@ def _simpler(schedule):
     job, faults = schedule.job, schedule.faults
     for place in range(len(faults)):
         yield Schedule(job, faults[:place] + faults[place + 1 :])
-    if job.size > job.min_members and job.replicas > max(2, *(1 + max(f.replica, f.other) for f in faults)):
+    if job.size > job.min_members and job.replicas > max([2, *(1 + max(f.replica, f.other) for f in faults)]):
         yield Schedule(replace(job, replicas=job.replicas - 1), faults)
     if job.ranks > 1:
         yield Schedule(replace(job, ranks=1), tuple(replace(fault, rank=0) for fault in faults))

@@ -22,7 +22,7 @@ def test_a_fixed_set_of_seeds_breaks_no_rule_and_reaches_the_plans_and_faults():
 
 
 def test_a_seed_replays_exactly_in_another_process_and_from_its_text():
-    for seed in (3, 4):
+    for seed in (3, 9):
         schedule = draw(seed, WEIGHTS)
         assert parse(str(schedule)) == schedule
         command = [sys.executable, "-m", "tests.simulation", "--replay", str(seed)]

@@ -166,9 +166,12 @@ class _Checkpoints:
         return max((int(save.event["step"]) for save in there), default=None)
 
     def _is_condemned(self, save: Moment) -> bool:
-        """Says whether a cross-check ruled against it. The replica that went back may have died before it said so."""
+        """Says whether a failed cross-check gave it up. A replica that missed the rollback records another."""
         rulings = (each for each in self._tree.named(events.CROSS_CHECK_FAILED) if each.get("back_to") is not None)
-        return any(each["back_to"] < save.event["step"] < each["step"] for each in rulings)
+        spans = [(each["back_to"], each["step"] - 1) for each in rulings]
+        rollbacks = (each for each in self._tree.named(events.RUN_ROLLED_BACK) if each.get("cause") == "corrupt")
+        spans += [(each["step"], each["from_step"]) for each in rollbacks]
+        return any(kept < save.event["step"] <= last for kept, last in spans)
 
     def _place(self, moment: Moment) -> _Place:
         return _Place(self._directories[moment.log], self._full_paths.get(_path(moment), _path(moment)))

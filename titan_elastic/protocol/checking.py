@@ -12,11 +12,12 @@ from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.methods import Method
+from titan_elastic.protocol.outside import ROSTER_SECONDS
 from titan_elastic.protocol.plans import Check, Plan
 from titan_elastic.protocol.progress import fingerprint
-from titan_elastic.protocol.requests import Stage
+from titan_elastic.protocol.requests import NoteRewind, Stage
 from titan_elastic.protocol.shares import Portion
-from titan_elastic.protocol.waiting import wait_for_peers
+from titan_elastic.protocol.waiting import ask, wait_for_peers
 
 _NO_BATCH = "no batch"
 _MOST_STEPS_TO_WAIT = 4
@@ -118,6 +119,17 @@ def carry_out_ruling(ledger: Ledger, plan: Plan, present: Sequence[MemberState])
     ledger.adopt()
     if ledger.replica_exit:  # It would otherwise train on until its save is whole.
         yield from saving.drain(ledger)
+
+
+def note_rollback(ledger: Ledger, plan: Plan) -> Procedure[None]:
+    """Has a replica that leaves with a condemned state condemn its own directory's checkpoints too."""
+    me, directories = ledger.me, {state.location.directory for state in plan.holders}
+    if (
+        ledger.progress.checks.back_to is not None
+        and _has_gone_back(plan, me)
+        and me.location.directory not in directories
+    ):
+        yield from ask(ledger, NoteRewind(plan.holders[0].rewind), ROSTER_SECONDS)
 
 
 def _has_gone_back(plan: Plan, me: MemberState) -> bool:

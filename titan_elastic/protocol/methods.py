@@ -116,6 +116,8 @@ class Synchronous(Method):
     _shares_just_done = 0
     """0 where its gradients are kept from an earlier attempt."""
     _share_seconds = 0.0
+    _awaits_check = False
+    """Its gradients were computed in a round of a cross-check, and no reduction has touched them since."""
 
     def step_after(self, step: int) -> int:
         return step + 1
@@ -123,6 +125,7 @@ class Synchronous(Method):
     def work(self, plan: Plan, *, is_checked: bool = False) -> Procedure[Offer | None]:
         ledger, portions = self._ledger, self._portions(plan)
         own = self._portion = portions[ledger.replica]
+        self._awaits_check = plan.awaits_check
         if ledger.setup.same_passes and len(own.shares) * own.passes != accumulation(ledger.setup.settings):
             ledger.replica_exit = ledger.replica_exit or _OTHER_PASSES
             return None
@@ -139,12 +142,12 @@ class Synchronous(Method):
         return (yield from self.unless_unsound(computed.offer))
 
     def still_fits(self, plan: Plan) -> bool:
-        return self._ledger.ft.keep_gradients and super().still_fits(plan)
+        return (self._ledger.ft.keep_gradients or self._awaits_check) and super().still_fits(plan)
 
     def meet(self, plan: Plan) -> Procedure[str | None]:
         """Gives the members that have more to compute the time for it. The exchange's deadline covers only the rest."""
         ledger = self._ledger
-        ledger.stage = Stage.DONE
+        ledger.stage, self._awaits_check = Stage.DONE, False
         extra = self._seconds_until_all_are_done(plan)
         self._shares_just_done, deadline = 0, ledger.now + 2 * extra
         if extra > ledger.peer_timeout / 4:

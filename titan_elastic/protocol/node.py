@@ -155,6 +155,7 @@ class Node:
         if role == "train":
             return plan
         if role == "leave":
+            yield from checking.note_rollback(ledger, plan)
             self._leave(plan)
         if role in ("digest", "save", "drain", "stand_by") and me in plan.holders:
             yield from serving.serve_followers(ledger)

@@ -46,7 +46,7 @@ def decide(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> Plan:
         step = max(state.step for state in holders)
         ledger.obey(tuple(each if each.id in theirs else each._replace(step=step) for each in known))
         return _another_round(plan)
-    if plan.audited and not (plan.action == "train" and any(state.ready for state in plan.busy)):
+    if plan.audited and not (plan.action == "train" and any(map(_has_work_to_commit, plan.busy))):
         _judge_proposals(ledger, present, plan)
     if resizing.send_outsiders_away(ledger, present, plan) or ledger.commands != known:
         return _another_round(plan)
@@ -72,6 +72,11 @@ def stay_paused(ledger: Ledger) -> Procedure[None]:
         ledger.steering.noted_idle_at = ledger.now
         ledger.notices.append(NoteIdle(ledger.round))
     yield from sleep(ledger, _IDLE_SECONDS)
+
+
+def _has_work_to_commit(state: MemberState) -> bool:
+    """A command would void it: a finished sync interval, or a step that waits for its cross-check."""
+    return state.ready or bool(state.checking and state.checking.rounds and not state.rejections)
 
 
 def _without_edits(commands: Commands) -> Commands:
