@@ -28,6 +28,9 @@ BENCHMARKS = {
     "rejoin": "data.rejoin_against_steps",
     "corpus": "data.rejoin_against_size",
     "fixed": "data.fixed_batch_against_clean",
+    "exact": "exact.against_fixed",
+    "pace": "exact.with_a_slow_member",
+    "checks": "exact.cross_checks",
     "report": "report.a_million_steps",
 }
 

@@ -20,6 +20,7 @@ from titan_elastic.protocol.requests import Failure
 from titan_elastic.runtime.driver import Driver
 from titan_elastic.runtime.healing import Healer
 from titan_elastic.runtime.peers import PeerFailure, Peers
+from titan_elastic.runtime.state import gradients_of
 from titan_elastic.storage.directory import CheckpointDirectory
 from titan_elastic.storage.store import Store
 from titan_elastic.titan import arithmetic
@@ -411,3 +412,16 @@ def spoil_batches(factors):
 
 def other_processor():
     arithmetic._cpu = lambda: "another processor"
+
+
+def err_once_in_backward(step):
+    """Inside TorchTitan's own passes, where its replay can see it."""
+    erred = []
+
+    @_around(TrainingEngine, "_forward_backward_body")
+    def _(original, self, *arguments, **named):
+        result = original(self, *arguments, **named)
+        if self.num_completed_steps + 1 == step and not erred and _rank() == 0:
+            erred.append(step)
+            gradients_of(self.optim.parameters)[0].mul_(1.01)
+        return result

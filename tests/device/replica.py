@@ -8,10 +8,12 @@ import torch.distributed as dist
 
 from tests import bare
 from tests.device.model import LAYERS, loss_of, new_model, new_optimizer, shard_on_device, tensors_of
+from titan_elastic.config.exactness import is_exact
 from titan_elastic.config.load import load_settings
-from titan_elastic.config.resolve import resolve, share_tokens
+from titan_elastic.config.resolve import first_shares, resolve, share_tokens
 from titan_elastic.history import events
 from titan_elastic.methods.committed import CommittedState
+from titan_elastic.methods.exact import ExactReduction
 from titan_elastic.methods.replay import GradientReplayer, OuterReplayer
 from titan_elastic.methods.semisync import OuterReduction
 from titan_elastic.methods.synchronous import SynchronousReduction
@@ -19,6 +21,7 @@ from titan_elastic.protocol.effects import Apply, Computed, Offer, Stepped
 from titan_elastic.protocol.exits import Stop
 from titan_elastic.protocol.guards import Measure, Origin
 from titan_elastic.protocol.intervals import next_interval
+from titan_elastic.protocol.pins import Pins
 from titan_elastic.protocol.progress import Progress, fingerprint
 from titan_elastic.runtime import nccl
 from titan_elastic.runtime.driver import Driver
@@ -51,10 +54,15 @@ class Synchronous:
         peers = Peers(self.process, self.ranks, self.device)
         self.reduction = self.new_reduction(peers)
         self.progress = Progress(lineage=fingerprint(self.ranks.gather(self.digest(self.tensors()))))
-        self.driver = Driver(self.process, self, None, self.ranks, peers, self.reduction, self.origin, self.replayer())
+        self.driver = Driver(
+            self.process, self, None, self.ranks, peers, self.reduction, self.origin, self.replayer(), pins=self.pins()
+        )
 
     def new_reduction(self, peers):
         return SynchronousReduction(peers, self.settings, self)
+
+    def pins(self):
+        return None
 
     def replayer(self):
         return Replayer(self)
@@ -91,10 +99,10 @@ class Synchronous:
     def parameters(self):
         return list(self.model.parameters())
 
-    def passes(self, step):
+    def passes(self, step, share=None):
         """Gives the replica's loss."""
         self.optimizer.zero_grad()
-        loss = loss_of(self.model, self.width, step, self.process.replica, self.ranks.rank)
+        loss = loss_of(self.model, self.width, step, self.process.replica if share is None else share, self.ranks.rank)
         kill_at = int(os.environ.get("KILL_IN_BACKWARD", 0))
         if step == kill_at and self.ranks.leads:  # The last layers' buckets have left by then.
             hook = self.model[LAYERS // 4].weight.register_post_accumulate_grad_hook
@@ -114,6 +122,26 @@ class Synchronous:
 
     def apply(self):
         self.optimizer.step()
+
+
+class Exact(Synchronous):
+    def new_reduction(self, peers):
+        return ExactReduction(peers, self.settings, self)
+
+    def pins(self):
+        return Pins(first_shares(self.settings), 0, 0, str(self.device))
+
+    def compute(self, order):
+        shares, tokens, measures = order.portion.shares, share_tokens(self.settings), []
+        self.reduction.overlap = order.overlap
+        self.reduction.before_shares(len(shares))
+        for share in shares:
+            self.reduction.before_passes(tokens, 1)
+            measures.append(self.offer(self.passes(self.progress.step + 1, share)).offer.measure)
+            if len(shares) > 1:
+                self.reduction.keep(share, tokens)
+        self.reduction.own = Contribution(Offer(tokens * len(shares), measures[0], 0.0, shares=tuple(measures)))
+        return Computed(self.reduction.own.offer)
 
 
 class DiLoCo(Synchronous):
@@ -165,7 +193,8 @@ def train(argv):
     os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="3", TORCH_NCCL_DUMP_ON_TIMEOUT="1")  # As TorchTitan does.
     if not hasattr(dist, "set_timeout"):  # Its name in torch 2.11.
         dist.set_timeout = dist.distributed_c10d._set_pg_timeout
-    replica = (DiLoCo if settings.fault_tolerance.semi_sync_method else Synchronous)(settings)
+    kind = DiLoCo if settings.fault_tolerance.semi_sync_method else Exact if is_exact(settings) else Synchronous
+    replica = kind(settings)
     name = torch.cuda.get_device_name() if replica.device.type == "cuda" else "the CPU"
     replica.process.history.emit(events.REPLICA_STARTED, device=name)
     while True:

@@ -61,6 +61,20 @@ def test_a_kill_in_the_backward_pass_ends_no_other_replica_and_the_victim_heals(
     assert all(each.alive for each in survivors) and not job.events("replica.diverged")
 
 
+def test_an_exact_run_ends_in_the_same_bits_alone_and_with_a_kill_among_three(new_job, backend):
+    exact = {"fault_tolerance.global_batch": "exact", "training.global_batch_size": 6, "debug.deterministic": True}
+    settings = exact | {"training.steps": 6}
+    alone, job = (new_replicas(new_job, backend, settings, name=str(size), size=size) for size in (1, 3))
+    start(alone, 0).finish()
+    *survivors, _ = [start(job, 0), start(job, 1), start(job, 2, KILL_IN_BACKWARD="4")]
+    for each in survivors:
+        each.finish()
+    commits, expected = (each.events("step.committed", replica=0) for each in (job, alone))
+    assert [event["shares"] for event in commits] == [[1, 1, 1]] * 3 + [[2, 1]] * 3
+    assert [event["digest"] for event in commits] == [event["digest"] for event in expected]
+    assert losses_of(job) == pytest.approx(reference.synchronous_losses(WIDTH, [[0, 1, 2]] * 6, 1), rel=1e-5)
+
+
 def test_a_newcomer_gets_the_members_bits_over_several_steps_while_they_train(new_job, backend):
     settings = {"training.steps": FOREVER, "fault_tolerance.start_timeout_seconds": 0}
     job = new_replicas(new_job, backend, settings, size=2)

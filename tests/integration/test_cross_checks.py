@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from tests.harness import semi_sync
 from tests.integration.test_exact import RANDOM, assert_same, shares
 from tests.integration.test_spares import SPARE, STEP
 
@@ -110,3 +111,26 @@ def test_a_thousand_checks_with_a_kill_among_them_raise_no_false_alarm(new_job, 
     assert len(job.events("cross_check.passed")) == 1000 and not job.events("cross_check.failed")
     assert job.surviving()[-1].members == [0, 1, 2]
     job.assert_valid()
+
+
+@SOAK
+@pytest.mark.parametrize(
+    ("more", "ranks"), [({}, 1), ({}, 2), (shares(4), 1), (semi_sync(), 1)], ids=["one rank", "two", "exact", "diloco"]
+)
+def test_torchtitans_replay_evicts_a_replica_before_its_wrong_gradient_is_used(new_job, more, ranks):
+    settings = more | {"guards.replay_steps": -1, "debug.deterministic": True, "training.steps": 12}
+    job = new_job(size=2, ranks=ranks, settings=settings)
+    replicas = [job.start(0), job.start(1, hooks=[("err_once_in_backward", 6)])]
+    assert run_without(job, 1, replicas)["step"] == 6 and "computed step 6 twice" in replicas[1].output
+    assert not job.events("run.rolled_back") and next(c.members for c in job.surviving() if c.step > 5) == [0]
+
+
+@SOAK
+def test_torchtitans_replay_of_the_first_steps_changes_no_bit(new_job):
+    settings = shares(2) | {"training.steps": 12}
+    job = new_job(size=2, settings=settings | {"guards.replay_steps": 2}, faults=["kill:1@5"], together={8: 2})
+    survivor, victim = job.start_all(hooks=[RANDOM])
+    victim.wait()
+    job.start(1, hooks=[RANDOM]).finish()
+    survivor.finish()
+    assert_same(job, new_job("clean", size=1, settings=settings, hooks=[RANDOM]).run())

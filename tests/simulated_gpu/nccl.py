@@ -7,6 +7,7 @@ the others nothing: what is behind the collective stays there until `abort`.
 import _thread
 import contextlib
 import ctypes
+import math
 import os
 import pickle
 import queue
@@ -116,14 +117,18 @@ class ProcessGroupNCCL:
     def alltoall_base(self, output, tensor, output_sizes, input_sizes, options=None):
         if not output_sizes and not input_sizes:  # As torch does with a nonblocking communicator.
             raise RuntimeError("NCCL Error 7: NCCL operation in progress")
-        assert output_sizes == input_sizes == [1] * len(tensor), "uneven splits are not simulated"
+        assert (sum(input_sizes), sum(output_sizes)) == (len(tensor), len(output)), "the sizes do not add up"
+        sent, expected = ([size * math.prod(tensor.shape[1:]) for size in each] for each in (input_sizes, output_sizes))
 
         def rows(parts):
-            return [torch.cat([part.view(self.size, -1)[self.rank] for part in parts])]
+            if [len(part) for part in parts] != expected:
+                self.gpu.fault(f"members differ: {[len(part) for part in parts]} values come, against {expected}")
+            return [torch.cat(parts)]
 
-        return self._issue("alltoall_base", tensor, [output], rows, options)
+        return self._issue("alltoall_base", tensor, [output], rows, options, sent)
 
-    def _issue(self, name, tensor, outputs, combine, options):
+    def _issue(self, name, tensor, outputs, combine, options, sent=None):
+        """`sent` is how many of the tensor's values go to each member in turn. Otherwise each gets all."""
         gpu, tensors = self.gpu, [tensor, *outputs]
         if {index_of(each) for each in tensors} != {self.stream.device_index}:
             refuse(gpu, f"NCCL's {name} on {self.stream.device} was given tensors on {[t.device for t in tensors]}")
@@ -148,7 +153,8 @@ class ProcessGroupNCCL:
             queued.group = self
             queued.spoil = lambda: [out.fill_(torch.nan if out.is_floating_point() else 85) for out in kept[1:]]
             gpu.queued.append(queued)
-            self._issued.put((queued, f"{name} of {tensor.numel()} {tensor.dtype}", where(), kept, combine))
+            what = f"{name} of {'some' if sent else tensor.numel()} {tensor.dtype}"
+            self._issued.put((queued, what, where(), kept, combine, sent))
         return None if stream is callers else Work(streams.Queued(stream, queued.clock), tensors)
 
     def _listen(self, peer):
@@ -165,24 +171,28 @@ class ProcessGroupNCCL:
         """Runs a collective once its stream has reached it. Gives False if that will never end by itself."""
         if issued is None:
             return False
-        gpu, (queued, what, place, kept, combine) = self.gpu, issued
+        gpu, (queued, what, place, kept, combine, sent) = self.gpu, issued
         with gpu.lock:
             gpu.lock.wait_for(lambda: self.aborted or not streams.is_held_up(gpu, queued.clock, but=queued))
-        own = what, bytearray(_bytes(kept[0])) if kept else None
+
+        def message_to(peer):
+            return what, bytearray(_bytes(kept[0].flatten().split(sent)[peer] if sent else kept[0])) if kept else None
+
         try:
-            for link in self._links.values():
-                link.sendall(pickle.dumps(own))
+            for peer, link in self._links.items():
+                link.sendall(pickle.dumps(message_to(peer)))
         except OSError:
             return False
-        messages = [own if peer == self.rank else self._inboxes[peer].get() for peer in range(self.size)]
+        messages = [message_to(peer) if peer == self.rank else self._inboxes[peer].get() for peer in range(self.size)]
         with gpu.lock:
             if self.aborted:
                 return False
             if len(kinds := {kind for kind, _ in messages}) > 1:
                 gpu.fault(f"members differ: {' against '.join(sorted(kinds))}, at {place}")
                 return False
-            if kept and kept[0].numel():
-                parts = [torch.frombuffer(data, dtype=kept[0].dtype) for _, data in messages]
+            if kept and any(data for _, data in messages):
+                spare = bytes(kept[0].element_size())  # torch takes no empty buffer.
+                parts = [torch.frombuffer(data + spare, dtype=kept[0].dtype)[:-1] for _, data in messages]
                 for output, value in zip(kept[1:], combine(parts), strict=True):
                     output.copy_(value.view(output.shape))
             kept.clear()

@@ -4,6 +4,7 @@ import pytest
 
 from tests.device import test_replicas as on_a_gpu
 from tests.harness import semi_sync
+from tests.integration.test_exact import assert_same, shares
 from tests.integration.test_following import LATE, narrow_link, start_members
 from tests.simulated_gpu.replicas import faults_of, on_simulated_gpu, steps_of
 
@@ -77,13 +78,31 @@ def test_a_newcomer_follows_the_members_with_no_race(new_job, ranks, settings):
         *((on_a_gpu.test_replicas_train_as_one_process_would, [ranks]) for ranks in (1, 2)),
         (on_a_gpu.test_a_kill_in_the_backward_pass_ends_no_other_replica_and_the_victim_heals, []),
         (on_a_gpu.test_a_newcomer_gets_the_members_bits_over_several_steps_while_they_train, []),
+        (on_a_gpu.test_an_exact_run_ends_in_the_same_bits_alone_and_with_a_kill_among_three, []),
         *((on_a_gpu.test_diloco_with_a_delay_trains_as_one_process_would, [quantize]) for quantize in (False, True)),
     ],
-    ids=["one rank", "two ranks", "kill and heal", "heal with no pause", "diloco", "diloco in 8 bits"],
+    ids=["one rank", "two ranks", "kill and heal", "heal with no pause", "exact", "diloco", "diloco in 8 bits"],
 )
 def test_the_nccl_cases_of_the_suite_for_a_real_gpu_hold(new_job, monkeypatch, test, arguments):
     monkeypatch.setattr(on_a_gpu, "gpu_name", lambda: "Simulated GPU")
     monkeypatch.setattr(on_a_gpu, "NCCL_WATCHDOG_SECONDS", 0)
     jobs = []
-    test(lambda **options: jobs.append(new_job(hooks=HOOKS, **options)) or jobs[0], "nccl", *arguments)
-    assert not faults_of(jobs[0]), "\n".join(faults_of(jobs[0]))
+    test(lambda **options: jobs.append(new_job(hooks=HOOKS, **options)) or jobs[-1], "nccl", *arguments)
+    assert not faults_of(jobs[-1]), "\n".join(faults_of(jobs[-1]))
+
+
+@SOAK
+@pytest.mark.parametrize(
+    ("count", "ranks", "settings"), [(3, 1, NCCL), (7, 1, NCCL), (7, 1, {}), (4, 2, NCCL)], ids=str
+)
+def test_an_exact_run_with_a_corrupt_replica_ends_in_the_clean_bits_with_no_race(new_job, count, ranks, settings):
+    options = {"ranks": ranks, "hooks": HOOKS, "settings": AS_ON_A_GPU | settings | shares(count, ranks)}
+    clean = new_job("clean", size=1, **options).run()
+    options["settings"] |= {"guards.cross_check_interval": 4}
+    job = new_job(size=3, faults=["corrupt:1@7"], **options)
+    first, corrupt, third = job.start_all()
+    first.finish(300)
+    third.finish()
+    assert corrupt.wait() == 1 and job.events("replica.corrupt", subject=1, device="cuda:0")
+    assert not faults_of(job), "\n".join(faults_of(job))
+    assert_same(job, clean)

@@ -24,7 +24,8 @@ def needs_same_bits(settings: Settings) -> str | None:
 
 def problems(settings: Settings, guard_that_rolls_back: str | None) -> Iterator[str]:
     ft, debug = settings.fault_tolerance, settings.debug
-    if (key := needs_same_bits(settings)) and not debug.deterministic:
+    key = needs_same_bits(settings) or (settings.guards.replay_steps and "guards.replay_steps")
+    if key and not debug.deterministic:
         yield f"{key} needs kernels that give the same bits each time. Set debug.deterministic = true"
     elif key and debug.deterministic_warn_only:
         yield f"{key} needs debug.deterministic_warn_only = false, or a kernel could give other bits each time"

@@ -262,6 +262,8 @@ class Guards(Section):
     """Steps over which `max_transient_faults` is counted."""
     cross_check_interval: Count | None = None
     """Steps between checks of one replica's gradients by another, which computes them too. Unset, there are none."""
+    replay_steps: Annotated[int, Field(ge=-1)] = 0
+    """Steps after each start, heal or load that TorchTitan's `SDCReplayer` computes twice on one device. -1: all."""
 
 
 class History(Section):

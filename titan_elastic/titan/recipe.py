@@ -9,6 +9,7 @@ from typing import Any
 
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
 from torchtitan.components.optim import EMA, GradientClipper, Optim, OptimizersContainer
+from torchtitan.observability.sdc_replayer import SDCReplayer
 from torchtitan.trainer import Trainer
 
 from titan_elastic.config.errors import BadInput
@@ -127,6 +128,8 @@ def _make_elastic(config: Any, settings: Settings) -> None:
     fields_by_key.write(config, settings)
     config.fault_tolerance, config.dump_folder, config.checkpointer = ft, str(folder), None
     config.debug.enable_structured_logging = False
+    if steps := settings.guards.replay_steps:
+        config.sdc_replayer = replace(config.sdc_replayer or SDCReplayer.Config(), num_steps=steps)
     if training.enable_cpu_offload:
         config.debug.distinct_seed_mesh_axes = sorted({*config.debug.distinct_seed_mesh_axes, "dp_shard"})
     if ft.enable:

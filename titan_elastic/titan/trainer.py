@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torchtitan.distributed.utils import set_pg_timeouts
+from torchtitan.observability.sdc_replayer import SDCReplayMismatch
 from torchtitan.tools import utils
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
@@ -26,6 +27,7 @@ from titan_elastic.job.process import Process
 from titan_elastic.methods.synchronous import SynchronousReduction
 from titan_elastic.protocol import data_accounts
 from titan_elastic.protocol.effects import Apply, Compute, Computed, Offer, Skip
+from titan_elastic.protocol.eviction import evicted
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.guards import Origin
 from titan_elastic.protocol.methods import mean
@@ -108,6 +110,12 @@ class ElasticEngine(TrainingEngine):
 
     def forward_backward(self, **arguments: Any) -> ForwardBackwardResult:
         return self.around_passes(*self.passes_over(**arguments))
+
+    @property
+    def replays_passes(self) -> bool:
+        """Says whether the next passes run more than once."""
+        replayer = self.sdc_replayer
+        return replayer is not None and not 0 <= replayer.config.num_steps <= replayer.steps_since_reset
 
     def passes_over(self, **arguments: Any) -> tuple[Pass, torch.Tensor]:
         """Gives the arguments of `around_passes`, for those of TorchTitan's `forward_backward`."""
@@ -215,8 +223,11 @@ class ElasticTrainer(Trainer):
             if not self._has_begun and getattr(order, "check", "") != "other":
                 self._has_begun = True
                 logger.info("Training starts at step %d", self.state.progress.step + 1)
-            if self._carry_out(order):
-                return
+            try:
+                if self._carry_out(order):
+                    return
+            except SDCReplayMismatch as mismatch:
+                self._driver.answer(self._eviction_for(mismatch))
 
     def summarize_data(self) -> None:
         """Records how much of the data was read. Every rank must call it."""
@@ -255,12 +266,13 @@ class ElasticTrainer(Trainer):
             raise NotApplied
 
         engine.around_passes, engine.warming_up = around_passes, True
+        replayer, engine.sdc_replayer = engine.sdc_replayer, None
         with warm_up.buffers_put_back(engine.model_parts):
             for _ in range(upstream.steps_until_warm(engine)):
                 with contextlib.suppress(NotApplied):
                     super().train_step(itertools.repeat(batch))
                 self._routing.reset()
-        engine.warming_up = False
+        engine.warming_up, engine.sdc_replayer = False, replayer
         engine.load_state_dict(counters)
         self.state.rewind_random_state()
         upstream.restart_metrics_window(self.metrics_processor)
@@ -293,7 +305,7 @@ class ElasticTrainer(Trainer):
             if isinstance(taken := self._take(order.portion, order.seconds_left, once=order.check == "other"), Exit):
                 self._driver.answer(taken)
                 return False
-            self._reduction.overlap = order.overlap
+            self._reduction.overlap = order.overlap and not self.engine.replays_passes
             task = Task(taken, order.portion.shares, order.seed, order.check)
             try:
                 contributions, rate = self._compute(task)  # Forward and backward, reduce, guard, vote, apply.
@@ -396,6 +408,18 @@ class ElasticTrainer(Trainer):
             measure.tokens, measure._replace(shares=shares), (time.monotonic() - began) / shares, digest=digest
         )
         return result, Contribution(offer, extra | {"loss_part": part, "max_loss": max_loss})
+
+    def _eviction_for(self, mismatch: SDCReplayMismatch) -> Exit:
+        """Gives the exit of a replica whose replay gave other bits. None of them has reached the job. A collective."""
+        origin, before = self._ranks.gather(self._me)[mismatch.rank], self.state.progress
+        if self._ranks.leads:
+            where = {"subject": self._process.replica, "host": origin.host, "device": origin.device}
+            fields = {"step": mismatch.step, "lineage": before.lineage, "decided_by": "replay", "back_to": None}
+            self._process.history.emit(events.REPLICA_CORRUPT, **where, **fields)
+        return evicted(
+            f"Rank {origin.rank} ({origin.device} on {origin.host}) computed step {mismatch.step} twice, and got two "
+            f"results for {mismatch.signature_mismatch}"
+        )
 
     def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)

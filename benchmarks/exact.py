@@ -1,0 +1,106 @@
+"""What an exact batch and cross-checks cost, and how far shares that follow pace make up for a slow member."""
+
+import contextlib
+import itertools
+import signal
+import statistics
+import time
+
+from benchmarks.figures import DEMO_MODEL, REPEATS, spread, with_interval
+from tests.harness import FOREVER, Job
+
+_SETTINGS = DEMO_MODEL | {"training.steps": FOREVER, "debug.deterministic": True}
+_BATCH = "fault_tolerance.global_batch"
+_TURN_SECONDS = 3
+_SHARE_SECONDS = 0.25
+
+
+def _gaps(job, first, last):
+    """Gives the seconds from each of replica 0's commits to the next, by the later one's step."""
+    job.wait_for("step.committed", replica=0, step=last, patience=900)
+    commits = job.events("step.committed", replica=0, step=lambda step: first <= step <= last)
+    return {later["step"]: later["time"] - earlier["time"] for earlier, later in itertools.pairwise(commits)}
+
+
+def _signal(job, number):
+    for replica in job.replicas:
+        replica.signal(number)
+
+
+def _turn(job):
+    began = time.time()
+    _signal(job, signal.SIGCONT)
+    time.sleep(_TURN_SECONDS)
+    _signal(job, signal.SIGSTOP)
+    times = [event["time"] for event in job.events("step.committed", replica=0) if event["time"] > began]
+    return (times[-1] - times[0]) / (len(times) - 1)
+
+
+def against_fixed(scratch):
+    """One share a replica. Both jobs stay alive, and one is stopped while the other runs."""
+    for size in (2, 3):
+        with contextlib.ExitStack() as stack:
+            jobs = []
+            for batch in ("exact", "fixed"):
+                job = Job(scratch / f"{batch}-{size}", size=size, settings=_SETTINGS | {_BATCH: batch})
+                jobs.append(stack.enter_context(contextlib.closing(job)))
+                job.start_all()
+                _gaps(job, 1, 4)
+                _signal(job, signal.SIGSTOP)
+            turns = [[_turn(job) for job in jobs] for _ in range(6 * REPEATS)]
+            assert not any(job.events("step.rejected") for job in jobs)
+        print(f"{size} replicas, exact / fixed: {with_interval([exact / fixed for exact, fixed in turns])}")
+        print(f"  fixed: {spread([fixed for _, fixed in turns])}", flush=True)
+
+
+def sleep_in_each_pass(seconds):
+    """A hook. The replicas share two cores, so a sleep stands for the device's time."""
+    from torchtitan.training_engine import TrainingEngine
+
+    original = TrainingEngine._non_pp_forward_backward_microbatch
+
+    def slowed(*arguments, **named):
+        time.sleep(seconds)
+        return original(*arguments, **named)
+
+    TrainingEngine._non_pp_forward_backward_microbatch = slowed
+
+
+def _paced_step(folder, batch, slowdown):
+    settings = {"training.steps": FOREVER, "debug.deterministic": True, "training.global_batch_size": 24, _BATCH: batch}
+    with contextlib.closing(Job(folder, size=3, settings=settings)) as job:
+        for replica, factor in enumerate((1, slowdown, 1)):
+            job.start(replica, hooks=[(sleep_in_each_pass, factor * _SHARE_SECONDS)])
+        return statistics.median(_gaps(job, 3, 8).values())
+
+
+def with_a_slow_member(scratch):
+    """12 shares on 3 replicas, of which one is four times slower."""
+    for batch in ("exact", "fixed"):
+        runs = [[_paced_step(scratch / f"{batch}-{n}-{by}", batch, by) for by in (1, 4)] for n in range(REPEATS)]
+        print(f"{batch}: {spread([slow / healthy for healthy, slow in runs], 'healthy steps')}", flush=True)
+
+
+def cross_checks(scratch):
+    """A hundredth of a step is too little to show between runs, so checked steps are compared with their neighbours."""
+    interval = 8
+    for title, size, spares, batch in (
+        ("2 members", 2, 0, "elastic"),
+        ("exact", 2, 0, "exact"),
+        ("spare", 1, 1, "elastic"),
+    ):
+        settings = _SETTINGS | {"guards.cross_check_interval": interval, _BATCH: batch}
+        with contextlib.closing(Job(scratch / title, size=size, settings=settings)) as job:
+            job.start_all()
+            for spare in range(size, size + spares):
+                job.start(spare, settings={"fault_tolerance.spare": True})
+            checked = range(2 * interval + 1, (4 * REPEATS + 2) * interval, interval)
+            gaps = _gaps(job, interval, checked[-1] + interval)
+            passed = job.events("cross_check.passed", step=lambda step, checked=checked: step in checked)
+            assert [event["replicas"] for event in passed] == [[0, 1]] * len(checked)
+        # The steps after a check count too: a spare has fallen behind, and the next batch may not have been read.
+        extra = [
+            sum(gaps[step + n] for n in range(3)) / statistics.median(gaps[step + n] for n in range(3, interval)) - 3
+            for step in checked
+        ]
+        print(f"{title}: a check adds {spread(extra, 'steps')}; at an interval of 100, {statistics.fmean(extra):.2f}%")
