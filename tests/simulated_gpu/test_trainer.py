@@ -103,6 +103,7 @@ def test_an_exact_run_with_a_corrupt_replica_ends_in_the_clean_bits_with_no_race
     first, corrupt, third = job.start_all()
     first.finish(300)
     third.finish()
-    assert corrupt.wait() == 1 and job.events("replica.corrupt", subject=1, device="cuda:0")
+    devices = ", ".join(f"cuda:{rank}" for rank in range(ranks))
+    assert corrupt.wait() == 1 and job.events("replica.corrupt", subject=1, device=devices)
     assert not faults_of(job), "\n".join(faults_of(job))
     assert_same(job, clean)

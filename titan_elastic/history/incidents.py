@@ -44,6 +44,7 @@ class Incident:
     """Where a replica was dropped: the host of the rank at fault, or of its rank 0 if nobody knows that."""
     successor: int | None = None
     """Who filled the place: the replica itself, or another. None where it is empty, or the job did away with it."""
+    evicted: bool = False
 
 
 def find_incidents(tree: Tree) -> list[Incident]:
@@ -177,7 +178,8 @@ def _exit_incidents(
     blameless = planned or (exited and exited.get("reason") in _OF_NO_HOST)
     host = None if blameless else (failure or log.started).get("host")
     kind = "left" if planned else "dropped"
-    return [Incident(time, step, kind, replica, cause or "it ended without a word", host=host)]
+    evicted = bool(exited and exited.get("reason") == "evicted")
+    return [Incident(time, step, kind, replica, cause or "it ended without a word", host=host, evicted=evicted)]
 
 
 def _price(incident: Incident, run: list[Commit], logs: list[Log]) -> None:

@@ -75,7 +75,8 @@ class GradientMean:
         self._due = self._usual.get(passes) if early else None
 
     def changed(self) -> None:
-        """Notes that something other than the passes changed the gradients."""
+        """Notes that something other than the passes is about to change the gradients."""
+        self._stream.join()
         self.stale |= bool(self._copied)
 
     def send(self, weight: float) -> None:

@@ -63,7 +63,7 @@ def _describe(incident: Incident) -> list[str]:
     who = "the lighthouse" if victim is None else f"replica {victim}"
     if incident.injected in OF_STORAGE and incident.kind == "fault":
         who = f"the storage of {'every replica' if victim is None else who}"
-    what = f"{incident.injected or 'dropped'} in step {incident.step}"
+    what = f"{incident.injected or ('evicted' if incident.evicted else 'dropped')} in step {incident.step}"
     if incident.stall_seconds is None:
         return [f"Failed:   {who}, {what}; no step followed"]
     cost = f"the next step committed {incident.stall_seconds:.2f} s later"

@@ -55,7 +55,7 @@ class Reduction(ABC):
         """Lets the reduction begin during the passes."""
 
     def gradients_changed(self) -> None:  # noqa: B027
-        """Notes that something other than the passes changed the gradients."""
+        """Notes that something other than the passes is about to change the gradients."""
 
     @abstractmethod
     def exchange(self, order: Exchange) -> Exchanged: ...

@@ -422,8 +422,8 @@ class ElasticTrainer(Trainer):
         )
 
     def _scale(self, tensors: list[torch.Tensor], factor: float) -> None:
-        torch._foreach_mul_(tensors, factor)
         self._reduction.gradients_changed()
+        torch._foreach_mul_(tensors, factor)
 
     def _digest_of(self, result: ForwardBackwardResult) -> str:
         """Hashes the loss and the gradients of all ranks. A collective of them."""
