@@ -392,5 +392,9 @@ ONLY_SLOWER = {
     "a_rewind_clears_no_marks",
     "a_failed_loader_keeps_its_exit",
     "a_leaver_notes_no_rollback",
+    "one_directory_is_tried",
+    "verify_knows_of_no_ruling",
+    "checked_work_is_done_again",
+    "a_command_voids_a_check",
 }
 """These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""
