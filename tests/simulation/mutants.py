@@ -352,6 +352,10 @@ def an_eviction_puts_heals_off(patch):
     patch(plans, "_heal_or_train", lambda base, behind, rules: original(base, () if base.leavers else behind, rules))
 
 
+def two_that_differ_wait_for_nobody(patch):
+    patch(crosschecks, "with_wait_for_a_third", lambda plan, *_: plan)
+
+
 def checked_work_is_done_again(patch):
     patch(methods.Synchronous, "_awaits_check", property(lambda _: False, lambda *_: None))
 
@@ -387,6 +391,7 @@ ONLY_SLOWER = {
     "finished_intervals_are_dealt_anew",
     "a_lone_edit_is_kept",
     "one_with_a_mark_owes_no_check",
+    "two_that_differ_wait_for_nobody",
     "an_eviction_puts_heals_off",
     "an_outage_ends_those_with_a_ruling",
     "a_rewind_clears_no_marks",

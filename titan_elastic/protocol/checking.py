@@ -1,5 +1,6 @@
 """Plays a replica's part in a cross-check: computes for it, notes how it ended, and carries out a ruling."""
 
+import math
 from collections.abc import Sequence
 
 from titan_elastic.history import events
@@ -28,6 +29,8 @@ def take_in(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> None:
     if not ledger.me.checking:
         return
     ledger.results = crosschecks.results_in(present, ledger.basis)
+    differ = len({result.digest for result in ledger.results}) > 1
+    ledger.mismatch_since = min(ledger.mismatch_since, ledger.now) if differ else math.inf
     if _has_gone_back(plan, ledger.me):  # Its own directory may have lacked the checkpoint that another has found.
         ledger.job_exit = None
     ruling = plan.check and plan.check.ruling

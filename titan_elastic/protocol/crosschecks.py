@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from titan_elastic.protocol.evidence import Checking, Result, Who
 from titan_elastic.protocol.members import MemberState
-from titan_elastic.protocol.plans import Check, Plan, Ruling, States
+from titan_elastic.protocol.plans import Check, Plan, Rules, Ruling, States, plan_round
 
 _ROUNDS_FOR_SPARES = 6
 """After so many, a mismatch is judged without a spare that comes to the rounds and brings no result."""
@@ -54,6 +54,23 @@ def with_check(plan: Plan, states: Sequence[MemberState]) -> Plan:
             return replace(plan, check=Check(subject))
         wanted.append(helper)
     return _asking(plan, check, wanted) if wanted else replace(plan, check=check)
+
+
+def with_wait_for_a_third(plan: Plan, states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan:
+    """Puts off a ruling that would stop the job, while a member is away that could decide."""
+    is_undecided = plan.check and plan.check.ruling and not plan.check.ruling.decided_by
+    if (
+        not is_undecided
+        or len(plan.holders) >= rules.size.expected
+        or any(checking(s).has_waited for s in plan.holders)
+    ):
+        return plan
+    other = plan_round(states, quorum, replace(rules, min_members=len(plan.holders) + 1))
+    message = (
+        f"the results of the cross-check of step {plan.holders[0].step + 1} differ, and another replica has to decide. "
+        "The job waits for one for half of fault_tolerance.quorum_timeout_seconds"
+    )
+    return replace(other, message=message) if other.action == "wait" else other
 
 
 def _arbitrate(plan: Plan, check: Check, spares: States) -> Plan:

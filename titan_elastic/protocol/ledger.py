@@ -366,7 +366,8 @@ class Ledger:
         self.hosts, self.devices = places_of(setup.ranks)
         self.results: tuple[Result, ...] = ()
         self.check_rounds = 0
-        """This field and the last are of the cross-check of the next step."""
+        self.mismatch_since = math.inf
+        """This field and the last two are of the cross-check of the next step."""
         self.has_told_of_no_check = False
 
         self.replica_exit: Exit | None = None
@@ -665,4 +666,5 @@ class Ledger:
             rounds=self.check_rounds,
             results=self.results,
             evicted=checks.evicted,
+            has_waited=self.now >= self.mismatch_since + self.ft.quorum_timeout_seconds / 2,
         )

@@ -139,8 +139,9 @@ class Node:
             return None
         admissions.defend_secret(ledger, objections)
         steering.take_in(ledger, present)
-        plan = steering.decide(ledger, present, plan_round(present, ledger.quorum, ledger.rules))
-        plan = self.plan = crosschecks.with_check(plan, present)
+        plan = crosschecks.with_check(plan_round(present, ledger.quorum, ledger.rules), present)
+        plan = crosschecks.with_wait_for_a_third(plan, present, ledger.quorum, ledger.rules)
+        plan = self.plan = steering.decide(ledger, present, plan)
         if ledger.ft.enable:
             self._take_view(plan, present)
         self._learn(plan, present)
