@@ -58,12 +58,10 @@ def with_check(plan: Plan, states: Sequence[MemberState]) -> Plan:
 
 def with_wait_for_a_third(plan: Plan, states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan:
     """Puts off a ruling that would stop the job, while a member is away that could decide."""
-    is_undecided = plan.check and plan.check.ruling and not plan.check.ruling.decided_by
-    if (
-        not is_undecided
-        or len(plan.holders) >= rules.size.expected
-        or any(checking(s).has_waited for s in plan.holders)
-    ):
+    if not (plan.check and plan.check.ruling) or plan.check.ruling.decided_by:
+        return plan
+    expected = min(rules.size.expected, checking(plan.holders[0]).replicas)
+    if len(plan.holders) >= expected or any(checking(state).has_waited for state in plan.holders):
         return plan
     other = plan_round(states, quorum, replace(rules, min_members=len(plan.holders) + 1))
     message = (

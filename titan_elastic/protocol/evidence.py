@@ -47,6 +47,8 @@ class Checking(NamedTuple):
     results: tuple[Result, ...] = ()
     """All that it knows of, so that none is lost with the replica that computed it."""
     evicted: tuple[str, ...] = ()
+    replicas: int = 0
+    """How many have lately been in the job, less those that were evicted."""
     has_waited: bool = False
     """It has waited long enough for a replica that could decide between them."""
 

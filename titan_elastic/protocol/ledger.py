@@ -666,5 +666,6 @@ class Ledger:
             rounds=self.check_rounds,
             results=self.results,
             evicted=checks.evicted,
+            replicas=len({mark.replica for mark in checks.marks}),
             has_waited=self.now >= self.mismatch_since + self.ft.quorum_timeout_seconds / 2,
         )
