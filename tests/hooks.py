@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import torch
+from torchtitan.components.optim import OptimizersContainer
 from torchtitan.training_engine import TrainingEngine
 
 from titan_elastic.config import environment
@@ -25,6 +26,7 @@ from titan_elastic.storage.directory import CheckpointDirectory
 from titan_elastic.storage.store import Store
 from titan_elastic.titan import arithmetic
 from titan_elastic.titan.data.processors import RowProcessor
+from titan_elastic.titan.models import kernels
 from titan_elastic.titan.trainer import ElasticTrainer
 
 
@@ -425,3 +427,30 @@ def err_once_in_backward(step):
             erred.append(step)
             gradients_of(self.optim.parameters)[0].mul_(1.01)
         return result
+
+
+def draw_in_the_optimizer():
+    """As stochastic rounding would."""
+
+    @_around(OptimizersContainer, "step")
+    def _(original, self, *arguments, **named):
+        original(self, *arguments, **named)
+        with torch.no_grad():
+            self.optimizers[0].param_groups[0]["params"][0].mul_(1 + 1e-6 * float(torch.rand(())))
+
+
+def leave_a_parameter_unused():
+    """In about half of the passes, as a batch with no image leaves a model's encoder."""
+    trainers = _trainers()
+
+    @_around_passes
+    def _(engine, step, passes):
+        result = passes()
+        if torch.rand(()) < 0.5:
+            trainers[0]._reduction.gradients_changed()  # This one did have a gradient, which may have been sent.
+            engine.optim.parameters[3].grad = None
+        return result
+
+
+def lack_a_kernel():
+    kernels.fit_to_card = lambda model: ["FlashAttention 3 cannot be loaded"]

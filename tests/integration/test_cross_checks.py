@@ -43,13 +43,18 @@ def test_a_corrupt_replica_is_evicted_and_an_exact_run_ends_in_the_clean_bits(ne
 
 
 @SOAK
-@pytest.mark.parametrize(("batch", "ranks"), [("elastic", 1), ("fixed", 1), ("elastic", 2)])
-def test_every_kind_of_batch_goes_back_and_trains_the_same_steps_again(new_job, batch, ranks):
+@pytest.mark.parametrize(
+    ("batch", "ranks", "keeps"), [("elastic", 1, True), ("elastic", 1, False), ("fixed", 1, True), ("elastic", 2, True)]
+)
+def test_every_kind_of_batch_goes_back_and_trains_the_same_steps_again(new_job, batch, ranks, keeps):
     settings = CHECKED | {"fault_tolerance.global_batch": batch, "training.global_batch_size": 12 * ranks}
-    job = new_job(size=3, ranks=ranks, settings=settings, faults=["corrupt:1@10"], hooks=[RANDOM])
+    settings["fault_tolerance.keep_gradients"] = keeps
+    hooks = [RANDOM, ("draw_in_the_optimizer",)]
+    job = new_job(size=3, ranks=ranks, settings=settings, faults=["corrupt:1@10"], hooks=hooks)
     run_without(job, 1)
     assert [commit.step for commit in job.surviving()] == list(range(1, 25)) and not job.events("data.skipped")
-    assert all(1 not in commit.members for commit in job.surviving()[9:])
+    (rollback,) = job.events("run.rolled_back")
+    assert rollback["step"] < 10 and all(commit.members == [0, 2] for commit in job.surviving()[rollback["step"] :])
 
 
 @SOAK
@@ -97,6 +102,16 @@ def test_two_replicas_that_stay_apart_stop_the_job_and_a_third_decides_at_the_re
     relaunched = new_job(size=3, settings=settings, **options)
     run_without(relaunched, 1)
     assert_same(relaunched, new_job("clean", size=1, settings=shares(3) | {"training.steps": 24}).run())
+
+
+@SOAK
+def test_two_replicas_that_stay_apart_wait_for_the_third_that_is_away(new_job):
+    job = new_job(size=3, settings=CHECKED | shares(3), faults=["kill:2@6", "corrupt:1@7"])
+    first, second, third = job.start_all()
+    third.wait()
+    job.wait_for("quorum.waiting", reason=lambda reason: "another replica has to decide" in reason)
+    assert run_without(job, 1, [first, second, job.start(2)])["decided_by"] == "majority"
+    assert_same(job, new_job("clean", size=1, settings=shares(3) | {"training.steps": 24}).run())
 
 
 @SOAK

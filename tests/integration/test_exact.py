@@ -13,6 +13,7 @@ from titan_elastic.history.compare import compare_folders
 SLOW, SOAK = pytest.mark.slow, pytest.mark.soak
 EXACT = {"fault_tolerance.global_batch": "exact", "debug.deterministic": True}
 RANDOM = ("draw_random_numbers",)
+UNUSUAL = [RANDOM, ("draw_in_the_optimizer",), ("leave_a_parameter_unused",)]
 
 
 def shares(count, ranks=1):
@@ -28,14 +29,14 @@ def assert_same(job, clean):
 
 def test_kills_a_heal_and_a_relaunch_at_another_size_end_in_the_bits_of_one_clean_replica(new_job):
     settings = shares(5) | {"ema.decays": [0.9], "checkpoint.interval": 4}
-    clean = new_job("clean", settings=settings | {"fault_tolerance.enable": False}, hooks=[RANDOM]).run()
-    options = {"faults": ["kill:0@3"], "together": {7: 3}, "hooks": [RANDOM]}
+    clean = new_job("clean", settings=settings | {"fault_tolerance.enable": False}, hooks=UNUSUAL).run()
+    options = {"faults": ["kill:0@3"], "together": {7: 3}, "hooks": UNUSUAL}
     job = new_job(size=3, settings=settings | {"resilience.exit_interval": 11}, **options)
     victim, *others = job.start_all()
     victim.wait()
     for replica in (job.start(0), *others):
         replica.finish()
-    relaunched = new_job(size=2, settings=settings, hooks=[RANDOM]).run(environ={"OMP_NUM_THREADS": "2"})
+    relaunched = new_job(size=2, settings=settings, hooks=UNUSUAL).run(environ={"OMP_NUM_THREADS": "2"})
 
     assert {tuple(commit.members) for commit in job.surviving()} == {(0, 1, 2), (1, 2), (0, 1)}
     assert job.events("replica.healed") and not job.events("data.changed")
@@ -94,7 +95,7 @@ def test_the_guards_pass_over_the_same_shares_whoever_computes_them(new_job):
 @SOAK
 def test_a_spare_a_pause_and_resizes_leave_the_bits_as_they_are(new_job, capsys):
     settings = shares(3) | {"training.steps": FOREVER, "lr_scheduler.warmup_steps": 0}
-    job = new_job(size=2, settings=settings, hooks=[STEP, RANDOM])
+    job = new_job(size=2, settings=settings, hooks=[STEP, *UNUSUAL])
     first, second = job.start_all()
     job.start(2, settings=SPARE)
     wait_for_spare(job, 2)
@@ -110,7 +111,7 @@ def test_a_spare_a_pause_and_resizes_leave_the_bits_as_they_are(new_job, capsys)
     job.wait_for_members([0, 2])
     job.stop()
     last = {"resilience.exit_interval": job.surviving()[-1].step}
-    assert_same(job, new_job("clean", size=1, settings=settings | last, hooks=[RANDOM]).run())
+    assert_same(job, new_job("clean", size=1, settings=settings | last, hooks=UNUSUAL).run())
 
 
 @SOAK
@@ -144,6 +145,8 @@ def test_other_hardware_is_turned_away_from_a_running_job_and_named_at_a_relaunc
     second.kill()
     unlike = job.start(1, hooks=[("other_processor",)])
     assert unlike.wait() == 2 and "it has 1 rank on another processor" in unlike.output
+    slower = job.start(1, hooks=[("lack_a_kernel",)])
+    assert slower.wait() == 2 and "lacking 1 of its attention kernels" in slower.output
     job.wait_for_members([0])
     job.stop()
     job.start_all(hooks=[("other_processor",)])

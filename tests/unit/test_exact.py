@@ -10,6 +10,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import first_shares, shared_settings
 from titan_elastic.methods.tree import TreeSum, branches_of
 from titan_elastic.protocol.pacing import counts
+from titan_elastic.protocol.pins import Pins, in_force
 
 
 def added(total, branches):
@@ -111,3 +112,12 @@ def test_replicas_must_agree_on_their_kernels_only_where_they_need_the_same_bits
     assert "debug.seed" not in shared_settings(settings(SAME_BITS))
     for each in (settings(SAME_BITS, **EXACT), settings(SAME_BITS | CHECKS)):
         assert {"debug.seed", "compile.cuda_graphs", "activation_checkpoint.mode"} <= set(shared_settings(each))
+
+
+@pytest.mark.parametrize(
+    ("shares", "stored", "own", "used"),
+    [(4, 2, 8, 2), (4, 0, 8, 8), (4, 2, 0, 0), (0, 2, 8, 8)],
+    ids=["exact", "begun on GPUs", "moved to GPUs", "only cross-checks"],
+)
+def test_only_an_exact_run_keeps_the_threads_of_its_first_launch(shares, stored, own, used):
+    assert in_force(Pins(shares, stored, 1, "old"), Pins(shares, own, 2, "new")) == Pins(shares, used, 1, "new")

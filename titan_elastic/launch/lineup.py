@@ -87,9 +87,10 @@ class Lineup:
         self._has_begun = True
 
     def hardware_of(self, replica: Replica) -> dict[str, str]:
+        settings, machine = self._job.settings, self._job.machine
         # A CPU's sums depend on its threads, which in an exact run must not follow the number of replicas.
-        threads = 1 if is_exact(self._job.settings) else None
-        return self._job.machine.part(replica.place, len(self.replicas), threads)
+        threads = 1 if is_exact(settings) and (settings.training.enable_cpu_offload or not machine.gpus) else None
+        return machine.part(replica.place, len(self.replicas), threads)
 
     def _wanted(self) -> list[int]:
         def loss(replica: Replica) -> tuple[bool, ...]:

@@ -39,6 +39,7 @@ _NCCL_SECONDS = 70
 _ALONE = {
     "fault_tolerance.group_size": 1,
     "fault_tolerance.min_replica_size": 1,
+    "fault_tolerance.max_replica_size": None,
     "fault_tolerance.replica_id": 0,
     "training.global_batch_size": -1,
 }
@@ -122,6 +123,7 @@ class Rehearsal:
             "checkpoint.load_step": None,
             "fault_tolerance.group_size": self._replicas,
             "fault_tolerance.min_replica_size": 1,
+            "fault_tolerance.max_replica_size": None,
             "fault_tolerance.replica_id": 0,
             "fault_tolerance.port": 0,
             "resilience.exit_signal_handler": True,

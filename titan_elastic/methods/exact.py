@@ -92,7 +92,9 @@ class OrderedMean(GradientMean):
             elif parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         parts = self._parts_of(*self._tree.branches.values()) if alone else self._parts
-        self._hand_back(parts, factor, in_place=in_place)
+        # A GPU may add up the clipping norm in an order that follows the gradients' alignment. Those that come from
+        # the host stay where they are, and so must a lone member's.
+        self._hand_back(parts, factor, in_place=in_place or self._device.type != self._peers.device.type)
         self.forget(0)
 
     def _restart(self) -> None:

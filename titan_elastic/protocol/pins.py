@@ -23,4 +23,5 @@ def in_force(stored: Pins | None, own: Pins | None) -> Pins | None:
     """Gives the pins of a replica, from those of its state and those that it has had so far."""
     if not (stored and own) or bool(stored.shares) != bool(own.shares):
         return own
-    return stored._replace(hardware=own.hardware)
+    keeps_threads = stored.shares and stored.threads and own.threads  # Cross-checks need them alike only in one launch.
+    return stored._replace(threads=stored.threads if keeps_threads else own.threads, hardware=own.hardware)

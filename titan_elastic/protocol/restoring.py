@@ -249,7 +249,8 @@ def _compare_pins(ledger: Ledger, progress: Progress) -> None:
     if (batch := ledger.settings.training.global_batch_size) > 0 and own.shares != stored.shares:
         raise _bad_input(
             f"{began}, and training.global_batch_size = {batch} gives {own.shares}. Set it to "
-            f'{batch // own.shares * stored.shares}, or go on with fault_tolerance.global_batch = "fixed"'
+            f"{batch // own.shares * stored.shares}, or fit training.local_batch_size to the ranks, or go on with "
+            'fault_tolerance.global_batch = "fixed"'
         )
     if (most := ledger.rules.size.most) > stored.shares:
         raise _bad_input(

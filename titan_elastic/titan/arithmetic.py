@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,13 +22,14 @@ def choose_threads(settings: Settings) -> None:
         torch.set_num_threads(1)
 
 
-def own_pins(settings: Settings, device: torch.device, ranks: Ranks, seed: int) -> Pins | None:
+def own_pins(settings: Settings, engine: Any, ranks: Ranks, seed: int) -> Pins | None:
     """Gives those of a job that would begin with this replica, if its settings need any. A collective of all ranks."""
     if not needs_same_bits(settings):
         return None
-    uses_the_cpu = _uses_the_cpu(settings)
+    device, uses_the_cpu = engine.device, _uses_the_cpu(settings)
     kinds = [*([] if device.type == "cpu" else [_gpu(device)]), *([_cpu()] if uses_the_cpu else [])]
-    kind = " and ".join(dict.fromkeys(ranks.gather(f"{' with '.join(kinds)} under torch {torch.__version__}")))
+    lacks = f", lacking {len(engine.missing_kernels)} of its attention kernels" if engine.missing_kernels else ""
+    kind = " and ".join(dict.fromkeys(ranks.gather(f"{' with '.join(kinds)} under torch {torch.__version__}{lacks}")))
     on_a_host = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))  # NCCL orders a replica's sums by its hosts.
     layout = f"{ranks.size} rank{'s' * (ranks.size > 1)}{f', {on_a_host} on a host,' * (on_a_host < ranks.size)}"
     shares, threads = first_shares(settings) * is_exact(settings), torch.get_num_threads() * uses_the_cpu

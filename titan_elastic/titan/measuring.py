@@ -45,7 +45,8 @@ class Measurer:
         self._engine = engine
         self._ranks = ranks
         self._replica = replica
-        self._shares: torch.Tensor | None = None
+        self._shares, self._used = torch.empty(0), list[bool]()
+        """How much of each gradient's norm this rank counts, while the same parameters have one."""
         # Under TP several ranks hold the same part of the loss, and under PP most hold none.
         self._loss_weight = 1 / engine.parallelism_context.tp if engine.pp_has_last_stage else 0.0
 
@@ -56,7 +57,8 @@ class Measurer:
         `tokens` are the replica's counted labels.
         """
         gradients = [p.grad for p in self._engine.optim.parameters if p.grad is not None]
-        if self._shares is None:
+        if (used := [p.grad is not None for p in self._engine.optim.parameters]) != self._used:
+            self._used = used
             self._shares = torch.tensor([1 / _copies(g) for g in gradients], dtype=torch.float64, device=loss.device)
         norms = torch._foreach_norm([get_local_tensor(gradient) for gradient in gradients], 2, dtype=torch.float32)
         squares = (torch.stack(norms).to(loss.device).double().square() * self._shares).sum()

@@ -2,7 +2,10 @@
 
 import torch
 
+from titan_elastic.config.exactness import needs_same_bits
+from titan_elastic.config.schema import Settings
 from titan_elastic.protocol.progress import fingerprint
+from titan_elastic.runtime.ranks import Ranks
 
 
 def random_state(device: torch.device) -> dict[str, torch.Tensor]:
@@ -19,9 +22,28 @@ def set_random_state(states: dict[str, torch.Tensor], device: torch.device) -> N
         torch.get_device_module(device).set_rng_state(states[device.type], device)
 
 
-def seed_generators(device: torch.device, *parts: object) -> None:
-    """Gives them a state that follows from those values alone."""
-    seed = int(fingerprint(*parts), 16)
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+class Seeder:
+    """Gives the generators states that do not depend on what this replica has drawn so far."""
+
+    def __init__(self, device: torch.device, ranks: Ranks, settings: Settings) -> None:
+        """A collective of all ranks, which must follow TorchTitan's own seeding."""
+        seeds = ranks.gather(torch.initial_seed())
+        self.first = seeds[0]
+        """The seed of rank 0. TorchTitan has chosen which ranks share it."""
+        self._offset = seeds[ranks.rank] - self.first
+        self._device = device
+        self._of_updates = [settings.debug.seed] if needs_same_bits(settings) else None
+
+    def before_passes(self, seed: str, share: int) -> None:
+        self._seed(seed, share)
+
+    def before_update(self, step: int) -> None:
+        """Seeded passes leave each member's generators in another state, and an optimizer may draw from them."""
+        if self._of_updates:
+            self._seed(self._of_updates, step)
+
+    def _seed(self, *parts: object) -> None:
+        seed = int(fingerprint(*parts, self._offset), 16)
+        torch.default_generator.manual_seed(seed)
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).manual_seed(seed)

@@ -10,16 +10,18 @@ from titan_elastic.runtime.reduction import Reduction
 from titan_elastic.runtime.state import local_part
 from titan_elastic.titan import upstream
 from titan_elastic.titan.models.routing import Routing
+from titan_elastic.titan.random_state import Seeder
 from titan_elastic.titan.state import RANDOM, TrainingState
 
 
 class Replayer(GradientReplayer):
-    def __init__(self, state: TrainingState, routing: Routing, reduction: Reduction) -> None:
+    def __init__(self, state: TrainingState, routing: Routing, reduction: Reduction, seeder: Seeder) -> None:
         named = (each for part in state.engine.model_parts for each in part.named_parameters())
         super().__init__({name: each for name, each in named if each.requires_grad}, pieces_of(state), reduction)
         self._state = state
         self._optim = state.engine.optim
         self._routing = routing
+        self._seeder = seeder
 
     def note(self, *, alone: bool) -> Any:
         return [each.extra["routing"] for each in self._reduction.contributions(alone=alone)]
@@ -34,6 +36,7 @@ class Replayer(GradientReplayer):
         self._state.set_step(step - 1)
         self._routing.reset()
         self._routing.combine(note)
+        self._seeder.before_update(step)
         upstream.step_optimizers(self._optim, step)
 
     def reset(self) -> None:

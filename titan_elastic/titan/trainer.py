@@ -49,7 +49,7 @@ from titan_elastic.titan.measuring import Measurer
 from titan_elastic.titan.models import cpu_model, kernels
 from titan_elastic.titan.models.routing import Routing
 from titan_elastic.titan.profiles import StagedProfiler
-from titan_elastic.titan.random_state import seed_generators
+from titan_elastic.titan.random_state import Seeder
 from titan_elastic.titan.replay import Replayer
 from titan_elastic.titan.state import TrainingState
 
@@ -164,7 +164,7 @@ class ElasticTrainer(Trainer):
             replayer,
             room_for_shares=self.dataloader.room_for_shares,
             same_passes=self._needs_same_passes(),
-            pins=arithmetic.own_pins(process.settings, self.engine.device, ranks, self._seeds[0]),
+            pins=arithmetic.own_pins(process.settings, self.engine, ranks, self._seeder.first),
         )
         self._measurer = Measurer(self.engine, ranks, process.replica)
         self._token_ranks = data_ranks(process.settings) * process.settings.parallelism.context_parallel_degree
@@ -249,8 +249,7 @@ class ElasticTrainer(Trainer):
         """Builds the engine, which connects the ranks. They then agree on how it will build the model."""
         engine, process = kind(config, **arguments), self._process
         self._ranks = Ranks(config.comm.init_timeout_seconds, "comm.init_timeout_seconds", process.monitor)
-        self._seeds = self._ranks.gather(torch.initial_seed())
-        """By rank, those that TorchTitan has chosen."""
+        self._seeder = Seeder(engine.device, self._ranks, process.settings)
         engine.puts_off_init = self._ranks.broadcast(initialisers.may_be_put_off(config, process))
         return engine
 
@@ -292,7 +291,7 @@ class ElasticTrainer(Trainer):
         return SynchronousReduction(peers, self._process.settings, self.state)
 
     def _new_replayer(self) -> AnyReplayer:
-        return Replayer(self.state, self._routing, self._reduction)
+        return Replayer(self.state, self._routing, self._reduction, self._seeder)
 
     def _carry_out(self, order: Order) -> bool:
         """Computes, and applies the step if the members agree to. True if it was committed."""
@@ -350,6 +349,7 @@ class ElasticTrainer(Trainer):
                 raise NotApplied
             contributions.extend(self._accept(order))
             rate = self._rate()
+            self._seeder.before_update(order.progress.step)
             self.metrics_processor.max_loss = max(each.extra["max_loss"] for each in contributions)
             self.metrics_processor.members = order.progress.members
             self._routing.combine([each.extra["routing"] for each in contributions])
@@ -383,9 +383,7 @@ class ElasticTrainer(Trainer):
     def _run_passes(self, passes: Pass, tokens: torch.Tensor, task: Task) -> tuple[ForwardBackwardResult, Contribution]:
         taken, shares, step = task.taken, len(task.shares), self.engine.num_completed_steps + 1
         if task.seed:
-            seed_generators(
-                self.engine.device, task.seed, task.shares[0], self._seeds[self._ranks.rank] - self._seeds[0]
-            )
+            self._seeder.before_passes(task.seed, task.shares[0])
         else:
             self.state.rewind_random_state()
         self._routing.reset()
