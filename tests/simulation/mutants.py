@@ -356,6 +356,10 @@ def two_that_differ_wait_for_nobody(patch):
     patch(crosschecks, "with_wait_for_a_third", lambda plan, *_: plan)
 
 
+def an_exit_forgets_a_mismatch(patch):
+    patch(crosschecks, "_with_ruling_first", lambda plan, _: plan)
+
+
 def checked_work_is_done_again(patch):
     patch(methods.Synchronous, "_awaits_check", property(lambda _: False, lambda *_: None))
 
@@ -391,6 +395,7 @@ ONLY_SLOWER = {
     "finished_intervals_are_dealt_anew",
     "a_lone_edit_is_kept",
     "one_with_a_mark_owes_no_check",
+    "an_exit_forgets_a_mismatch",
     "two_that_differ_wait_for_nobody",
     "an_eviction_puts_heals_off",
     "an_outage_ends_those_with_a_ruling",

@@ -28,8 +28,9 @@ def take_in(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> None:
     """Keeps the results that a round shows, and has this replica leave if they have shown it to be wrong."""
     if not ledger.me.checking:
         return
-    ledger.results = crosschecks.results_in(present, ledger.basis)
-    differ = len({result.digest for result in ledger.results}) > 1
+    differ = crosschecks.differ(results := crosschecks.results_in(present, ledger.basis))
+    # Of results that agree, two show as much as all would. Those of a large job would not fit in every member state.
+    ledger.results = tuple(each for n, each in enumerate(results) if differ or n < 2 or each.who == who(ledger.me))
     ledger.mismatch_since = min(ledger.mismatch_since, ledger.now) if differ else math.inf
     if _has_gone_back(plan, ledger.me):  # Its own directory may have lacked the checkpoint that another has found.
         ledger.job_exit = None
@@ -59,7 +60,9 @@ def compute_for_subject(ledger: Ledger, plan: Plan, method: Method) -> Procedure
     why = next((answer for answer in answers if isinstance(answer, Exit)), None)
     if why and why.outcome not in ("finished", "fatal"):
         ledger.replica_exit = ledger.replica_exit or why
-    elif why:  # Where the data itself is at fault, the subject ends the job.
+    elif why and why.outcome == "fatal":  # As if the batch were its own. That is no fault of its arithmetic.
+        ledger.job_exit = why
+    elif why:  # The subject says whether the job ends with its data.
         note_result(ledger, plan, method, _NO_BATCH)
     elif offer := (yield from method.unless_unsound(answers[0].offer)):
         note_result(ledger, plan, method, offer.digest)
@@ -88,7 +91,7 @@ def after_step(ledger: Ledger, plan: Plan, step: int) -> Checks:
         return Checks()
     check, checks, members = plan.check, ledger.progress.checks, [who(state) for state in plan.busy]
     agreed = {result.who for result in check.results if result.digest != _NO_BATCH} if check else set()
-    if check and ledger.me == plan.busy[0]:
+    if check and (agreed or not check.results) and ledger.me == plan.busy[0]:
         _record_check(ledger, check, step)
     if check and agreed and crosschecks.checking(ledger.me).is_due:
         checks = checks.model_copy(update={"last_subject": check.subject})
@@ -116,7 +119,7 @@ def carry_out_ruling(ledger: Ledger, plan: Plan, present: Sequence[MemberState])
             skips=before.skips + 1,
             detour=fingerprint(before.detour, plan.check.results),
             wants_rollback=checks.back_to is not None,
-            job_exit=None if culprits else _undecided(step, ruling.suspects),
+            job_exit=_undecided(step, ruling.suspects) if ruling.stops_the_job else None,
         )
     )
     ledger.adopt()
@@ -160,6 +163,6 @@ def _undecided(step: int, suspects: Sequence[Result]) -> Exit:
     message = (
         f"In the cross-check of step {step}, {names} computed different gradients from the same state and batch, and "
         "neither another replica nor a replay could tell which is wrong. Their unchecked work is given up. "
-        "Test those hosts, or launch the job again with one more replica or spare, which will decide"
+        "Test those hosts, or launch the job again with one more replica, which will decide"
     )
     return Exit(outcome="fatal", reason="corrupt", message=message)

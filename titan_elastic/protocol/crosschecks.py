@@ -28,28 +28,36 @@ def who(state: MemberState) -> Who:
 
 def results_in(states: Sequence[MemberState], basis: str) -> tuple[Result, ...]:
     """Gives the results of one check. Replicas that were cut apart may have begun two, and then one counts."""
-    found = {result for state in states for result in checking(state).results if result.basis == basis}
-    tasks = Counter((result.subject, result.portion) for result in sorted(found))
-    return tuple(each for each in sorted(found) if (each.subject, each.portion) == tasks.most_common(1)[0][0])
+    found = sorted({result for state in states for result in checking(state).results if result.basis == basis})
+    tasks = [task for task, _ in Counter((result.subject, result.portion) for result in found).most_common(1)]
+    return tuple(result for result in found if (result.subject, result.portion) in tasks)
+
+
+def differ(results: Sequence[Result]) -> bool:
+    return len({result.digest for result in results}) > 1
 
 
 def with_check(plan: Plan, states: Sequence[MemberState]) -> Plan:
     """Gives the plan with what a cross-check needs next, if one is due in its step."""
-    if plan.action != "train" or not plan.busy[0].checking:
+    if not states[0].checking:
         return plan
+    if plan.action != "train":
+        is_the_end = plan.final or plan.action == "end" or plan.cause == "all_left"
+        return _with_ruling_first(plan, states) if is_the_end else plan
     members, first = plan.busy, checking(plan.busy[0])
     results = results_in(states, first.basis)
-    owing = [state for state in members if checking(state).is_owed]
+    owing = [state.replica for state in members if checking(state).is_owed]
     if not (results or owing or first.is_due):
         return plan
-    subject = results[0].subject if results else _next_in_turn(members).replica if first.is_due else owing[0].replica
+    subject = results[0].subject if results else _next_in_turn(members).replica if first.is_due else owing[0]
     check, rounds = Check(subject, results), max(checking(state).rounds for state in members)
-    if len({result.digest for result in results}) > 1:
+    if differ(results):
         return _arbitrate(plan, check, _spares(plan) if rounds < _ROUNDS_FOR_SPARES else ())
-    done = {result.who for result in results}
-    wanted = [state for state in members if (state in owing or state.replica == subject) and who(state) not in done]
+    done, due, spares = {result.who for result in results}, {*owing, subject}, () if rounds else _spares(plan)
+    wanted = [state for state in members if state.replica in due and who(state) not in done]
+    wanted += [state for state in spares if checking(state).has_unchecked_work and who(state) not in done]
     if len(done) + len(wanted) < 2:
-        others = (*(() if rounds else _spares(plan)), *_from_half_a_turn(members, subject))
+        others = (*spares, *_from_half_a_turn(members, subject))
         if not (helper := next((s for s in others if s not in wanted and who(s) not in done), None)):
             return replace(plan, check=Check(subject))
         wanted.append(helper)
@@ -57,39 +65,62 @@ def with_check(plan: Plan, states: Sequence[MemberState]) -> Plan:
 
 
 def with_wait_for_a_third(plan: Plan, states: Sequence[MemberState], quorum: str, rules: Rules) -> Plan:
-    """Puts off a ruling that would stop the job, while a member is away that could decide."""
-    if not (plan.check and plan.check.ruling) or plan.check.ruling.decided_by:
+    """Puts off a ruling that would stop the job, for a member that is away, or a spare that lacks the state."""
+    if not (plan.check and plan.check.ruling and plan.check.ruling.stops_the_job):
         return plan
-    expected = min(rules.size.expected, checking(plan.holders[0]).replicas)
-    if len(plan.holders) >= expected or any(checking(state).has_waited for state in plan.holders):
+    holders, voters = plan.holders, {result.who for result in plan.check.results}
+    is_short = len(holders) < min(rules.size.expected, checking(holders[0]).replicas)
+    has_spare = any(who(state) not in voters and not state.replica_exit for state in plan.spares)
+    if not (is_short or has_spare) or any(checking(state).has_waited for state in holders):
         return plan
-    other = plan_round(states, quorum, replace(rules, min_members=len(plan.holders) + 1))
+    # With room for one more member, and a need for it, the plan is to heal whoever can be that.
+    least = len(holders) + len(plan.surplus) + 1
+    size = rules.size._replace(most=max(rules.size.most, least)) if has_spare else rules.size
+    other = plan_round(states, quorum, replace(rules, min_members=least, size=size))
     message = (
-        f"the results of the cross-check of step {plan.holders[0].step + 1} differ, and another replica has to decide. "
+        f"the results of the cross-check of step {holders[0].step + 1} differ, and another replica has to decide. "
         "The job waits for one for half of fault_tolerance.quorum_timeout_seconds"
     )
     return replace(other, message=message) if other.action == "wait" else other
 
 
+def _with_ruling_first(plan: Plan, states: Sequence[MemberState]) -> Plan:
+    """Has a job that stops judge any results that differ. Its next launch may lack the replica that was wrong."""
+    for basis in sorted({result.basis for state in plan.holders or plan.leavers for result in checking(state).results}):
+        holders = tuple(state for state in plan.holders or plan.leavers if checking(state).basis == basis)
+        if holders and differ(results := results_in(states, basis)):
+            check = Check(results[0].subject, results, ruling=_judge(results))
+            return Plan("judge", holders=holders, busy=holders, saved=plan.saved, audited=plan.audited, check=check)
+    return plan
+
+
 def _arbitrate(plan: Plan, check: Check, spares: States) -> Plan:
     """Asks one more replica at a time, and at last has each compute once more, until that shows who is wrong."""
+    if (ruling := _judge(check.results)).decided_by == "majority":
+        return _ruling(plan, check, ruling)
+    able, voters = (*plan.busy, *spares), {result.who for result in check.results}
+    if third := next((state for state in able if who(state) not in voters), None):
+        return _asking(plan, check, [third])
+    replayed = {result.who for result in check.results if result.is_replay}
+    if again := [state for state in able if who(state) not in replayed]:
+        return _asking(plan, check, again)
+    return _ruling(plan, check, ruling._replace(stops_the_job=not ruling.decided_by))
+
+
+def _judge(results: Sequence[Result]) -> Ruling:
+    """A replica that has got two results is wrong, and has no vote."""
     digests: dict[Who, set[str]] = {}
-    for result in check.results:
+    for result in results:
         digests.setdefault(result.who, set()).add(result.digest)
     steady = {each: min(found) for each, found in digests.items() if len(found) == 1}
     tally = Counter(steady.values()).most_common()
 
     def all_but(digest: str) -> tuple[Result, ...]:
-        return tuple({each.who: each for each in check.results if steady.get(each.who) != digest}.values())
+        return tuple({each.who: each for each in results if steady.get(each.who) != digest}.values())
 
     if tally and tally[0][1] >= max(len(steady) // 2 + 1, 2):
-        return _ruling(plan, check, Ruling(all_but(tally[0][0]), "majority"))
-    able, replayed = (*plan.busy, *spares), {result.who for result in check.results if result.is_replay}
-    if third := next((state for state in able if who(state) not in digests), None):
-        return _asking(plan, check, [third])
-    if again := [state for state in able if who(state) not in replayed]:
-        return _asking(plan, check, again)
-    return _ruling(plan, check, Ruling(all_but(tally[0][0]), "replay") if len(tally) == 1 else Ruling(all_but("")))
+        return Ruling(all_but(tally[0][0]), "majority")
+    return Ruling(all_but(tally[0][0]), "replay") if len(tally) == 1 else Ruling(all_but(""))
 
 
 def _asking(plan: Plan, check: Check, checkers: Sequence[MemberState]) -> Plan:

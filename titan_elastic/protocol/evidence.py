@@ -41,11 +41,13 @@ class Checking(NamedTuple):
     """The next step is one of those that `guards.cross_check_interval` names."""
     is_owed: bool = False
     """It must itself be checked in the next step: it is new, it began the job alone, or that step is the last."""
+    has_unchecked_work: bool = False
+    """Its state holds some. A member's turn will come, and a spare takes part in the next check."""
     last_subject: int = -1
     rounds: int = 0
     """Those that the check of the next step has taken so far."""
     results: tuple[Result, ...] = ()
-    """All that it knows of, so that none is lost with the replica that computed it."""
+    """Its own and those of others, so that no dissent is lost with the replica that computed it."""
     evicted: tuple[str, ...] = ()
     replicas: int = 0
     """How many have lately been in the job, less those that were evicted."""

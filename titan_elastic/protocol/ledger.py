@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from titan_elastic.config.live import LIVE_KEYS, RATE, Value, live_values, with_values
+from titan_elastic.config.live import LIVE_KEYS, MIX, RATE, Value, live_values, with_values
 from titan_elastic.config.resolve import (
     connect_timeout,
     heartbeat_timeout,
@@ -419,8 +419,8 @@ class Ledger:
     @property
     def basis(self) -> str:
         """Names all that the next step's gradients follow from."""
-        own = self.progress
-        return fingerprint(own.era, own.lineage, own.detour, values_of(self.commands), in_force(own.pins, self.pins))
+        own, mix = self.progress, values_of(self.commands).get(MIX)
+        return fingerprint(own.era, own.lineage, own.detour, mix, in_force(own.pins, self.pins))
 
     @property
     def step_seed(self) -> str:
@@ -656,12 +656,14 @@ class Ledger:
         if not (interval := self.settings.guards.cross_check_interval):
             return None
         step, checks = self.progress.step, self.progress.checks
-        is_new = not any(mark.clean for mark in checks.marks if mark.who == (self.replica, self.hosts))
+        own = [mark for mark in checks.marks if mark.who == (self.replica, self.hosts)]
+        is_new = not any(mark.clean for mark in own)
         return Checking(
             self.basis,
             self.hosts,
             is_due=step % interval == 0,
             is_owed=is_new or step + 1 == self.settings.training.steps,
+            has_unchecked_work=any(mark.last > mark.clean for mark in own),
             last_subject=checks.last_subject,
             rounds=self.check_rounds,
             results=self.results,

@@ -86,6 +86,8 @@ class Ruling(NamedTuple):
     suspects: tuple[Result, ...]
     """One result of each replica that is wrong, or where nothing has decided, that may be."""
     decided_by: Literal["", "majority", "replay"] = ""
+    stops_the_job: bool = False
+    """Nothing has decided, and nobody is left to ask."""
 
 
 class Check(NamedTuple):

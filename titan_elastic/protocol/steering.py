@@ -46,7 +46,8 @@ def decide(ledger: Ledger, present: Sequence[MemberState], plan: Plan) -> Plan:
         step = max(state.step for state in holders)
         ledger.obey(tuple(each if each.id in theirs else each._replace(step=step) for each in known))
         return _another_round(plan)
-    if plan.audited and not (plan.action == "train" and any(map(_has_work_to_commit, plan.busy))):
+    is_busy = plan.action == "judge" or (plan.action == "train" and any(map(_has_work_to_commit, plan.busy)))
+    if plan.audited and not is_busy:
         _judge_proposals(ledger, present, plan)
     if resizing.send_outsiders_away(ledger, present, plan) or ledger.commands != known:
         return _another_round(plan)
