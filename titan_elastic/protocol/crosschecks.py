@@ -70,13 +70,17 @@ def with_wait_for_a_third(plan: Plan, states: Sequence[MemberState], quorum: str
         return plan
     holders, voters = plan.holders, {result.who for result in plan.check.results}
     is_short = len(holders) < min(rules.size.expected, checking(holders[0]).replicas)
-    has_spare = any(who(state) not in voters and not state.replica_exit for state in plan.spares)
+    seen = {state.replica for state in states} | {replica for replica, _ in voters}
+    has_spare = any(who(s) not in voters and not (s.replica_exit or s.job_exit) for s in plan.spares)
+    has_spare |= any(replica not in seen for state in holders for replica in checking(state).followers)
     if not (is_short or has_spare) or any(checking(state).has_waited for state in holders):
         return plan
     # With room for one more member, and a need for it, the plan is to heal whoever can be that.
     least = len(holders) + len(plan.surplus) + 1
     size = rules.size._replace(most=max(rules.size.most, least)) if has_spare else rules.size
     other = plan_round(states, quorum, replace(rules, min_members=least, size=size))
+    if other.final or other.action == "end":  # A spare has a reason of its own to end the job.
+        return plan
     message = (
         f"the results of the cross-check of step {holders[0].step + 1} differ, and another replica has to decide. "
         "The job waits for one for half of fault_tolerance.quorum_timeout_seconds"

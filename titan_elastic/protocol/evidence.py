@@ -53,6 +53,8 @@ class Checking(NamedTuple):
     """How many have lately been in the job, less those that were evicted."""
     has_waited: bool = False
     """It has waited long enough for a replica that could decide between them."""
+    followers: tuple[int, ...] = ()
+    """While results differ, those that last came as followers. One that copies or computes misses rounds."""
 
 
 class Mark(NamedTuple):

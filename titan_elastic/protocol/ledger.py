@@ -670,4 +670,5 @@ class Ledger:
             evicted=checks.evicted,
             replicas=len({mark.replica for mark in checks.marks}),
             has_waited=self.now >= self.mismatch_since + self.ft.quorum_timeout_seconds / 2,
+            followers=tuple(self.serving.expected) if self.mismatch_since < math.inf else (),
         )
