@@ -1,17 +1,18 @@
 """What an exact batch and cross-checks cost, and how far shares that follow pace make up for a slow member."""
 
 import contextlib
+import functools
 import itertools
 import signal
 import statistics
 import time
 
 from benchmarks.figures import DEMO_MODEL, REPEATS, spread, with_interval
+from benchmarks.turns import mean_step_in_a_turn
 from tests.harness import FOREVER, Job
 
 _SETTINGS = DEMO_MODEL | {"training.steps": FOREVER, "debug.deterministic": True}
 _BATCH = "fault_tolerance.global_batch"
-_TURN_SECONDS = 3
 _SHARE_SECONDS = 0.25
 
 
@@ -28,12 +29,10 @@ def _signal(job, number):
 
 
 def _turn(job):
-    began = time.time()
-    _signal(job, signal.SIGCONT)
-    time.sleep(_TURN_SECONDS)
-    _signal(job, signal.SIGSTOP)
-    times = [event["time"] for event in job.events("step.committed", replica=0) if event["time"] > began]
-    return (times[-1] - times[0]) / (len(times) - 1)
+    def times():
+        return [event["time"] for event in job.events("step.committed", replica=0)]
+
+    return mean_step_in_a_turn(functools.partial(_signal, job), times)
 
 
 def against_fixed(scratch):

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import json
 import signal
 import statistics
@@ -12,11 +13,11 @@ import psutil
 from benchmarks import systems
 from benchmarks.figures import REPEATS, paired, spread, with_interval
 from benchmarks.slow_link import SlowLink
+from benchmarks.turns import mean_step_in_a_turn
 from tests.collector import Collector
 from tests.harness import wait_until
 
 WARM_UP, MEASURED = 4, 30  # One checkpoint interval.
-TURN_SECONDS = 3
 
 
 def step_seconds(system, count=MEASURED):
@@ -65,13 +66,7 @@ def _signal(system, number):
 
 
 def _turn(system):
-    """Gives the mean of the steps that lie wholly within the turn."""
-    began = time.time()
-    _signal(system, signal.SIGCONT)
-    time.sleep(TURN_SECONDS)
-    _signal(system, signal.SIGSTOP)
-    times = [step.time for step in system.steps() if step.time > began]
-    return (times[-1] - times[0]) / (len(times) - 1)
+    return mean_step_in_a_turn(functools.partial(_signal, system), lambda: [step.time for step in system.steps()])
 
 
 def over_a_slow_link(scratch):

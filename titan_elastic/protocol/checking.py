@@ -35,7 +35,7 @@ def take_in(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> None:
     if _has_gone_back(plan, ledger.me):  # Its own directory may have lacked the checkpoint that another has found.
         ledger.job_exit = None
     ruling = plan.check and plan.check.ruling
-    culprits = [result.incarnation for result in ruling.suspects] if ruling and ruling.decided_by else []
+    culprits = [result.incarnation for result in ruling.culprits] if ruling else []
     culprits += [name for state in plan.holders for name in crosschecks.checking(state).evicted]
     if ledger.me.incarnation in culprits:
         message = f"A cross-check found that it ({ledger.devices} on {ledger.hosts}) computes wrong gradients"
@@ -89,7 +89,7 @@ def after_step(ledger: Ledger, plan: Plan, step: int) -> Checks:
     """Gives what the state keeps of the checks after a commit, and records how one in that step went."""
     if not (interval := ledger.settings.guards.cross_check_interval):
         return Checks()
-    check, checks, members = plan.check, ledger.progress.checks, [who(state) for state in plan.busy]
+    check, checks, members = plan.check, ledger.progress.checks, {who(state) for state in plan.busy}
     agreed = {result.who for result in check.results if result.digest != _NO_BATCH} if check else set()
     if check and (agreed or not check.results) and ledger.me == plan.busy[0]:
         _record_check(ledger, check, step)
@@ -103,7 +103,7 @@ def carry_out_ruling(ledger: Ledger, plan: Plan, present: Sequence[MemberState])
     """Puts a ruling into the state, so that the rollback or the stop follows whoever dies next."""
     assert plan.check and plan.check.ruling
     ruling = plan.check.ruling
-    before, step, culprits = ledger.progress, ledger.progress.step + 1, ruling.suspects if ruling.decided_by else ()
+    before, step, culprits = ledger.progress, ledger.progress.step + 1, ruling.culprits
     suspects = [result.who for result in ruling.suspects]
     checks = before.checks.without(suspects, [who(state) for state in present], (each.incarnation for each in culprits))
     shown = [

@@ -89,6 +89,10 @@ class Ruling(NamedTuple):
     stops_the_job: bool = False
     """Nothing has decided, and nobody is left to ask."""
 
+    @property
+    def culprits(self) -> tuple[Result, ...]:
+        return self.suspects if self.decided_by else ()
+
 
 class Check(NamedTuple):
     """The cross-check of a step. With no checkers and no ruling it has passed, unless it has no results either."""

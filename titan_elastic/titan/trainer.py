@@ -71,7 +71,7 @@ class Task(NamedTuple):
     check: str = ""
 
 
-def count_labels(batches: Iterable[Any]) -> int:
+def _count_labels(batches: Iterable[Any]) -> int:
     return sum(int(batch.loss_token_counts.flatten()[0]) for batch in batches)
 
 
@@ -120,7 +120,7 @@ class ElasticEngine(TrainingEngine):
     def passes_over(self, **arguments: Any) -> tuple[Pass, torch.Tensor]:
         """Gives the arguments of `around_passes`, for those of TorchTitan's `forward_backward`."""
         passes, tokens = super().forward_backward, arguments["global_loss_token_counts"]
-        self.own_labels = count_labels(batch for group in arguments["microbatch_groups"] for batch in group)
+        self.own_labels = _count_labels(batch for group in arguments["microbatch_groups"] for batch in group)
         # The loss is divided by the count. A replica whose labels are all masked must give 0, and not 0 / 0.
         arguments["global_loss_token_counts"] = tokens.clamp_min(1)
         return lambda: passes(**arguments), tokens
@@ -326,7 +326,7 @@ class ElasticTrainer(Trainer):
                 self.dataloader.deal(portion.dealt, self._ranks)
                 count = portion.passes * self.num_pp_microbatches
                 taken = self.dataloader.take(portion.shares, count, process, after, once=once)
-            labels = count_labels(taken.batches)
+            labels = _count_labels(taken.batches)
         except NoBatch as error:
             why = error.why
         answers = self._ranks.gather((why, labels), patience)
