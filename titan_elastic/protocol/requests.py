@@ -139,6 +139,8 @@ class Probe(Request):
     hold: float = 0.0
     reach: float = math.inf
     """The shorter time in which the peer's host has to answer, whatever its process does."""
+    caller: str = ""
+    """The asking incarnation, if it has taken all inner steps of its sync interval, and so calls for the sync."""
 
 
 @dataclass(eq=False)

@@ -57,16 +57,21 @@ def look_at(ledger: Ledger, peers: list[Peer]) -> Procedure[list[Presence | None
 
 
 def wait_for_peers(
-    ledger: Ledger, peers: Sequence[MemberState], gives_up: Callable[[], bool], idle_limit: float = math.inf
+    ledger: Ledger,
+    peers: Sequence[MemberState],
+    gives_up: Callable[[], bool],
+    idle_limit: float = math.inf,
+    *,
+    caller: str = "",
 ) -> Procedure[list[tuple[MemberState, str]]]:
     """Waits until each peer is done with its round, or never will be. Gives those of the latter kind, with the cause.
 
-    The wait cannot be left to the next round, which would end it with its join timeout.
+    The wait cannot be left to the next round, which would end it with its join timeout. `Probe` explains `caller`.
     """
     began, pending, failures = ledger.now, list(peers), []
     while pending:
         targets = [Peer(state.incarnation, state.address, (state.round, Stage.DONE)) for state in pending]
-        request = Probe(targets, ledger.peer_timeout, _HOLD_SECONDS, ledger.liveness_timeout)
+        request = Probe(targets, ledger.peer_timeout, _HOLD_SECONDS, ledger.liveness_timeout, caller)
         while not (reply := (yield from wait(ledger, request, _HOLD_SECONDS + _GLANCE_SECONDS))) and not gives_up():
             pass
         if not reply:

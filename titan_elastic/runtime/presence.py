@@ -27,12 +27,21 @@ class PresenceServer:
         self._presence = presence
         self._changed = threading.Condition()
         self._farewells: deque[tuple[str, str]] = deque()
+        self._calls: set[tuple[int, str]] = set()
+        """Each caller with the round that it asked about, which this replica may have yet to begin."""
         server.handlers["presence"] = self._serve
         server.handlers["farewell"] = self._hear_farewell
+
+    @property
+    def callers(self) -> frozenset[str]:
+        """Gives the incarnations that have called for the sync of the round that is now published."""
+        with self._changed:
+            return frozenset(caller for number, caller in self._calls if number == self._presence.round)
 
     def publish(self, presence: Presence) -> None:
         with self._changed:
             self._presence = presence
+            self._calls = {call for call in self._calls if call[0] >= presence.round}
             self._changed.notify_all()
 
     def take_farewells(self) -> tuple[tuple[str, str], ...]:
@@ -41,6 +50,8 @@ class PresenceServer:
     def _serve(self, connection: socket.socket, request: dict[str, Any]) -> None:
         until = tuple(request["until"])
         with self._changed:
+            if caller := request.get("caller"):
+                self._calls.add((until[0], caller))
             self._changed.wait_for(lambda: (self._presence.round, self._presence.stage) >= until, request["hold"])
             presence = msgspec.structs.replace(self._presence, now=time.monotonic())
         send_json(connection, msgspec.to_builtins(presence))
@@ -53,6 +64,7 @@ class PresenceServer:
 def probe(server: PeerServer, request: Probe) -> list[Presence | Failure]:
     def ask(peer: Peer) -> Presence | Failure:
         question = {"op": "presence", "until": peer.until, "hold": request.hold}
+        question |= {"caller": request.caller} if request.caller else {}
         try:
             answer = server.ask(peer.address, question, request.hold + request.timeout, request.reach)
             presence = msgspec.convert(answer, Presence)
