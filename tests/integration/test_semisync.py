@@ -55,10 +55,10 @@ def copy_only_after_an_interval():
 
     has_stepped = threading.Event()
 
-    def outer_gradient(self, interval, original=SemiSyncState.outer_gradient):
+    def outer_gradient(self, *arguments, original=SemiSyncState.outer_gradient):
         if self.progress.step:
             has_stepped.set()
-        return original(self, interval)
+        return original(self, *arguments)
 
     def frozen(self, tensors, original=SemiSyncState.frozen):
         assert has_stepped.wait(30), "the inner steps wait for the copy"

@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.harness import wait_until
 from tests.simulated_gpu import connected, llama3_shapes, one_rank_of, simulated_gpu
-from tests.threaded_members import among_threads
+from tests.threaded_members import Echo, among_threads, exchange
 from titan_elastic.config.load import load_settings
+from titan_elastic.config.semisync import packs
 from titan_elastic.methods import flat, semisync
 from titan_elastic.methods.committed import CommittedState
 from titan_elastic.methods.quantized import pack
-from titan_elastic.protocol.effects import Exchange
 from titan_elastic.protocol.intervals import Interval, assign_fragments
 from titan_elastic.protocol.requests import Presence, Stage
 from titan_elastic.runtime.devices import Event, SideStream
@@ -29,6 +29,7 @@ ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
 STREAMING = load_settings(["--job.config_file", str(ROOT / "configs/llama3_8b_diloco.toml")])
 PLAIN = STREAMING.replace("fault_tolerance", num_fragments=1, fragment_update_alpha=0.0, should_quantize=False)
+SPARSE = STREAMING.replace("fault_tolerance", sync_density=1 / 32, sync_bits=2)
 
 
 class Replica:
@@ -42,13 +43,15 @@ class Replica:
         self.reduction, self.syncs = semisync.OuterReduction(peers, process, device), 0
 
     def send(self, *, overlap):
-        self.interval = Interval(0, 0, [self.syncs % self.ft.num_fragments], self.ft.fragment_update_alpha)
+        fragment = self.syncs % self.ft.num_fragments
+        self.interval = Interval(0, 0, [fragment], self.ft.fragment_update_alpha, packs(self.ft))
         self.reduction.send(self.state.outer_gradient(self.interval, self.live).values, overlap=overlap)
 
     def finish(self, *, overlap, alone=False):
         if overlap:
-            assert self.reduction.exchange(Exchange("state", abstain=True)).reduced
+            assert exchange(self.reduction)
         elif not alone:
+            exchange(self.reduction)
             self.reduction.reduce()
         self.reduction.accept(alone=alone)
         self.state.outer_step(self.interval, self.reduction.take_mean(), self.live)
@@ -111,7 +114,9 @@ def small_replicas(members, settings):
 
 
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
-@pytest.mark.parametrize("settings", [two_fragments(STREAMING), PLAIN], ids=["streaming in 8 bits", "plain"])
+@pytest.mark.parametrize(
+    "settings", [two_fragments(STREAMING), PLAIN, two_fragments(SPARSE)], ids=["8 bits", "plain", "sparse"]
+)
 def test_a_delayed_sync_has_no_race_and_gives_what_the_cpu_gives(small_buckets, backend, settings):
     expected = among_threads(2, lambda peers: Small(peers, CPU, settings).train(overlap=False).values())
     with simulated_gpu() as gpu, sending(gpu, 2, backend) as members:
@@ -215,8 +220,8 @@ class RoundingOfCuda(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
-def test_members_on_unlike_devices_get_the_bits_of_the_cpu(small_buckets):
-    settings = two_fragments(STREAMING)
+@pytest.mark.parametrize("settings", [two_fragments(STREAMING), two_fragments(SPARSE)], ids=["8 bits", "sparse"])
+def test_members_on_unlike_devices_get_the_bits_of_the_cpu(small_buckets, settings):
     expected = among_threads(3, lambda peers: Small(peers, CPU, settings).train(overlap=False, syncs=2).values())
 
     def member(peers, device):
@@ -248,26 +253,6 @@ def test_a_sync_alone_clears_the_error_on_the_gpu_as_on_the_cpu(small_buckets):
     expected = member(Echo(CPU), CPU)
     with simulated_gpu() as gpu:
         assert member(Echo(CPU), gpu.device) == expected and not any(expected["errors"]["c"])
-
-
-class Echo:
-    """Stands for two members, of which the other sends what this one does."""
-
-    members, position = (0, 1), 0
-
-    def __init__(self, device):
-        self.device, self.collectives = device, 0
-
-    def add_up(self, tensor):
-        self.collectives += 1
-
-    def deal_out(self, tensor):
-        self.collectives += 1
-        return tensor.clone()
-
-    def gather(self, tensor):
-        self.collectives += 1
-        return [tensor.clone(), tensor.clone()]
 
 
 def documented_gigabytes(flavor):
@@ -323,6 +308,20 @@ def test_a_whole_model_syncs_over_nccl_with_four_waits_and_keeps_no_weights_of_i
             replica.finish(overlap=False)
     assert (peers.collectives, len(sync.synchronisations), sync.host_arithmetic) == (60, 4, 0)
     assert sync.peak["host"] == pytest.approx((16 + 8) * 8.03e9 / 8, rel=0.01)
+
+
+@pytest.mark.parametrize("density", [1 / 32, *(pytest.param(each, marks=pytest.mark.soak) for each in (1 / 4, 1))])
+def test_a_packed_sync_leaves_no_arithmetic_to_the_host_and_keeps_only_packed_buffers(density):
+    with simulated_gpu(values=False) as gpu:
+        with gpu.counting() as start:
+            replica = llama3(gpu, "8B", 8, SPARSE.replace("fault_tolerance", sync_density=density), Echo(CPU))
+        with gpu.counting() as sync:
+            replica.send(overlap=False)
+            replica.finish(overlap=False)
+    assert (sync.host_arithmetic, len(sync.synchronisations)) == (0, 5)
+    assert start.peak["host"] == pytest.approx(20 * 8.03e9 / 8, rel=0.01)
+    assert sync.peak["host"] - start.peak["host"] < 0.2 * 8.03e9 / 8 * 12 / 4
+    assert sync.peak["device"] - start.peak["device"] < 768 << 20
 
 
 def test_the_committed_state_is_examined_on_the_device_with_no_copy_in_host_memory(gpu):

@@ -18,6 +18,7 @@ MODES = {
     "synchronous": {},
     "fixed": {"fault_tolerance.global_batch": "fixed", "checkpoint.async_mode": "disabled"},
     "diloco": semi_sync(sync_steps=6, num_fragments=2, fragment_sync_delay=1, should_quantize=True),
+    "sparse": semi_sync(sync_steps=6, sync_density=1 / 16, should_quantize=True, sync_bits=2, wait_for_slowest=False),
 }
 SETTINGS = {
     "checkpoint.interval": 12,

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.threaded_members import among_threads
+from tests.threaded_members import Echo, among_threads, exchange
 from titan_elastic.config.schema import FaultTolerance, Settings
 from titan_elastic.job.stops import Stops
 from titan_elastic.methods import flat, semisync
@@ -36,11 +36,12 @@ def step_alone(state, live, interval=WHOLE):
 
 def test_the_time_limit_ends_a_reduction(monkeypatch):
     monkeypatch.setattr(semisync, "_PARTING_SECONDS", -1.0)
-    reduction, stops = new_reduction(SimpleNamespace(members=(0, 1), device=CPU, add_up=lambda bucket: bucket.mul_(2)))
+    reduction, stops = new_reduction(Echo(CPU))
     reduction.send(Flat(4, CPU), overlap=False)
+    exchange(reduction)
     reduction.reduce()
     reduction.accept(alone=False)
-    assert reduction.take_mean().members == 2
+    assert reduction.take_mean().weight == 2
     stops.allow(0)
     reduction.send(Flat(4, CPU), overlap=False)
     with pytest.raises(PeerFailure, match="stopping"):
@@ -55,7 +56,8 @@ def test_a_collective_that_failed_can_write_to_neither_the_gradient_nor_the_next
         if len(given) == 1:
             raise PeerFailure("cut")
 
-    reduction, _ = new_reduction(SimpleNamespace(members=(0, 1), device=CPU, add_up=add_up))
+    reduction, _ = new_reduction(peers := Echo(CPU))
+    peers.add_up = add_up
     (gradient := Flat(4, CPU)).blocks[0].fill_(1)
     reduction.send(gradient, overlap=False)
     with pytest.raises(PeerFailure):
@@ -90,6 +92,7 @@ def test_error_feedback_delivers_what_is_too_small_for_8_bits():
         for _ in range(100):
             live["w"] += drift
             reduction.send(state.outer_gradient(WHOLE, live).values, overlap=False)
+            exchange(reduction)
             reduction.reduce()
             reduction.accept(alone=False)
             state.outer_step(WHOLE, reduction.take_mean(), live)

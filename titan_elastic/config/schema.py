@@ -39,6 +39,8 @@ from titan_elastic.config.titan_sections import (
 )
 
 MOST_REPLICAS = 4096
+CHUNK = 4096
+"""`sync_density` applies to each run of so many values."""
 
 
 class FaultTolerance(Section):
@@ -100,7 +102,13 @@ class FaultTolerance(Section):
     fragment_update_alpha: Fraction = 0.0
     """DiLoCo: the share of its own weights that a replica keeps at a sync."""
     should_quantize: bool = False
-    """Send outer gradients in 8 bits, and make up for the error at the next sync."""
+    """Send outer gradients in `sync_bits` bits a value, and make up for the error at the next sync."""
+    sync_bits: Annotated[int, Field(ge=2, le=8)] = 8
+    """With `should_quantize`: 8, 4 or 2."""
+    sync_density: Annotated[float, Field(ge=1 / CHUNK, le=1)] = 1.0
+    """The share of an outer gradient's values that is sent, the largest first. The rest waits for a later sync."""
+    wait_for_slowest: bool = True
+    """Off, a sync begins once `min_replica_size` members are ready, and the others bring the inner steps they have."""
     outer_lr: Positive = 0.7
     """DiLoCo: the outer optimizer's learning rate."""
     outer_momentum: Decay = 0.9

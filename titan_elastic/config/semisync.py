@@ -13,7 +13,13 @@ _DILOCO_KEYS = (
     "outer_momentum",
     "outer_nesterov",
 )
-KEYS = ("semi_sync_method", "sync_steps", "should_quantize", *_DILOCO_KEYS)
+_COMMON_KEYS = ("semi_sync_method", "sync_steps", "should_quantize", "sync_bits", "sync_density", "wait_for_slowest")
+KEYS = (*_COMMON_KEYS, *_DILOCO_KEYS)
+
+
+def packs(ft: FaultTolerance) -> bool:
+    """Says whether outer gradients are sparse or have under 8 bits, so that each replica keeps a rest."""
+    return ft.sync_density < 1 or (ft.should_quantize and ft.sync_bits < 8)
 
 
 def resolve(settings: Settings, warn: Callable[[str], None]) -> Settings:
@@ -60,6 +66,10 @@ def problems(settings: Settings) -> Iterator[str]:
             f"fault_tolerance.fragment_sync_delay ({ft.fragment_sync_delay}) must be below the "
             f"{ft.sync_steps // count} steps between two fragments' syncs"
         )
+    if ft.sync_bits not in (2, 4, 8):
+        yield f"fault_tolerance.sync_bits is {ft.sync_bits}, and must be 2, 4 or 8"
+    elif ft.sync_bits != 8 and not ft.should_quantize:
+        yield f"fault_tolerance.sync_bits = {ft.sync_bits} needs fault_tolerance.should_quantize = true"
     if ft.fragment_update_alpha == 1:
         yield "With fault_tolerance.fragment_update_alpha = 1 the replicas would never take the shared model"
 

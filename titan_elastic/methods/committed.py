@@ -6,12 +6,15 @@ be given up, and a heal or a save in the middle of one sees committed state only
 
 import threading
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import torch
 
 from titan_elastic.config.schema import FaultTolerance
+from titan_elastic.config.semisync import packs
+from titan_elastic.methods.flat import Flat
 from titan_elastic.methods.outer import Gradient, Mean, OuterOptimizer, Tensors
+from titan_elastic.methods.packed import Packed, PackedMean, room_for_packed
 from titan_elastic.protocol.intervals import Interval
 from titan_elastic.runtime.host_memory import Layout, copy_and_wait, host_tensors, passing_copy
 
@@ -20,7 +23,8 @@ class CommittedState:
     """Takes and holds plain tensors: this rank's shards. No copy is under way when one of its methods returns.
 
     `live` is always the whole working copy, by name. Its weights are the names that have a fragment in `fragments`.
-    Of those, the `buffers` are averaged, with no momentum.
+    Of those, the `buffers` are averaged, with no momentum. The `untrained` are in no packed gradient, whose levels
+    have no zero.
     """
 
     def __init__(
@@ -30,19 +34,22 @@ class CommittedState:
         fragments: Mapping[str, int],
         buffers: Collection[str],
         device: torch.device,
+        untrained: Collection[str] = (),
     ) -> None:
         self.device = device
+        self._untrained = untrained
         self._firsts = firsts = _first_names(live, fragments)
         unique = {name: live[name] for name in dict.fromkeys(firsts.values())}
         weights = [name for name in unique if name in fragments]
         self._fragments = {name: fragments[name] for name in weights if live[name].is_floating_point()}
         # A replica that takes over all the shared weights at each sync has none of its own to keep.
-        self._alike = set(self._fragments if settings.num_fragments == 1 and not settings.fragment_update_alpha else ())
+        has_own = settings.num_fragments > 1 or settings.fragment_update_alpha or packs(settings)
+        self._alike = set(() if has_own else self._fragments)
         kinds = {
             "shared": weights,
             "own": [name for name in unique if name not in self._alike],
             "momentum": [n for n in self._fragments if n not in buffers and settings.semi_sync_method == "diloco"],
-            "errors": list(self._fragments) if settings.should_quantize else [],
+            "errors": list(self._fragments) if settings.should_quantize and not packs(settings) else [],
         }
         layouts: dict[tuple[str, str], Layout] = {
             (kind, name): (live[name].shape, live[name].dtype if kind in ("shared", "own") else torch.float32)
@@ -78,24 +85,34 @@ class CommittedState:
         self._apart = {name: passing_copy(self._shared[name]) for name in self._alike if weights_differ}
         return {name: t for name, t in self.own().items() if weights_differ or self._firsts[name] not in self._alike}
 
-    def outer_gradient(self, interval: Interval, live: Tensors) -> Gradient:
-        return self._outer.gradient(self._names(interval.fragments), live)
+    def outer_gradient(self, interval: Interval, live: Tensors, weight: float = 1.0) -> Gradient:
+        """`weight` is this replica's in the mean. A packed gradient is weighted by those who receive it."""
+        names = self._names(interval)
+        return (
+            self._outer.packed_gradient(names, live) if interval.packed else self._outer.gradient(names, live, weight)
+        )
 
-    def outer_step(self, interval: Interval, mean: Mean, live: Tensors) -> None:
+    def empty_gradient(self, interval: Interval) -> Flat | Packed:
+        """Gives an outer gradient that adds nothing."""
+        if not interval.packed:
+            return Flat(sum(self.sizes(interval).values()), self.device).zero_()
+        return Packed(room_for_packed(self.sizes(interval), self._outer.codec, self.device).rows.zero_())
+
+    def outer_step(self, interval: Interval, mean: Mean | PackedMean, live: Tensors) -> None:
         """Takes the outer step, and commits the working copy."""
         self._copies.clear()
         self._apart = {}
-        self._outer.step(self._names(interval.fragments), mean, live, interval.alpha)
+        self._outer.step(self._names(interval), mean, live, interval.alpha)
         copy_and_wait([(kept, live[name]) for name, kept in self._own.items()], self.device)
 
-    def follow(self, interval: Interval, mean: Mean) -> None:
+    def follow(self, interval: Interval, mean: Mean | PackedMean) -> None:
         """Takes an outer step that others have computed. It changes only the shared weights and the momentum."""
         self._copies.clear()
-        self._outer.step_shared(self._names(interval.fragments), mean)
+        self._outer.step_shared(self._names(interval), mean)
 
     def sizes(self, interval: Interval) -> dict[str, int]:
         """Gives the number of values of each weight in an interval's outer gradient, in their order."""
-        return self._outer.sizes(self._names(interval.fragments))
+        return self._outer.sizes(self._names(interval))
 
     def rewind(self, live: Tensors) -> None:
         """Resets the working copy to the last outer step, or to what has been loaded since."""
@@ -130,8 +147,9 @@ class CommittedState:
                 copy = self._copies[id(tensor)] = passing_copy(tensor)
         return copy
 
-    def _names(self, fragments: Sequence[int]) -> list[str]:
-        return [name for name, fragment in self._fragments.items() if fragment in fragments]
+    def _names(self, interval: Interval) -> list[str]:
+        names = [name for name, fragment in self._fragments.items() if fragment in interval.fragments]
+        return [name for name in names if name not in self._untrained] if interval.packed else names
 
 
 def _first_names(live: Tensors, weights: Collection[str]) -> dict[str, str]:

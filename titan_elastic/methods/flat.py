@@ -1,6 +1,6 @@
 """The values of one sync, as one flat run of float32 in host memory, and the arithmetic that all devices do alike."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -43,28 +43,34 @@ class Flat:
 
     def pieces(self, sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
         """Gives the pieces of each block, for tensors of these sizes that lie end to end."""
-        return _pieces(self.blocks, sizes)
+        return _pieces(map(len, self.blocks), sizes)
 
     def parts(self, sizes: Mapping[str, int]) -> dict[tuple[str, int], torch.Tensor]:
         """Gives views of the values, by tensor and by their start in it. They are cut alike on every device."""
         buckets = self.buckets()
-        found = zip(buckets, _pieces(buckets, sizes), strict=True)
+        found = zip(buckets, _pieces(map(len, buckets), sizes), strict=True)
         return {(each.name, each.in_tensor.start): bucket[each.in_block] for bucket, pieces in found for each in pieces}
 
 
-def _pieces(blocks: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
+def pieces_of_buckets(sizes: Mapping[str, int]) -> list[list[Piece]]:
+    """Gives the pieces of each bucket, for tensors of these sizes that lie end to end."""
+    size = sum(sizes.values())
+    return list(_pieces((min(size - start, BUCKET_ELEMENTS) for start in range(0, size, BUCKET_ELEMENTS)), sizes))
+
+
+def _pieces(lengths: Iterable[int], sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
     tensors, name, done, size = iter(sizes.items()), "", 0, 0
-    for block in blocks:
+    for length in lengths:
         pieces, filled = [], 0
-        while filled < len(block):
+        while filled < length:
             if done == size:
                 (name, size), done = next(tensors), 0
-            count = min(size - done, len(block) - filled)
+            count = min(size - done, length - filled)
             pieces.append(Piece(name, slice(done, done + count), slice(filled, filled + count)))
             done, filled = done + count, filled + count
         yield pieces
 
 
-def divide_(values: torch.Tensor, divisor: int) -> torch.Tensor:
+def divide_(values: torch.Tensor, divisor: float) -> torch.Tensor:
     """Divides in place. Given a Python number, CUDA would multiply by its reciprocal, and get other bits."""
     return values.div_(torch.full((), divisor, dtype=values.dtype, device=values.device))

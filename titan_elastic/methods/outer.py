@@ -3,13 +3,16 @@
 Their state lies in host memory, and passes through the device a bucket at a time.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from titan_elastic.config.schema import FaultTolerance
+from titan_elastic.methods.codec import Codec
 from titan_elastic.methods.flat import Flat, Piece, divide_
+from titan_elastic.methods.packed import Bucket, Packed, PackedMean, buckets_of, room_for_packed
 from titan_elastic.runtime.devices import Event
 from titan_elastic.runtime.host_memory import fetch, put
 
@@ -17,16 +20,20 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 class Gradient(NamedTuple):
-    values: Flat
+    values: Flat | Packed
+    size: int
     squares: float
-    """The sum of the values' squares."""
+    """The sum of the squares of the whole outer gradient, before any weight."""
+    unsent_squares: float = 0.0
+    """And of what packing left out."""
 
 
 class Mean(NamedTuple):
     """The mean of the members' outer gradients. The outer step does the division."""
 
     total: Flat
-    members: int = 1
+    weight: float = 1
+    """Of all members together."""
     error: Flat | None = None
     """What quantising left out, for this replica to send next time."""
 
@@ -46,9 +53,11 @@ class OuterOptimizer:
             {name: tensor.view(-1) for name, tensor in tensors.items()} for tensors in (shared, momentum, errors)
         )
         self._device = device
+        self.codec = Codec.of(settings)
 
     @torch.no_grad()
-    def gradient(self, names: Sequence[str], own: Tensors) -> Gradient:
+    def gradient(self, names: Sequence[str], own: Tensors, weight: float) -> Gradient:
+        """Gives this replica's term of the members' sum. The error of quantising is one of that sum too."""
         device, sizes = self._device, self.sizes(names)
         flat, own, norms = Flat(sum(sizes.values()), device), _flattened(names, own), []
         for block, pieces in zip(flat.blocks, flat.pieces(sizes), strict=True):
@@ -56,49 +65,105 @@ class OuterOptimizer:
             for name, where, in_block in pieces:
                 part = values[in_block].copy_(fetch(self._shared[name][where], device))
                 part.sub_(fetch(own[name][where], device))
+                if weight != 1:
+                    part.mul_(weight)
                 if name in self._errors:
                     part.add_(fetch(self._errors[name][where], device))
             norms.append(values.norm())
             put(block, values)
         # Reading the norms waits for the stream, and so for the blocks too.
-        return Gradient(flat, sum(norm**2 for norm in torch.stack(norms).tolist()) if norms else 0.0)
+        return Gradient(flat, flat.size, _sum_of_squares(norms) / weight**2)
 
     @torch.no_grad()
-    def step(self, names: Sequence[str], mean: Mean, own: Tensors, alpha: float) -> None:
+    def packed_gradient(self, names: Sequence[str], own: Tensors) -> Gradient:
+        device, sizes, own = self._device, self.sizes(names), _flattened(names, own)
+        packed, norms, unsent = room_for_packed(sizes, self.codec, device), [], []
+        for bucket in buckets_of(sizes):
+            chunks = bucket.zeros(device)
+            for name, where, in_block in bucket.pieces:
+                part = chunks.view(-1)[in_block].copy_(fetch(self._shared[name][where], device))
+                part.sub_(fetch(own[name][where], device))
+            rows = self.codec.pack(chunks)
+            put(packed.rows[bucket.chunks], rows)
+            norms.append(chunks.norm())
+            unsent.append(self.codec.add_to(chunks, rows, -1.0).view(-1)[: bucket.pieces[-1].in_block.stop].norm())
+        return Gradient(packed, sum(sizes.values()), _sum_of_squares(norms), _sum_of_squares(unsent))
+
+    @torch.no_grad()
+    def step(self, names: Sequence[str], mean: Mean | PackedMean, own: Tensors, alpha: float) -> None:
         """Applies the mean to the shared weights, and moves this replica's own towards them. The mean is used up."""
-        device, flattened = self._device, _flattened(names, own)
-        for number, pieces in enumerate(mean.total.pieces(self.sizes(names))):
-            updates = self._divided(mean, number)
-            error = fetch(mean.error.blocks[number], device) if mean.error else None
-            for piece in pieces:
-                shared, weights = self._descend(piece, updates[piece.in_block]), flattened[piece.name][piece.in_tensor]
-                # Only this may round differently on another device, and no other member holds these weights.
-                put(weights, shared.lerp(fetch(weights, device), alpha) if alpha else shared)
-                if piece.name in self._errors:
-                    self._keep_error(piece, error)
-        Event(device).synchronize()
+        flattened = _flattened(names, own)
+        if isinstance(mean, PackedMean):
+            self._step_and_keep_the_rest(names, mean, flattened, alpha)
+        else:
+            self._step_and_keep_the_error(names, mean, flattened, alpha)
+        Event(self._device).synchronize()
         for name in names:
             if not own[name].is_contiguous():
                 own[name].copy_(flattened[name].view(own[name].shape))
 
     @torch.no_grad()
-    def step_shared(self, names: Sequence[str], mean: Mean) -> None:
+    def step_shared(self, names: Sequence[str], mean: Mean | PackedMean) -> None:
         """Does to the shared weights and the momentum what `step` does, and leaves this replica's own state alone."""
-        for number, pieces in enumerate(mean.total.pieces(self.sizes(names))):
-            updates = self._divided(mean, number)
+        sizes = self.sizes(names)
+        if isinstance(mean, PackedMean):
+            parts = ((bucket.pieces, self._unpacked(mean, bucket)) for bucket in buckets_of(sizes))
+        else:
+            parts = ((pieces, self._divided(mean, number)) for number, pieces in enumerate(mean.total.pieces(sizes)))
+        for pieces, updates in parts:
             for piece in pieces:
-                self._descend(piece, updates[piece.in_block])
+                self._descend(piece, self._fetch_shared(piece), updates[piece.in_block])
         Event(self._device).synchronize()
 
     def sizes(self, names: Sequence[str]) -> dict[str, int]:
         return {name: len(self._shared[name]) for name in names}
 
+    def _step_and_keep_the_error(self, names: Sequence[str], mean: Mean, own: Tensors, alpha: float) -> None:
+        device = self._device
+        for number, pieces in enumerate(mean.total.pieces(self.sizes(names))):
+            updates = self._divided(mean, number)
+            error = fetch(mean.error.blocks[number], device) if mean.error else None
+            for piece in pieces:
+                shared, weights = self._fetch_shared(piece), own[piece.name][piece.in_tensor]
+                self._descend(piece, shared, updates[piece.in_block])
+                # Only this may round differently on another device, and no other member holds these weights.
+                put(weights, shared.lerp(fetch(weights, device), alpha) if alpha else shared)
+                if piece.name in self._errors:
+                    self._keep_error(piece, error)
+
+    def _step_and_keep_the_rest(self, names: Sequence[str], mean: PackedMean, own: Tensors, alpha: float) -> None:
+        """Treats what this replica has sent as a dense step would. The rest stays in its own weights.
+
+        The inner steps of a delay are a part of that rest.
+        """
+        assert mean.own
+        device = self._device
+        for bucket in buckets_of(self.sizes(names)):
+            updates = self._unpacked(mean, bucket)
+            sent = self.codec.add_to(bucket.zeros(device), fetch(mean.own.rows[bucket.chunks], device)).view(-1)
+            for piece in bucket.pieces:
+                shared, weights = self._fetch_shared(piece), own[piece.name][piece.in_tensor]
+                as_sent = shared - sent[piece.in_block]
+                self._descend(piece, shared, updates[piece.in_block])
+                synced = shared.to(as_sent.dtype).lerp(as_sent, alpha) if alpha else shared
+                put(weights, (fetch(weights, device) - as_sent).add_(synced).to(weights.dtype))
+
     def _divided(self, mean: Mean, block: int) -> torch.Tensor:
         updates = fetch(mean.total.blocks[block], self._device)
-        return divide_(updates, mean.members) if mean.members > 1 else updates
+        return divide_(updates, mean.weight) if mean.weight != 1 else updates
 
-    def _descend(self, piece: Piece, update: torch.Tensor) -> torch.Tensor:
-        """Updates a piece of the shared weights, and gives it, on the device.
+    def _unpacked(self, mean: PackedMean, bucket: Bucket) -> torch.Tensor:
+        total = bucket.zeros(self._device)
+        for rows, weight in zip(mean.rows, mean.weights, strict=True):
+            if weight:
+                self.codec.add_to(total, fetch(rows[bucket.chunks], self._device), weight)
+        return divide_(total, math.fsum(mean.weights)).view(-1)
+
+    def _fetch_shared(self, piece: Piece) -> torch.Tensor:
+        return fetch(self._shared[piece.name][piece.in_tensor], self._device)
+
+    def _descend(self, piece: Piece, shared: torch.Tensor, update: torch.Tensor) -> None:
+        """Updates a piece of the shared weights, both on the device and where it is stored.
 
         Products and sums are taken apart: fused, they round differently from one processor to another.
         """
@@ -111,10 +176,7 @@ class OuterOptimizer:
                 update = update.add_(momentum * settings.outer_momentum).mul_(settings.outer_lr)
             else:
                 update = momentum * settings.outer_lr
-        stored = self._shared[name][where]
-        shared = fetch(stored, self._device).sub_(update)
-        put(stored, shared)
-        return shared
+        put(self._shared[name][where], shared.sub_(update))
 
     def _keep_error(self, piece: Piece, error: torch.Tensor | None) -> None:
         stored = self._errors[piece.name][piece.in_tensor]
@@ -129,3 +191,7 @@ class OuterOptimizer:
 def _flattened(names: Sequence[str], tensors: Tensors) -> dict[str, torch.Tensor]:
     """Gives views of the contiguous tensors, and copies of the others."""
     return {name: tensors[name].contiguous().view(-1) for name in names}
+
+
+def _sum_of_squares(norms: list[torch.Tensor]) -> float:
+    return sum(norm**2 for norm in torch.stack(norms).tolist()) if norms else 0.0

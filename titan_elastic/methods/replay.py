@@ -10,13 +10,15 @@ from titan_elastic.job.process import Process
 from titan_elastic.methods.committed import CommittedState
 from titan_elastic.methods.flat import Flat
 from titan_elastic.methods.outer import Mean
+from titan_elastic.methods.packed import Packed, PackedMean
 from titan_elastic.methods.semisync import OuterReduction
-from titan_elastic.protocol.intervals import next_interval
+from titan_elastic.protocol.intervals import Interval, next_interval
 from titan_elastic.runtime.reduction import Reduction
 from titan_elastic.runtime.state import local_part
 
 Tensors = dict[str, torch.Tensor]
 Pieces = dict[str, list[str]]
+_PACKED = "packed gradients"
 
 
 class GradientReplayer(ABC):
@@ -75,7 +77,7 @@ class GradientReplayer(ABC):
 
 
 class OuterReplayer:
-    """Forwards the sum of the outer gradients of DiLoCo and LocalSGD.
+    """Forwards the sum of the outer gradients of DiLoCo and LocalSGD, or all of them where they are packed.
 
     No replay keeps the inner optimizer's state current. A follower keeps what it got with each weight.
     """
@@ -85,7 +87,7 @@ class OuterReplayer:
         self._pieces = pieces
         self._reduction = reduction
         self._process = process
-        self._fetched: Flat | None = None
+        self._fetched: Flat | torch.Tensor | None = None
         self._boarded: int | None = None
 
     def pieces(self) -> Pieces:
@@ -94,19 +96,24 @@ class OuterReplayer:
     def update(self, after: int, *, alone: bool) -> tuple[Tensors, Any]:
         self._reduction.accept(alone=alone)
         mean = self._reduction.mean
-        return _on_the_wire(mean.total.parts(self._sizes(after))), {"members": mean.members}
+        if isinstance(mean, PackedMean):
+            return {_PACKED: mean.rows}, {"weights": mean.weights}
+        return _on_the_wire(mean.total.parts(self._sizes(after))), {"weight": mean.weight}
 
     def room_for(self, after: int, held: frozenset[str]) -> Tensors:
         names = {name for piece in held for name in self._pieces.get(piece, ())}
         self._fetched = None  # Its memory serves again.
-        self._fetched = self._zeros(after)
-        parts = self._fetched.parts(self._sizes(after))
+        empty = self._committed.empty_gradient(self._interval(after))
+        if isinstance(empty, Packed):  # The transfer makes room for as many members as the step had.
+            self._fetched = torch.empty(0, *empty.rows.shape, dtype=empty.rows.dtype, device="cpu")
+            return {_PACKED: self._fetched}
+        self._fetched, parts = empty, empty.parts(self._sizes(after))
         return _on_the_wire({(name, start): part for (name, start), part in parts.items() if name in names})
 
     def board(self, after: int) -> None:
         self._fetched = None
         if self._boarded != after:
-            self._reduction.send(self._zeros(after), overlap=False)
+            self._reduction.send(self._committed.empty_gradient(self._interval(after)), overlap=False)
         self._boarded = after
 
     def replay(self, after: int, note: Any) -> None:
@@ -114,20 +121,23 @@ class OuterReplayer:
             self._boarded = None
             self._reduction.accept(alone=False)
             mean = self._reduction.take_mean()
+        elif isinstance(self._fetched, Flat):
+            mean = Mean(self._fetched, note["weight"])
         else:
-            assert self._fetched
-            mean, self._fetched = Mean(self._fetched, note["members"]), None
-        self._committed.follow(next_interval(after, self._process.settings), mean)
+            assert self._fetched is not None
+            mean = PackedMean(self._fetched, note["weights"])
+        self._fetched = None
+        self._committed.follow(self._interval(after), mean)
 
     def reset(self) -> None:
         self._fetched = self._boarded = None
         self._reduction.forget()
 
     def _sizes(self, after: int) -> dict[str, int]:
-        return self._committed.sizes(next_interval(after, self._process.settings))
+        return self._committed.sizes(self._interval(after))
 
-    def _zeros(self, after: int) -> Flat:
-        return Flat(sum(self._sizes(after).values()), self._committed.device).zero_()
+    def _interval(self, after: int) -> Interval:
+        return next_interval(after, self._process.settings)
 
 
 def _on_the_wire(parts: Mapping[tuple[str, int], torch.Tensor]) -> Tensors:

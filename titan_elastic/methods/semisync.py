@@ -1,5 +1,6 @@
 """Averages the outer gradients of DiLoCo and LocalSGD, after a sync interval or during its last inner steps."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from titan_elastic.job.background import in_background
 from titan_elastic.job.process import Process
 from titan_elastic.methods.flat import Flat
 from titan_elastic.methods.outer import Mean
+from titan_elastic.methods.packed import Gathering, Packed, PackedMean
 from titan_elastic.methods.quantized import QuantizedSum
 from titan_elastic.protocol.effects import Exchange, Exchanged
 from titan_elastic.protocol.members import MemberState
@@ -25,25 +27,24 @@ _PARTING_SECONDS = 3.0
 _TICK_SECONDS = 0.2
 
 
-class _Attempt:
+class _Summing:
     """One try at summing an outer gradient. It leaves the gradient as it is, to be reduced again with other members.
 
     The training thread builds it, since allocating pinned memory may wait for the whole device.
     """
 
-    def __init__(self, peers: Peers, gradient: Flat, contributors: int, *, quantize: bool) -> None:
+    def __init__(self, peers: Peers, gradient: Flat, *, quantize: bool) -> None:
         self._peers = peers
         self._gradient = gradient
         size, device = gradient.size, gradient.device
-        self._mean = Mean(Flat(size, device), contributors, Flat(size, device) if quantize else None)
+        self._total, self._error = Flat(size, device), Flat(size, device) if quantize else None
         largest = max(map(len, gradient.buckets()), default=0)
         self._quantized = QuantizedSum(peers, device, largest) if quantize else None
 
-    def run(self, check_wanted: Callable[[], None]) -> Mean:
-        """Works on the thread's current stream, and waits until the mean is whole in host memory."""
-        mean, device = self._mean, self._gradient.device
-        errors = iter(mean.error.buckets() if mean.error else ())
-        for values, total in zip(self._gradient.buckets(), mean.total.buckets(), strict=True):
+    def run(self, check_wanted: Callable[[], None]) -> None:
+        """Works on the thread's current stream, and waits until the sum is whole in host memory."""
+        device, errors = self._gradient.device, iter(self._error.buckets() if self._error else ())
+        for values, total in zip(self._gradient.buckets(), self._total.buckets(), strict=True):
             check_wanted()
             if self._quantized:
                 summed, error = self._quantized.add_up(fetch(values, device))
@@ -53,7 +54,12 @@ class _Attempt:
                 self._peers.add_up(summed)
             put(total, summed)
         Event(device).synchronize()
-        return mean
+
+    def mean(self, weights: Sequence[float]) -> Mean:
+        return Mean(self._total, math.fsum(weights), self._error)
+
+
+_Attempt = _Summing | Gathering
 
 
 class OuterReduction(Reduction):
@@ -67,18 +73,19 @@ class OuterReduction(Reduction):
         super().__init__(peers)
         self._process = process
         self._stream = SideStream(device)
-        self._gradient: Flat | None = None
-        self._offered: Mean | None = None
-        self._passengers = 0
-        self._early: Future[Mean | PeerFailure] | None = None
+        self._gradient: Flat | Packed | None = None
+        self._offered: Mean | PackedMean | None = None
+        self._weights: list[float] = []
+        """Of each replica of the last exchange."""
+        self._early: Future[_Attempt | PeerFailure] | None = None
         self._cancelled = threading.Event()
         self._leave_by: float | None = None
 
-    def send(self, gradient: Flat, *, overlap: bool) -> None:
+    def send(self, gradient: Flat | Packed, *, overlap: bool) -> None:
         """Takes the outer gradient. With `overlap` it is reduced at once, and the result waits for the verdict."""
         self._gradient, members = gradient, self._peers.members
         if overlap:
-            attempt = self._new_attempt(len(members))
+            attempt = self._new_attempt()
             self._early = in_background(lambda: self._reduce_early(attempt, members), "outer-gradient")
 
     def forget(self) -> None:
@@ -89,28 +96,32 @@ class OuterReduction(Reduction):
         self._offered = None
         if isinstance(early := self._join(), PeerFailure):
             raise early
-        self._offered = early
         offers = self._swap(order.state, None if order.abstain else self.own)
-        self._passengers = len(offers) - len(self._swapped)
+        self._weights = [offer.weight if offer else 0.0 for _, offer in offers]
+        self._offered = early.mean(self._weights) if early else None
         return Exchanged(offers, reduced=early is not None)
 
     def reduce(self) -> None:
         if self._offered is None:
             with self._stream.current():
-                self._offered = self._new_attempt(len(self._peers.members) - self._passengers).run(self._check_wanted)
+                attempt = self._new_attempt()
+                attempt.run(self._check_wanted)
+            self._offered = attempt.mean(self._weights)
 
     def accept(self, *, alone: bool) -> None:
-        if alone and self._gradient:
-            self._offered = Mean(self._gradient)
+        if alone and (own := self._gradient):
+            assert self.own
+            weight = self.own.offer.weight
+            self._offered = PackedMean(own.rows[None], [weight], own) if isinstance(own, Packed) else Mean(own, weight)
         self._gradient = None
 
     @property
-    def mean(self) -> Mean:
+    def mean(self) -> Mean | PackedMean:
         """Is there between `accept` and `take_mean`."""
         assert self._offered
         return self._offered
 
-    def take_mean(self) -> Mean:
+    def take_mean(self) -> Mean | PackedMean:
         """Gives the mean of the outer gradients, once, after `accept`."""
         mean, self._offered = self.mean, None
         return mean
@@ -120,25 +131,27 @@ class OuterReduction(Reduction):
         self._join()
         self._cancelled.clear()
 
-    def _new_attempt(self, contributors: int) -> _Attempt:
+    def _new_attempt(self) -> _Attempt:
         assert self._gradient
-        quantize = self._process.settings.fault_tolerance.should_quantize
-        return _Attempt(self._peers, self._gradient, contributors, quantize=quantize)
+        if isinstance(self._gradient, Packed):
+            return Gathering(self._peers, self._gradient, self._stream.device)
+        return _Summing(self._peers, self._gradient, quantize=self._process.settings.fault_tolerance.should_quantize)
 
-    def _join(self) -> Mean | PeerFailure | None:
+    def _join(self) -> _Attempt | PeerFailure | None:
         """Waits for the reduction in the background. Each of its own waits has a deadline, or can be cancelled."""
         early, self._early = self._early, None
         while early and not wait([early], _TICK_SECONDS).done:
             self._process.monitor.tick()
         return early.result() if early else None
 
-    def _reduce_early(self, attempt: _Attempt, members: Sequence[MemberState]) -> Mean | PeerFailure:
+    def _reduce_early(self, attempt: _Attempt, members: Sequence[MemberState]) -> _Attempt | PeerFailure:
         """Gives a failure with no traceback, which would keep the attempt's memory beside that of the next."""
         with self._stream.current():
             try:
                 self._wait_until_all_send([each for each in members if each.incarnation != self._peers.incarnation])
                 self._peers.connect()
-                return attempt.run(self._check_wanted)
+                attempt.run(self._check_wanted)
+                return attempt
             except PeerFailure as failure:
                 self._peers.give_up()
                 return PeerFailure(str(failure))

@@ -23,6 +23,7 @@ _CALM = {
     events.SPARE_READY: "Replica {replica} stands by as a spare, from step {step}",
     events.SPARE_PROMOTED: "Replica {replica} stops standing by, to take over after step {step}",
     events.QUORUM_WAITING: "Replica {replica}: {reason}",
+    events.REST_LOST: "What replica {subject} had yet to send is lost at step {step}. Its norm was {norm}",
     events.CHECKPOINT_SAVED: "Saved {path} in {seconds:.2f} s",
     events.INSPECTOR_STARTED: "The inspector of replica {replica} is at {url}",
     events.CHECKPOINT_LOADED: "Loaded {path}",

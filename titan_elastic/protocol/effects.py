@@ -57,6 +57,8 @@ class Report(Struct, gc=False):
     """The earliest step of which it is sending either."""
     proposals: Commands = ()
     """The commands whose senders wait for an `Answer`."""
+    callers: frozenset[str] = frozenset()
+    """The incarnations that have taken all inner steps of the present round, and call for the sync."""
 
 
 class Effect(Struct, frozen=True):
@@ -113,6 +115,16 @@ class InnerStep(Effect, frozen=True):
     seconds_left: float
 
 
+class CutShort(Effect, frozen=True):
+    """Takes the outer gradient after fewer inner steps than the interval has, unless that has been taken.
+
+    If the interval `ends` here, it answers with `Computed`, and else with `Stepped`.
+    """
+
+    overlap: bool
+    ends: bool
+
+
 class Offer(NamedTuple):
     """What a member brings to a step, less its gradients."""
 
@@ -126,6 +138,8 @@ class Offer(NamedTuple):
     """With an exact batch, the measure of each share, in their order."""
     digest: str = ""
     """For a cross-check: of all ranks' loss and gradients. With an exact batch, of the first share's."""
+    weight: float = 1.0
+    """Of an outer gradient, in the members' mean."""
 
 
 class Computed(NamedTuple):

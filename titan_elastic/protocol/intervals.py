@@ -12,6 +12,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.config.models import RENAMED_MODULES
 from titan_elastic.config.resolve import stride
 from titan_elastic.config.schema import Settings
+from titan_elastic.config.semisync import packs
 
 _KEY = "fault_tolerance.module_fqns_per_model_fragment"
 _LAYER = re.compile(r"layers\.(\d+)\.")
@@ -25,19 +26,22 @@ class Interval(NamedTuple):
     fragments: list[int]
     alpha: float
     """The share of a replica's own weights that it keeps."""
+    packed: bool = False
+    """Only a part of the outer gradient is sent, and the rest stays in the replica's own weights."""
 
 
 def next_interval(step: int, settings: Settings) -> Interval:
     """Gives the sync interval that follows `step`.
 
-    A run that ends inside a sync period closes with a sync of everything.
+    A run closes with a dense sync of everything, if it ends inside a sync period or its replicas keep a rest.
     """
     ft, length, end = settings.fault_tolerance, stride(settings), settings.training.steps
     last = (step // length + 1) * length
-    if last >= end and end % ft.sync_steps:
+    if last >= end and (end % ft.sync_steps or packs(ft)):
         return Interval(end, end, list(range(ft.num_fragments)), 0.0)
     fragment = (last // length - 1) % ft.num_fragments
-    return Interval(last, max(last - ft.fragment_sync_delay, step + 1), [fragment], ft.fragment_update_alpha)
+    sends_after = max(last - ft.fragment_sync_delay, step + 1)
+    return Interval(last, sends_after, [fragment], ft.fragment_update_alpha, packs(ft))
 
 
 def crosses(before: int, after: int, interval: int) -> bool:

@@ -357,6 +357,7 @@ class Ledger:
         self.linked = False
         self.rejections, self.last_rejection = 0, ""
         self.in_interval = False
+        self.callers: frozenset[str] = frozenset()
         self.stepped_at: float | None = None
         self.step_seconds: deque[float] = deque(maxlen=20)
         self.share_seconds: deque[float] = deque(maxlen=3)
@@ -443,6 +444,7 @@ class Ledger:
             self.hurried |= report.stop is not None
         self.saves.in_flight, self.waits.lighthouse_trouble = first.saving, first.lighthouse_trouble
         self._reported_location, self.steering.proposals = first.location, first.proposals
+        self.callers = first.callers
         if first.reached:
             self.links.mended(frozenset.intersection(*(report.reached for report in reports)))
         if first.requests != self.serving.requests:

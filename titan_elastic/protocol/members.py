@@ -14,7 +14,7 @@ from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.shares import Assignment
 from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
-VERSION = 9
+VERSION = 10
 """Of the protocol. Raise it with any change after which two releases could plan differently from the same states, or
 compute unlike digests."""
 UNSOUND = "unsound"
@@ -146,9 +146,9 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
 
     pins: Pins | None = None
     share_seconds: float = 0.0
-    """With an exact batch: what one share takes it, once that is known."""
+    """What one share of an exact batch takes it, or one inner step where no sync waits for the slowest. 0: unknown."""
     shares_held: int = 0
-    """And how many it last had."""
+    """How many shares of an exact batch it last had."""
     checking: Checking | None = None
 
     saved: Saved = Saved()

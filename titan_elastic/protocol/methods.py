@@ -7,7 +7,8 @@ from typing import Any
 from titan_elastic.config.resolve import accumulation
 from titan_elastic.history import events
 from titan_elastic.protocol import admissions, guards, saving
-from titan_elastic.protocol.effects import Compute, Computed, InnerStep, Offer, Procedure, Stepped
+from titan_elastic.protocol.cutoff import Cutoff
+from titan_elastic.protocol.effects import Compute, Computed, CutShort, InnerStep, Offer, Procedure, Stepped
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.intervals import next_interval
 from titan_elastic.protocol.ledger import Ledger
@@ -171,6 +172,8 @@ class SemiSynchronous(Method):
     """DiLoCo and LocalSGD: each member takes an interval of inner steps alone, and then all share an outer gradient."""
 
     has_own_state = True
+    _is_whole = False
+    """Its last sync interval was not cut short."""
 
     def step_after(self, step: int) -> int:
         return next_interval(step, self._ledger.settings).last
@@ -182,6 +185,8 @@ class SemiSynchronous(Method):
         answer, first, longest, told_at = Stepped(ledger.progress.step, 0.0, False), True, 0.0, None
         ledger.in_interval, ledger.assignment = True, self.assignment(plan)
         own = self._portion = self._portions(plan)[ledger.replica]
+        began, start = ledger.now, ledger.progress.step
+        cutoff = Cutoff(ledger.me, plan.busy, ledger.rules.min_members, began)
         while isinstance(answer, Stepped):
             ledger.stepped_at, longest = ledger.now, max(longest, answer.seconds)
             ledger.stage = Stage.SENDING if answer.sent else Stage.WORKING
@@ -192,10 +197,13 @@ class SemiSynchronous(Method):
             ledger.check_time_limit(longest)
             if ledger.replica_exit:
                 break
-            answers = yield InnerStep(own, first, overlap, ledger.seconds_left(longest))
-            answer, first = self._first_try(answers), False
+            reached, order = answer.step, self._cut_short(cutoff, answer, overlap=overlap)
+            answers = yield order or InnerStep(own, first, overlap, ledger.seconds_left(longest))
+            answer, first, self._is_whole = self._first_try(answers), False, not order
         ledger.in_interval, ledger.stepped_at = False, ledger.now
         if isinstance(answer, Computed):
+            if not ledger.ft.wait_for_slowest:
+                ledger.share_seconds.append(round((ledger.now - began) / (reached - start + self._is_whole), 4))
             offer = yield from self.unless_unsound(answer.offer)
             ledger.ready = offer is not None
             return offer
@@ -219,7 +227,9 @@ class SemiSynchronous(Method):
 
         ledger.stage = Stage.DONE
         others = [state for state in plan.busy if state != ledger.me]
-        for state, cause in (yield from wait_for_peers(ledger, others, gives_up, ledger.ft.quorum_timeout_seconds)):
+        calls = ledger.ready and self._is_whole and not ledger.ft.wait_for_slowest
+        limit, caller = ledger.ft.quorum_timeout_seconds, ledger.me.incarnation if calls else ""
+        for state, cause in (yield from wait_for_peers(ledger, others, gives_up, limit, caller=caller)):
             return f"replica {state.replica} at {state.address} did not reach the sync: {cause}"
         return None
 
@@ -231,6 +241,19 @@ class SemiSynchronous(Method):
     def outlives(self, verdict: guards.Verdict) -> bool:
         """When a guard finds fault with one member, the others keep their inner steps."""
         return verdict.action == "skip" and self._ledger.replica not in verdict.culprits
+
+    def _cut_short(self, cutoff: Cutoff, stepped: Stepped, *, overlap: bool) -> CutShort | None:
+        """Gives the order to end the interval, or to send the outer gradient in time for a delay, if either is due."""
+        ledger, start = self._ledger, self._ledger.progress.step
+        if ledger.ft.wait_for_slowest:
+            return None
+        interval = next_interval(start, ledger.settings)
+        cutoff.note(ledger.now, stepped.step - start, ledger.callers)
+        if cutoff.would_miss(interval.last - start):
+            return CutShort(overlap, ends=True)
+        if overlap and not stepped.sent and cutoff.would_miss(interval.sends_after - start):
+            return CutShort(overlap, ends=False)
+        return None
 
     def _abandon(self, plan: Plan) -> Procedure[None]:
         """Leaves the interval unfinished. The members hear of it at their sync."""

@@ -20,7 +20,7 @@ from titan_elastic.job.background import then
 from titan_elastic.job.process import Process
 from titan_elastic.protocol import effects
 from titan_elastic.protocol.deadlines import SectionName
-from titan_elastic.protocol.effects import Apply, Await, Compute, Effect, End, InnerStep, Notice, Report, Skip
+from titan_elastic.protocol.effects import Apply, Await, Compute, CutShort, Effect, End, InnerStep, Notice, Report, Skip
 from titan_elastic.protocol.exits import Objection, Stop, refusal
 from titan_elastic.protocol.guards import Origin
 from titan_elastic.protocol.ledger import Setup
@@ -42,7 +42,7 @@ from titan_elastic.runtime.requests import Requests
 from titan_elastic.runtime.rounds import Rounds
 from titan_elastic.runtime.state import Checkpointer, Replayer, State
 
-Order = Compute | InnerStep | Apply | Skip
+Order = Compute | InnerStep | CutShort | Apply | Skip
 """The effects that only the trainer can carry out."""
 _WRITES = Apply | effects.Load | effects.StartAfresh | effects.FetchPieces | effects.Replay | effects.Unstash
 _WRITES |= effects.FetchRecord | effects.FetchOwn | effects.Install | effects.RestoreOwn
@@ -229,6 +229,7 @@ class Driver:
             self._donor.requests,
             self._donor.sending,
             self._inbox.proposals if self._inbox else (),
+            self._presence.callers if self._presence else frozenset(),
         )
 
     def _limits(self, effect: Effect) -> tuple[SectionName | None, float]:

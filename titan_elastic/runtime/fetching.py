@@ -41,7 +41,7 @@ class Transfer:
     patience: float
     wants_note: bool = False
     may_lack: bool = False
-    """The donor need not have every tensor."""
+    """The donor need not have every tensor. One of bytes that has no rows here gets as many as the donor's has."""
     done: int = 0
     """The number of groups that have arrived whole."""
     note: Any = None
@@ -150,7 +150,10 @@ def _read_header(header: dict[str, Any], transfer: Transfer) -> None:
     for name, tensor in (item for group in transfer.groups for item in group.items()):
         if name not in transfer.names and not transfer.may_lack:
             raise ValueError(f"only one side has {name}")
-        if header["layout"].get(name, layout_of(tensor)) != layout_of(tensor):
+        layout = header["layout"].get(name, layout_of(tensor))
+        if transfer.may_lack and tensor.dtype == torch.uint8 and tensor.shape[:1] == (0,):
+            tensor.resize_(layout[1][0], *tensor.shape[1:])
+        if layout != layout_of(tensor):
             raise ValueError(f"{name} has another shape or type at the donor")
 
 

@@ -1,17 +1,17 @@
 """The training state under DiLoCo and LocalSGD: TorchTitan's model and optimizer, over a `CommittedState`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from pydantic import BaseModel
 from torchtitan.distributed.utils import get_local_tensor
 
 from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.methods.committed import CommittedState
+from titan_elastic.methods.inner import Inner, Sent
 from titan_elastic.methods.outer import Gradient, Mean
-from titan_elastic.protocol.guards import Memory
+from titan_elastic.methods.packed import PackedMean
 from titan_elastic.protocol.intervals import Interval, assign_fragments
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.runtime.state import all_finite
@@ -21,14 +21,6 @@ from titan_elastic.titan.state import OPTIMIZER, OUTER, TrainingState, local
 
 _MOMENTUM = f"{OUTER}momentum."
 _ERROR = f"{OUTER}error."
-
-
-class Inner(BaseModel):
-    """What a replica knows of its own inner steps."""
-
-    guards: Memory = Memory()
-    travel: dict[int, float] = {}
-    """By fragment, the sum of the learning rates since its last sync. An outer gradient's length grows with it."""
 
 
 class SemiSyncState(TrainingState):
@@ -43,15 +35,16 @@ class SemiSyncState(TrainingState):
         settings, weights = self._settings, local(self.live_weights())
         everything = list(dict.fromkeys(name for names in self._ranks.gather(list(weights)) for name in names))
         fragments = assign_fragments(everything, settings.num_fragments, settings.module_fqns_per_model_fragment)
-        places = {get_local_tensor(b).data_ptr() for part in self.engine.model_parts for b in part.buffers()} - {0}
-        buffers = {name for name, tensor in weights.items() if tensor.data_ptr() in places}
+        parts, device = self.engine.model_parts, self.engine.device
+        buffers = _names_of(weights, (each for part in parts for each in part.buffers()))
+        untrained = _names_of(weights, (each for part in parts for each in part.parameters() if not each.requires_grad))
         self._sharding = self.live()
-        self.committed = CommittedState(settings, local(self._sharding), fragments, buffers, self.engine.device)
+        self.committed = CommittedState(settings, local(self._sharding), fragments, buffers, device, untrained)
 
     def weights_initialised(self) -> None:
         super().weights_initialised()
         self.committed.start_from(local(self.live()))
-        self.restart_own(Memory())
+        self.restart_own(Inner())
 
     def weights(self) -> dict[str, torch.Tensor]:
         return self._sharded(self.committed.shared)
@@ -74,7 +67,7 @@ class SemiSyncState(TrainingState):
 
     def own_to_load(self, inner: Inner) -> dict[str, torch.Tensor]:
         """Gives the tensors to fill from an `own` that was stored with `inner`. Call `adopt` afterwards."""
-        tensors = self.committed.own_to_load(weights_differ=any(inner.travel.values()))
+        tensors = self.committed.own_to_load(weights_differ=inner.has_own_weights)
         return self._sharded(tensors) | self._sharded(self.committed.errors, _ERROR)
 
     def frozen(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -86,20 +79,20 @@ class SemiSyncState(TrainingState):
 
     def load_record(self, record: dict[str, Any]) -> None:
         super().load_record(record)
-        self.restart_own(Inner.model_validate(record.get("inner", {})).guards)
+        self.restart_own(Inner.model_validate(record.get("inner", {})))
 
     def start_lineage(self) -> None:
         super().start_lineage()
-        self.restart_own(Memory())
+        self.restart_own(Inner())
 
     def start_from_model(self) -> None:
         self.committed.share_weights_of(local(self.live_weights()))
         super().start_from_model()
 
-    def restart_own(self, guards: Memory) -> None:
-        """Restarts this replica's own state from the shared weights."""
+    def restart_own(self, other: Inner) -> None:
+        """Restarts this replica's own state from the shared weights, with what `other` knows of the job."""
         self.committed.restart_own()
-        self.adopt(Inner(guards=guards))
+        self.adopt(Inner(guards=other.guards, rests_of_members=other.rests_of_members))
 
     def adopt(self, inner: Inner) -> None:
         """Takes over `inner`, and resets the working copy, after the tensors of `own` were replaced."""
@@ -113,19 +106,20 @@ class SemiSyncState(TrainingState):
         """
         self.committed.rewind(local(self.live()))
         guards = self._kept_inner.guards.model_copy(update={"outliers_in_a_row": self.inner.guards.outliers_in_a_row})
-        self.inner = Inner(guards=guards, travel=dict(self._kept_inner.travel))
+        self.inner = self._kept_inner.model_copy(update={"guards": guards}, deep=True)
         self.set_step(self.progress.step)
 
     def live_is_finite(self) -> bool:
         return all_finite(local(self.live()).values())
 
-    def outer_gradient(self, interval: Interval) -> Gradient:
-        return self.committed.outer_gradient(interval, local(self.live_weights()))
+    def outer_gradient(self, interval: Interval, weight: float) -> Gradient:
+        return self.committed.outer_gradient(interval, local(self.live_weights()), weight)
 
-    def outer_step(self, interval: Interval, mean: Mean) -> None:
+    def outer_step(self, interval: Interval, mean: Mean | PackedMean, sent: Sent, rests: dict[int, float]) -> None:
+        """`rests` has the norm of each member's rest after this sync."""
         self.committed.outer_step(interval, mean, local(self.live()))
-        for fragment in interval.fragments:
-            self.inner.travel[fragment] *= interval.alpha
+        self.inner.count_sync(interval, sent)
+        self.inner.rests_of_members = rests
         self._kept_inner = self.inner.model_copy(deep=True)
 
     @contextlib.contextmanager
@@ -139,3 +133,8 @@ class SemiSyncState(TrainingState):
 
     def _sharded(self, shards: Mapping[str, torch.Tensor], prefix: str = "") -> dict[str, torch.Tensor]:
         return {prefix + name: dcp.sharded_like(shard, self._sharding[name]) for name, shard in shards.items()}
+
+
+def _names_of(weights: Mapping[str, torch.Tensor], tensors: Iterable[torch.Tensor]) -> set[str]:
+    places = {get_local_tensor(tensor).data_ptr() for tensor in tensors} - {0}
+    return {name for name, weight in weights.items() if weight.data_ptr() in places}

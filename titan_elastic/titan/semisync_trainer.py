@@ -3,16 +3,19 @@
 import math
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult
 
+from titan_elastic.config.resolve import data_ranks
 from titan_elastic.history import events
+from titan_elastic.methods.inner import Sent
 from titan_elastic.methods.replay import OuterReplayer
 from titan_elastic.methods.semisync import OuterReduction
 from titan_elastic.protocol import guards
-from titan_elastic.protocol.effects import Apply, Computed, InnerStep, Offer, Stepped
+from titan_elastic.protocol.effects import Apply, Computed, CutShort, InnerStep, Offer, Stepped
 from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.intervals import Interval, next_interval
 from titan_elastic.protocol.stepping import trip_fields
@@ -36,8 +39,9 @@ class _Work:
     loss_sum: float = 0.0
     rate: float = 0.0
     seconds: float = 0.0
-    length: float | None = None
-    """The length of the outer gradient, once that is sent."""
+    sent: Sent | None = None
+    weight: float = 1.0
+    """Of the outer gradient, in the members' mean."""
     trip: guards.Trip | None = None
     """A guard's call for a rollback or an abort, which only the whole job can follow."""
     spoiled: bool = False
@@ -72,12 +76,44 @@ class SemiSyncTrainer(ElasticTrainer):
         if isinstance(order, InnerStep):
             self._driver.answer(self._take_inner_step(order))
             return False
-        assert isinstance(order, Apply) and self._work
-        work, self._work, contributions = self._work, None, self._accept(order)
-        with self._process.monitor.section("checkpoint"):
-            self.state.outer_step(work.interval, self._reduction.take_mean())
-        self._commit(contributions, work.taken, work.rate, fragments=work.interval.fragments)
+        assert self._work
+        if isinstance(order, CutShort):
+            self._driver.answer(self._cut_short(self._work, order))
+            return False
+        assert isinstance(order, Apply)
+        work, self._work = self._work, None
+        self._take_outer_step(work, self._accept(order))
         return True
+
+    def _take_outer_step(self, work: _Work, contributions: list[Contribution]) -> None:
+        assert work.sent
+        self._record_lost_rests(contributions, work.interval.last)
+        rests = {each.offer.measure.replica: each.extra["rest"] for each in contributions if "rest" in each.extra}
+        with self._process.monitor.section("checkpoint"):
+            self.state.outer_step(work.interval, self._reduction.take_mean(), work.sent, rests)
+        fields: dict[str, Any] = {"fragments": work.interval.fragments}
+        if (steps := self._steps_if_cut_short(work)) is not None:
+            fields["inner_steps"] = steps
+            self.state.set_step(work.interval.last - 1)
+            work.rate = self._rate()  # The commit's rate is that of its last step, on every member.
+            self.state.set_step(work.interval.last)
+        self._commit(contributions, work.taken, work.rate, **fields)
+
+    def _record_lost_rests(self, contributions: list[Contribution], step: int) -> None:
+        """One member does so: if possible one that still has its own rest, since it took part in the last sync."""
+        holders = [each.offer.measure.replica for each in contributions if "has_rest" in each.extra]
+        if self._ranks.leads and self._process.replica == (*holders, contributions[0].offer.measure.replica)[0]:
+            for replica, norm in self.state.inner.lost_rests(holders).items():
+                self._process.history.emit(events.REST_LOST, step=step, subject=replica, norm=norm)
+
+    def _cut_short(self, work: _Work, order: CutShort) -> Stepped | Computed:
+        if not work.sent:
+            self._send(work, overlap=order.overlap)
+        return Computed(self._offer(work)) if order.ends else Stepped(self.engine.num_completed_steps, 0.0, True)
+
+    def _steps_if_cut_short(self, work: _Work) -> int | None:
+        step = self.engine.num_completed_steps
+        return step - self.state.progress.step if step < work.interval.last else None
 
     def _take_inner_step(self, order: InnerStep) -> Stepped | Computed | Exit:
         if order.first:
@@ -95,14 +131,14 @@ class SemiSyncTrainer(ElasticTrainer):
             work.taken.places.update(taken.places)
             applied = self._train_on(work, Task(taken, order.portion.shares))
         over = (applied and step == interval.last) or work.trip or work.spoiled
-        if (applied and step == interval.sends_after) or (over and work.length is None):
-            self._send(work, overlap=order.overlap and interval.sends_after < interval.last)
+        if not work.sent and (over or (applied and step == interval.sends_after)):
+            self._send(work, overlap=order.overlap)
         if over:
             return Computed(self._offer(work), work.transient)
         if applied:
             monitor.stepped()
             self.engine.step_profiler()
-        return Stepped(self.engine.num_completed_steps, work.seconds - before, work.length is not None, work.transient)
+        return Stepped(self.engine.num_completed_steps, work.seconds - before, work.sent is not None, work.transient)
 
     def _train_on(self, work: _Work, task: Task) -> bool:
         """Takes an inner step. Gives False where a guard kept it from the weights."""
@@ -129,7 +165,7 @@ class SemiSyncTrainer(ElasticTrainer):
             self.engine.ntokens_seen = (self.state.progress.tokens + work.tokens) // self._token_ranks
             return result
 
-        began, work.rate = time.monotonic(), self._rate()
+        began, work.rate, tokens_before = time.monotonic(), self._rate(), work.tokens
         self.engine.around_passes = around_passes
         try:
             Trainer.train_step(self, self.microbatch_generator(taken.batches))
@@ -139,8 +175,7 @@ class SemiSyncTrainer(ElasticTrainer):
         self.state.keep_random_state()
         work.taken.count_in(taken)
         work.seconds += time.monotonic() - began
-        for fragment in range(settings.fault_tolerance.num_fragments):
-            inner.travel[fragment] = inner.travel.get(fragment, 0.0) + work.rate
+        inner.count_step(settings.fault_tolerance.num_fragments, work.rate, work.tokens - tokens_before)
         return True
 
     def _is_spoiled(self, work: _Work) -> bool:
@@ -149,21 +184,36 @@ class SemiSyncTrainer(ElasticTrainer):
         return work.spoiled
 
     def _send(self, work: _Work, *, overlap: bool) -> None:
-        """Takes the outer gradient. Its length is per weight and unit of learning rate, so that any two compare."""
+        interval, work.weight = work.interval, self._weight(work.interval)
         with self._process.monitor.section("checkpoint"):
-            gradient = self.state.outer_gradient(work.interval)
-            sums = self._ranks.gather((gradient.squares, gradient.values.size))
-        travel = max(self.state.inner.travel.get(fragment, 0.0) for fragment in work.interval.fragments)
-        length = math.sqrt(sum(squares for squares, _ in sums) / max(sum(size for _, size in sums), 1))
-        work.length = length / travel if travel else 0.0
-        self._reduction.send(gradient.values, overlap=overlap)
+            gradient = self.state.outer_gradient(interval, work.weight)
+            of_ranks = self._ranks.gather((gradient.size, gradient.squares, gradient.unsent_squares))
+        work.sent = self.state.inner.measure(interval.fragments, *map(sum, zip(*of_ranks, strict=True)))
+        self._reduction.send(gradient.values, overlap=overlap and interval.sends_after < interval.last)
+
+    def _weight(self, interval: Interval) -> float:
+        """Gives 1 where all members wait for one another, and else this one's share of a whole sync period's tokens."""
+        settings = self._process.settings
+        if settings.fault_tolerance.wait_for_slowest:
+            return 1.0
+        samples = settings.training.local_batch_size * self._passes_per_share * data_ranks(settings)
+        whole = settings.fault_tolerance.sync_steps * samples * settings.training.seq_len
+        return max(self.state.inner.tokens_behind(interval.fragments), 1) / whole
 
     def _offer(self, work: _Work) -> Offer:
-        assert work.length is not None
-        origin = self._me._replace(batches=work.taken.hashes[-1:])
+        assert work.sent
+        origin, inner, seconds = self._me._replace(batches=work.taken.hashes[-1:]), self.state.inner, work.seconds
         with self._process.monitor.section("checkpoint"):
-            length = math.nan if self._is_spoiled(work) else work.length
+            length = math.nan if self._is_spoiled(work) else work.sent.length
         measure = guards.Measure(self._process.replica, work.loss_sum / max(work.tokens, 1), length, origin, origin)
-        offer = Offer(work.tokens, measure, work.seconds, work.trip)
-        self._reduction.own = Contribution(offer, {"data": self.dataloader.note(work.taken), "read": work.taken.record})
+        extra: dict[str, Any] = {"data": self.dataloader.note(work.taken), "read": work.taken.record}
+        if steps := self._steps_if_cut_short(work):
+            extra["steps"] = steps
+            seconds *= (work.interval.last - self.state.progress.step) / steps  # So a straggler is still named.
+        if inner.rests:
+            extra["has_rest"] = True
+        if work.interval.packed:
+            extra["rest"] = float(f"{inner.norm_of_rest_after(work.interval, work.sent):.3g}")
+        offer = Offer(work.tokens, measure, seconds, work.trip, weight=work.weight)
+        self._reduction.own = Contribution(offer, extra)
         return offer

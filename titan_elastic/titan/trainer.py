@@ -457,19 +457,18 @@ class ElasticTrainer(Trainer):
         settings = self._process.settings
         self._advance(contributions)
         self.state.keep_random_state()
-        passes = (
-            sum(each.offer.measure.shares for each in contributions) * self._passes_per_share * data_ranks(settings)
-        )
-        before = self.state.progress.step
+        passes, before = self._passes_per_share * data_ranks(settings), self.state.progress.step
         if (steps := self.engine.num_completed_steps - before) > 1:
             fields["steps"] = steps
+        shares = sum(each.offer.measure.shares for each in contributions)
+        shares_read = sum(each.offer.measure.shares * each.extra.get("steps", steps) for each in contributions)
         if self.config.validator is not None:
             self.validator.previous = before
         self._driver.commit(
             lr=rate,
             schedule=self.state.schedule_step,
-            batch_size=passes * settings.training.local_batch_size,
-            microbatches=steps * passes * self.num_pp_microbatches,
+            batch_size=shares * passes * settings.training.local_batch_size,
+            microbatches=shares_read * passes * self.num_pp_microbatches,
             batches=taken.hashes,
             deal=self.dataloader.describe(),
             **taken.record,

@@ -11,6 +11,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.history import events
 from titan_elastic.job.background import brief, in_background
 from titan_elastic.job.process import Process
+from titan_elastic.methods.inner import Inner
 from titan_elastic.protocol.effects import Save, SaveOwn
 from titan_elastic.runtime.ranks import Ranks
 from titan_elastic.titan.checkpoints import dcp
@@ -18,7 +19,7 @@ from titan_elastic.titan.checkpoints.checkpointer import Checkpoints
 from titan_elastic.titan.checkpoints.reader import Reader
 from titan_elastic.titan.checkpoints.saver import stored_name
 from titan_elastic.titan.checkpoints.waiting import Damage, Outage, StorageWait
-from titan_elastic.titan.semisync_state import Inner, SemiSyncState
+from titan_elastic.titan.semisync_state import SemiSyncState
 
 _LONGEST_SILENCE_SECONDS = 10.0
 """For how long a load of this state waits for one answer. The other members wait meanwhile."""
@@ -131,7 +132,7 @@ class SemiSyncCheckpoints(_OfCommittedState):
         try:
             self._parts.restore_part()
         except (BadInput, Damage, Outage) as error:
-            self._state.restart_own(self._state.inner.guards)
+            self._state.restart_own(self._state.inner)
             if self._ranks.leads:
                 message = f"Replica {self._process.replica} goes on with another's inner optimizer state: {error}"
                 self._process.history.emit(events.RUN_WARNING, message=message)
