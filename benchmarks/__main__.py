@@ -21,6 +21,7 @@ BENCHMARKS = {
     "scale": "scale.with_size",
     "device": "device.against_stock",
     "methods": "methods.loss_against_bytes",
+    "methods-tuning": "methods.on_the_tuning_text",
     "recovery": "recovery.after_faults",
     "export": "exports.memory_against_size",
     "saves": "saves.blocking_against_async",

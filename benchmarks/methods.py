@@ -1,85 +1,137 @@
-"""The same model on the same tokens, by each method: held-out loss against tokens, and against bytes sent."""
+"""The same model on the same tokens, by each method: held-out loss and bytes sent, against synchronous training.
 
-import contextlib
+`python -m benchmarks.methods sync_steps=8 optimizer.name=Muon group_size=4` tries one DiLoCo recipe on the tuning text.
+A key without a section is in `fault_tolerance`.
+"""
+
+import functools
+import importlib
 import json
-import sysconfig
-import time
+import statistics
+import sys
+import tempfile
 from pathlib import Path
 
-import numpy
-import psutil
-
+from benchmarks.counted_run import REPLICAS, counted_run
 from benchmarks.figures import new_figure, save_figure
-from tests.harness import NO_CHECKPOINTS, Job, semi_sync
+from benchmarks.workload import write_corpus
+from tests.harness import semi_sync
 
-STEPS = 1920
-STREAMING = {"should_quantize": True, "num_fragments": 2, "fragment_sync_delay": 1, "fragment_update_alpha": 0.5}
-GENTLE = {"outer_lr": 1.0, "outer_momentum": 0.5}
+SEEDS = (1, 2, 3)
+TUNING_SEED = 0
+_POINTS_OF_A_CURVE = 6
+
+
+def sparse(sync_steps, density, **more):
+    recipe = {"should_quantize": True, "sync_bits": 2, "outer_lr": 1.0, "outer_momentum": 0.0}
+    return semi_sync(sync_steps=sync_steps, sync_density=density, **recipe | more)
+
+
+STREAMING = semi_sync(
+    sync_steps=30,
+    should_quantize=True,
+    num_fragments=2,
+    fragment_sync_delay=1,
+    fragment_update_alpha=0.5,
+    outer_lr=1.0,
+    outer_momentum=0.5,
+)
+SPARSE = sparse(3, 1 / 16)
+SPARSER = sparse(8, 1 / 32)
+MUON = {"optimizer.name": "Muon"}
+FOUR_REPLICAS = {REPLICAS: 4}
+
 METHODS = {
-    "synchronous": {},
-    "LocalSGD, 120 steps": semi_sync("local_sgd", sync_steps=120),
-    "DiLoCo, 120 steps": semi_sync(sync_steps=120),
-    "DiLoCo, 30 steps, 8 bits, momentum 0.5": semi_sync(sync_steps=30, should_quantize=True, **GENTLE),
-    "Streaming DiLoCo, 30 steps, 8 bits": semi_sync(sync_steps=30, **STREAMING),
-    "Streaming DiLoCo, 30 steps, 8 bits, momentum 0.5": semi_sync(sync_steps=30, **STREAMING, **GENTLE),
+    "Synchronous": {},
+    "Streaming, 8 bits": STREAMING,
+    "Sparse": SPARSE,
+    "Sparser": SPARSER,
+    "Synchronous, Muon": MUON,
+    "Sparse, Muon": SPARSE | MUON,
+    "Sparser, Muon": SPARSER | MUON,
+    "Synchronous, 4 replicas": FOUR_REPLICAS,
+    "Sparse, 4 replicas": SPARSE | FOUR_REPLICAS,
+    "Sparser, 4 replicas": SPARSER | FOUR_REPLICAS,
+}
+CANDIDATES = {
+    "3 steps, 1/16": sparse(3, 1 / 16),
+    "6 steps, 1/8": sparse(6, 1 / 8),
+    "8 steps, 1/32": sparse(8, 1 / 32),
+    "16 steps, 1/16": sparse(16, 1 / 16),
 }
 
 
-def write_corpus(folder):
-    """Python's standard library, in paragraphs. Every tenth module is held out."""
-    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    for name, chosen in (("train", [m for n, m in enumerate(modules) if n % 10]), ("held-out", modules[::10])):
-        paragraphs = [p for module in chosen for p in module.read_text(errors="replace").split("\n\n") if p.strip()]
-        numpy.random.default_rng(0).shuffle(paragraphs)
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": p}) + "\n" for p in paragraphs))
+def synchronous_peer(method):
+    """Gives the settings of the synchronous run that has this method's optimizer and replicas."""
+    return {key: value for key, value in method.items() if key == REPLICAS or not key.startswith("fault_tolerance.")}
 
 
-def loopback_bytes():
-    """The kernel's count, so with every header, heartbeat and quorum."""
-    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+def _mean_and_range(values, form):
+    mean = form.format(statistics.fmean(values))
+    return f"{mean} ({form.format(min(values))} to {form.format(max(values))})" if len(values) > 1 else mean
 
 
-def train(scratch, name, more):
-    settings = {
-        "model.flavor": "small",
-        "training.dataset_path": scratch / "train.jsonl",
-        "training.steps": STEPS,
-        "training.seq_len": 128,
-        "training.local_batch_size": 4,
-        "optimizer.lr": 3e-3,
-        "lr_scheduler.warmup_steps": 60,
-        "metrics.log_freq": 120,
-        "validation.enable": True,
-        "validation.dataset_path": scratch / "held-out.jsonl",
-        "validation.freq": 240,
-        "validation.steps": 60,
-        "fault_tolerance.digest_interval": 240,
-        "fault_tolerance.heartbeat_timeout_ms": 5000,
-    }
-    with contextlib.closing(Job(scratch / name, size=2, settings=settings | NO_CHECKPOINTS | more)) as job:
-        before, samples, replicas = loopback_bytes(), [], job.start_all()
-        while any(replica.alive for replica in replicas):
-            time.sleep(0.05)
-            samples.append((time.time(), loopback_bytes() - before))
-        job.assert_valid()
-        tokens, points = {c.step: c.total_tokens for c in job.surviving()}, job.events("validation.finished", replica=0)
-        return [
-            (tokens[e["step"]], numpy.interp(e["time"], *zip(*samples, strict=True)), e["loss"]) for e in points[1:]
-        ]
+def _summary(ends, peers):
+    """Describes a method by the last point of each seed's run, and of the synchronous run of the same seed."""
+    loss = _mean_and_range([end.loss for end in ends], "{:.4f}")
+    line = f"loss {loss}, {_mean_and_range([end.sent / 1e6 for end in ends], '{:.1f}')} MB"
+    if ends == peers:
+        return line
+    pairs = list(zip(ends, peers, strict=True))
+    excess = _mean_and_range([end.loss / peer.loss - 1 for end, peer in pairs], "{:+.2%}")
+    share = _mean_and_range([peer.sent / end.sent for end, peer in pairs], "1/{:.0f}")
+    tokens = _mean_and_range([end.tokens / peer.tokens for end, peer in pairs], "{:.1%}")
+    return f"{line}\n  against synchronous: loss {excess}, bytes {share}, tokens {tokens}"
 
 
-def loss_against_bytes(scratch):
+def _compare(scratch, methods, text, seeds, points=1):
+    """Prints each method's summary, and gives its curve for the first seed."""
     write_corpus(scratch)
+
+    @functools.cache
+    def runs(items):
+        return [counted_run(scratch, dict(items), text, seed, points if seed == seeds[0] else 1) for seed in seeds]
+
+    curves = {}
+    for name, method in methods.items():
+        peers, own = (runs(frozenset(each.items())) for each in (synchronous_peer(method), method))
+        print(f"{name}: {_summary([run[-1] for run in own], [run[-1] for run in peers])}", flush=True)
+        curves[name] = own[0]
+    return curves
+
+
+def _draw(curves):
+    """Draws the runs that differ from the first in their method alone, since more would hide each other."""
     figure, (by_tokens, by_bytes) = new_figure(2, sharey=True)
-    for number, (name, more) in enumerate(METHODS.items()):
-        tokens, sent, losses = zip(*train(scratch, f"run-{number}", more), strict=True)
-        if not more:
-            full_bytes, full_loss = sent[-1], losses[-1]
-        figures = f"loss {losses[-1]:.4f} ({losses[-1] / full_loss - 1:+.1%}), {sent[-1] / 1e6:.1f} MB"
-        print(f"{name}: {tokens[-1]} tokens, {figures} (1/{full_bytes / sent[-1]:.0f})", flush=True)
-        by_tokens.plot(numpy.array(tokens) / 1e6, losses, marker=".", label=name)
-        by_bytes.semilogx(numpy.array(sent) / 1e6, losses, marker=".")
+    for name, curve in curves.items():
+        if not synchronous_peer(METHODS[name]):
+            losses = [point.loss for point in curve]
+            by_tokens.plot([point.tokens / 1e6 for point in curve], losses, marker=".", label=name)
+            by_bytes.semilogx([point.sent / 1e6 for point in curve], losses, marker=".")
     by_tokens.set(xlabel="tokens (millions)", ylabel="held-out loss")
     by_bytes.set(xlabel="sent (MB)")
     by_tokens.legend(frameon=False, fontsize="small")
     save_figure(figure, "methods")
+
+
+def loss_against_bytes(scratch):
+    _draw(_compare(scratch, METHODS, "reported", SEEDS, _POINTS_OF_A_CURVE))
+
+
+def on_the_tuning_text(scratch, candidates=CANDIDATES):
+    _compare(scratch, candidates, "tuning", [TUNING_SEED])
+
+
+def _setting(word):
+    key, text = word.split("=", 1)
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = text
+    return (key if "." in key else f"fault_tolerance.{key}"), value
+
+
+if __name__ == "__main__":
+    importlib.import_module("tests.conftest")  # The same environment as the tests have.
+    with tempfile.TemporaryDirectory() as folder:
+        on_the_tuning_text(Path(folder), {" ".join(sys.argv[1:]): semi_sync() | dict(map(_setting, sys.argv[1:]))})
