@@ -22,6 +22,8 @@ BENCHMARKS = {
     "device": "device.against_stock",
     "methods": "methods.loss_against_bytes",
     "methods-tuning": "methods.on_the_tuning_text",
+    "methods-link": "methods_link.time_to_a_loss",
+    "slowest": "slowest.with_a_slow_replica",
     "recovery": "recovery.after_faults",
     "export": "exports.memory_against_size",
     "saves": "saves.blocking_against_async",

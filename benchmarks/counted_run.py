@@ -30,12 +30,8 @@ def counted_run(corpus, method, text, seed, validations=1):
     settings["validation.freq"] = settings["training.steps"] // validations
 
     def measure():
-        paths = {
-            "training.dataset_path": corpus / "training.jsonl",
-            "validation.dataset_path": corpus / f"{text}.jsonl",
-        }
         with tempfile.TemporaryDirectory() as scratch:
-            return _train(Path(scratch), settings | paths)
+            return _train(Path(scratch), settings | workload.text_paths(corpus, text))
 
     return [Point(*point) for point in kept_or_measured(settings | {"text": text}, measure)]
 

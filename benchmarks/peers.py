@@ -13,7 +13,7 @@ from pathlib import Path
 DEMO = Path(__file__).parent.parent / "configs" / "demo.toml"
 
 
-def trainer_config(kind, folder, replica):
+def trainer_config(kind, folder, replica, more_flags=()):
     from torchtitan.components.checkpointer import CheckpointManager
     from torchtitan.observability.metrics import MetricsProcessor
     from torchtitan.trainer import Trainer
@@ -23,7 +23,7 @@ def trainer_config(kind, folder, replica):
     from titan_elastic.titan.recipe import build_config
 
     ranks = 2 if kind.startswith("plain") else 1
-    flags = [f"--job.dump_folder={folder}", "--training.steps=1000000", "--fault_tolerance.enable=false"]
+    flags = [f"--job.dump_folder={folder}", "--training.steps=1000000", "--fault_tolerance.enable=false", *more_flags]
     settings = load_settings(
         [f"--job.config_file={DEMO}", f"--parallelism.data_parallel_replicate_degree={ranks}", *flags]
     )

@@ -46,7 +46,8 @@ def tell_torchft(former):
 
 
 class SlowLink(Network):
-    def __init__(self, folder, delay):
+    def __init__(self, folder, delay, megabits=None):
+        """`delay` is in seconds, one way. `megabits` limits each direction."""
         super().__init__(folder)
         hosts, ends = [self.add("near"), self.add("far")], []
         self.lighthouse_host = hosts[0].address
@@ -59,11 +60,14 @@ class SlowLink(Network):
                 ends.append(os.open("/dev/net/tun", os.O_RDWR))
                 self.callback(os.close, ends[-1])
                 fcntl.ioctl(ends[-1], _TUNSETIFF, struct.pack("16sH", b"slow", _TUN_WITHOUT_HEADER))
-            # Large packets, or the relay would take a core.
+            mtu = 1500 if megabits else 65000  # With no limit, small packets would cost the relay a core.
             script = (
-                f"link delete eth0\naddress add {host.address}/24 dev slow\nlink set slow mtu 65000 txqlen 5000 up\n"
+                f"link delete eth0\naddress add {host.address}/24 dev slow\nlink set slow mtu {mtu} txqlen 5000 up\n"
             )
             subprocess.run(["ip", "-n", host.namespace, "-batch", "-"], input=script, text=True, check=True)
+            if megabits:  # The queue holds a round trip's worth, which TCP needs to keep the link full.
+                limit = f"qdisc add dev slow root tbf rate {megabits}mbit burst 8kb latency {2000 * delay:.0f}ms"
+                subprocess.run(["tc", "-n", host.namespace, *limit.split()], check=True)
         relay = multiprocessing.get_context("fork").Process(target=_relay, args=(ends, delay), daemon=True)
         relay.start()
         self.callback(relay.kill)

@@ -45,7 +45,7 @@ class Nearby:
         return contextlib.nullcontext()
 
 
-class _Lighthouse:
+class PlacedLighthouse:
     def __init__(self, place, heartbeat_ms, tick_ms):
         self._place, self.address = place, f"{place.lighthouse_host}:{free_port()}"
         self._options = {"heartbeat_timeout_ms": heartbeat_ms, "quorum_tick_ms": tick_ms, "join_timeout_ms": 60_000}
@@ -79,7 +79,9 @@ class Ours:
 
     def __init__(self, folder, place, settings=None, hooks=(), cold=False, by_hand=False):
         self._cold, self._successor = cold, None
-        self.lighthouse = _Lighthouse(place, STOCK_HEARTBEAT_TIMEOUT_MS if by_hand else LOCAL_HEARTBEAT_TIMEOUT_MS, 10)
+        self.lighthouse = PlacedLighthouse(
+            place, STOCK_HEARTBEAT_TIMEOUT_MS if by_hand else LOCAL_HEARTBEAT_TIMEOUT_MS, 10
+        )
         self.job = Job(folder, size=2, lighthouse=self.lighthouse.address, hooks=hooks)
         self.job.settings = {"fault_tolerance.group_size": 2, "training.steps": FOREVER} | (settings or {})
         if not by_hand:
@@ -130,7 +132,7 @@ class Peer:
         folder.mkdir()
         if not kind.startswith("plain"):
             timing = (LOCAL_HEARTBEAT_TIMEOUT_MS, 10) if kind == "tuned" else (STOCK_HEARTBEAT_TIMEOUT_MS, 100)
-            self.lighthouse = _Lighthouse(place, *timing)
+            self.lighthouse = PlacedLighthouse(place, *timing)
         address = self.lighthouse and self.lighthouse.address
         self._common = {"TORCHFT_LIGHTHOUSE": f"http://{address}", "MASTER_ADDR": "127.0.0.1", "LOCAL_RANK": "0"}
         self._processes, self._restarts = {}, []

@@ -51,6 +51,10 @@ def training_settings(seed, replicas=2):
     }
 
 
+def text_paths(corpus, held_out):
+    return {"training.dataset_path": corpus / "training.jsonl", "validation.dataset_path": corpus / f"{held_out}.jsonl"}
+
+
 def validation_settings():
     """Gives the settings that validate on the first `HELD_OUT_TOKENS` of a text, but for its path."""
     return {
