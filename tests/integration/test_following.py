@@ -22,6 +22,7 @@ STREAMING = DILOCO | {
     "fault_tolerance.fragment_update_alpha": 0.5,
     "fault_tolerance.should_quantize": True,
 }
+SPARSE = {"fault_tolerance.sync_density": 0.05}
 TIED = SMALL | {"model.name": "qwen3", "model.flavor": "debugmodel"}
 
 
@@ -101,6 +102,8 @@ def start_members(job, ids):
         pytest.param(2, 1, {"fault_tolerance.global_batch": "fixed"}, id="fixed batch", marks=SOAK),
         pytest.param(1, 1, TIED, id="tied", marks=SOAK),
         pytest.param(2, 1, STREAMING, id="streaming DiLoCo"),
+        pytest.param(2, 1, STREAMING | SPARSE, id="sparse DiLoCo", marks=SOAK),
+        pytest.param(1, 2, LOCAL_SGD | SPARSE | EXPERTS, id="sharded and sparse, with experts", marks=SOAK),
         pytest.param(1, 2, DILOCO | TIED, id="sharded and tied DiLoCo", marks=SOAK),
         pytest.param(1, 1, LOCAL_SGD | EXPERTS, id="LocalSGD with experts", marks=SOAK),
         pytest.param(1, 2, {"parallelism.tensor_parallel_degree": 2}, id="tensor", marks=SOAK),

@@ -49,6 +49,12 @@ def test_sync_intervals_take_the_fragments_in_turn_and_close_with_all():
     assert intervals == [(3, 1, [0]), (6, 4, [1]), (6, 6, [1]), (9, 7, [0]), (10, 10, [0, 1])]
 
 
+@pytest.mark.parametrize("given", [{"sync_density": 0.5}, {"should_quantize": True, "sync_bits": 4}])
+def test_a_run_whose_replicas_keep_a_rest_closes_with_a_dense_sync_of_all_fragments(given):
+    settings = settings_with(semi_sync(num_fragments=2, fragment_update_alpha=0.5, **given) | {"training.steps": 8})
+    assert [next_interval(step, settings) for step in (4, 6)] == [(6, 6, [0], 0.5, True), (8, 8, [0, 1], 0.0, False)]
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -57,6 +63,10 @@ def test_sync_intervals_take_the_fragments_in_turn_and_close_with_all():
         (semi_sync(num_fragments=4, module_fqns_per_model_fragment=[["a"], ["b"]]), "lists 2 fragments"),
         (semi_sync(fragment_update_alpha=1), "never take the shared model"),
         (semi_sync("local_sgd", num_fragments=2), 'num_fragments is for "diloco"'),
+        (semi_sync(sync_bits=2), "needs fault_tolerance.should_quantize = true"),
+        (semi_sync(sync_bits=3, should_quantize=True), "must be 2, 4 or 8"),
+        (semi_sync(sync_density=0), "sync_density"),
+        (semi_sync(sync_density=5), "sync_density"),
         (semi_sync(enable=False), "needs fault_tolerance.enable"),
         (semi_sync(global_batch="fixed"), "global_batch"),
         (semi_sync() | {"ema.decays": [0.9]}, "ema.decays"),
