@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import multiprocessing
 import os
 import sys
@@ -22,6 +23,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=1000, help="how many schedules to run")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--same-bits", action="store_true", help="only seeds with an exact batch or cross-checks")
+    parser.add_argument("--no-waiting", action="store_true", help="only seeds whose syncs go ahead of slow members")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes")
     parser.add_argument("--replay", metavar="SEED_OR_FILE", help="print the timeline of one schedule")
     parser.add_argument("--whole", action="store_true", help="do not shrink a seed that fails")
@@ -33,6 +35,9 @@ def main():
     if arguments.same_bits:
         first = arguments.first + (-1 - arguments.first) % SAME_BITS_EVERY
         seeds = range(first, first + SAME_BITS_EVERY * arguments.seeds, SAME_BITS_EVERY)
+    elif arguments.no_waiting:
+        found = (seed for seed in itertools.count(arguments.first) if not draw(seed, WEIGHTS).job.waits_for_slowest)
+        seeds = list(itertools.islice(found, arguments.seeds))
     gc.freeze()  # So that no collection looks at the imports.
     with multiprocessing.Pool(arguments.jobs) as pool:
         for some, failed in pool.imap(search, [seeds[at : at + _BATCH] for at in range(0, len(seeds), _BATCH)]):

@@ -522,7 +522,15 @@ def bad_batch(world, fault):
     yield 0.0
 
 
-# Machines. The search draws these for the jobs that need the same bits.
+@_kind(0)
+def blow_up(world, fault):
+    """The next inner step leaves a working copy that is not finite. The state of the last sync stays sound."""
+    for process in world.of(fault.replica):
+        process.trainer.blows_up = True
+    yield 0.0
+
+
+# Machines. The search draws these for the jobs that need the same bits, and `slow` where no sync waits for the slowest.
 
 
 @_kind(0)

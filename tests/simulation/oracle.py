@@ -238,8 +238,9 @@ class Oracle:
             raise Violation("data", f"{process.name} applies {portions} as a fixed global batch")
         # Each share is read once in a commit, so one that rests falls behind the furthest by a batch an inner step.
         cursors = process.trainer.state.cursors
-        skipped = len(self._world.bad_batches) or self._world.faults.has(*_SPOILERS)
-        unread = [cursor for share, cursor in enumerate(cursors) if share not in shares and len(cursors) == dealt]
+        skipped = len(self._world.bad_batches) or self._world.faults.has(*_SPOILERS, "blow_up")
+        cut = self._world.intervals.shortfall  # So does one whose reader is cut short.
+        unread = [at + cut[share] for share, at in enumerate(cursors) if share not in shares and len(cursors) == dealt]
         if unread and max(cursors) - min(unread) > job.absence_steps + 2 * self._stride and not skipped:
             raise Violation("data", f"step {order.progress.step} starves a share: {cursors}")
 
@@ -572,6 +573,7 @@ class Oracle:
         if self._two_jobs:
             return
         world.bits.at_the_end(self._finishers)
+        world.intervals.at_the_end(self.tree)
         if self._finishers and not verdict.doubts and self.tree.surviving():
             ends = {process.trainer.progress.lineage for process in self._finishers}
             last = self.tree.surviving()[-1]

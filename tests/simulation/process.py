@@ -77,6 +77,8 @@ class Process(Owner):
         self.spoke = Signal(world.scheduler)
         """Fires when its presence may have changed."""
         self.farewells = []
+        self.calls = set()
+        """Each caller for a sync, with the round that it asked about."""
         self.generation = ""
         self._on_lighthouse = self._left_lighthouse = False
         self._trouble = ""
@@ -224,6 +226,7 @@ class Process(Owner):
         carry_out = {
             effects.Compute: trainer.compute,
             effects.InnerStep: trainer.inner_step,
+            effects.CutShort: trainer.cut_short,
             effects.Exchange: trainer.exchange,
             effects.Reduce: trainer.reduce,
             effects.Apply: trainer.apply,
@@ -292,9 +295,15 @@ class Process(Owner):
                 self.healer.requests,
                 self.healer.sending(),
                 self.proposals,
+                self._callers() if self.calls and not rank else _NOBODY,
             )
             for rank in range(len(self.origins))
         ]
+
+    def _callers(self):
+        present = self.node.presence().round
+        self.calls = {call for call in self.calls if call[0] >= present}
+        return frozenset(caller for number, caller in self.calls if number == present)
 
     def _reached(self, rank):
         dial, processes = self._world.network.dial, self._world.processes
@@ -446,6 +455,8 @@ class Process(Owner):
         while (answer := (yield from self.dial(name, 0, deadline - scheduler.now, request.reach))) == "answered":
             if not peer.node:
                 return Failure("peer", "it is starting")
+            if request.caller:
+                peer.calls.add((target.until[0], request.caller))
             presence = peer.node.presence()
             if (presence.round, presence.stage) >= target.until or scheduler.now >= held_until:
                 return replace(presence, now=scheduler.now + peer._clock)

@@ -32,6 +32,11 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     steps: int = 30
     step_seconds: float = 1.0
     method: Literal["sync", "fixed", "exact", "local_sgd", "diloco", "streaming"] = "sync"
+    sync_steps: int = 0
+    """0 for the usual number of that method here: 3, 4, or 6 in two fragments."""
+    waits_for_slowest: bool = True
+    sparse: bool = False
+    """Outer gradients are, so the run closes with a dense sync."""
     shares: int = 0
     """Of an exact batch; 0 for one to each member of the first launch."""
     checks: int = 0
@@ -73,6 +78,10 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     @property
     def needs_same_bits(self):
         return self.method == "exact" or self.checks > 0
+
+    @property
+    def has_intervals(self):
+        return self.method in ("local_sgd", "diloco", "streaming")
 
     @property
     def first_shares(self):
@@ -160,6 +169,7 @@ def _settings(job):
     sections = {
         "training": {"steps": job.steps, "local_batch_size": 1, "global_batch_size": batch},
         "fault_tolerance": _METHODS.get(job.method, _EXACT)
+        | (_of_intervals(job) if job.has_intervals else {})
         | {
             "enable": True,
             "group_size": job.size,
@@ -185,6 +195,11 @@ def _settings(job):
         "debug": {"deterministic": job.needs_same_bits},
     }
     return resolve(Settings.model_validate(sections), None, lambda warning: None)
+
+
+def _of_intervals(job):
+    keys = {"wait_for_slowest": job.waits_for_slowest, "sync_density": 0.1 if job.sparse else 1.0}
+    return keys | ({"sync_steps": job.sync_steps} if job.sync_steps else {})
 
 
 def draw(seed, kinds):
@@ -248,7 +263,33 @@ def draw(seed, kinds):
     if job.later:
         faults.append(Fault("join" if job.follows else "resize", step=rng.randrange(12), replica=-1))
     schedule = Schedule(job, tuple(faults))
-    return _with_same_bits(schedule, rng) if seed % SAME_BITS_EVERY == SAME_BITS_EVERY - 1 else schedule
+    if seed % SAME_BITS_EVERY == SAME_BITS_EVERY - 1:
+        return _with_same_bits(schedule, rng)
+    return _with_no_waiting(schedule, rng) if job.has_intervals and rng.random() < 0.4 else schedule
+
+
+def _with_no_waiting(schedule, rng):
+    """Lets the job's syncs go ahead of slow members, and adds slow machines to its faults."""
+    job, faults, pick = schedule.job, list(schedule.faults), rng.choice
+    length = pick([3, 4, 4, 6, 8, 8])
+    job = msgspec.structs.replace(
+        job,
+        waits_for_slowest=False,
+        sparse=rng.random() < 0.3,
+        sync_steps=length * (2 if job.method == "streaming" else 1),
+        steps=pick([30, 48]),
+        min_members=pick([job.min_members, job.min_members, rng.randint(1, job.size)]),
+    )
+    if rng.random() < 0.2:  # Some oracles hold only while slow machines are the only fault.
+        job, faults = msgspec.structs.replace(job, later=0, step_seconds=min(job.step_seconds, 4.0)), []
+    elif rng.random() < 0.3:
+        delay = round(length * job.step_seconds * rng.random(), 3)
+        faults.append(Fault("blow_up", rng.randrange(21), delay, replica=rng.randrange(job.size)))
+    for _ in range(pick([1, 1, 2, 3])):
+        step, delay = pick([0, rng.randrange(21)]), round(pick([0, length * job.step_seconds]) * rng.random(), 3)
+        seconds = pick([round(3 * job.step_seconds, 3), round(20 * job.step_seconds, 3), math.inf])
+        faults.append(Fault("slow", step, delay, replica=rng.randrange(job.size), seconds=seconds))
+    return Schedule(job, tuple(faults))
 
 
 def _with_same_bits(schedule, rng):

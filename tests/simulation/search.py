@@ -29,7 +29,9 @@ def search(seeds):
         world, violation = run(draw(seed, WEIGHTS))
         reached.update(world.reached.keys())
         reached[f"method {world.job.method}"] += 1
-        reached.update(name for name in ("spares", "follows", "scales_rate", "checks") if getattr(world.job, name))
+        options = ("spares", "follows", "scales_rate", "checks", "sparse")
+        reached.update(name for name in options if getattr(world.job, name))
+        reached.update(["no waiting"] * (not world.job.waits_for_slowest))
         reached[f"replicas {world.job.replicas}"] += 1
         reached["schedules with 3 faults or more"] += len(world.faults.struck) >= 3
         if violation:

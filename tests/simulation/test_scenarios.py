@@ -25,6 +25,10 @@ def facts(world):
     tree, found = world.oracle.tree, set(world.reached)
     found |= {fact.partition(" (")[0] for fact in found}
     found |= {f"step {commit.step} by {' '.join(map(str, commit.members))}" for commit in tree.surviving()}
+    for commit in tree.surviving():
+        works = world.intervals.commits.get(commit.lineage, {})
+        found.add(f"step {commit.step} has inner steps {' '.join(str(len(work.reads)) for work in works.values())}")
+        found |= {f"{replica} sends for step {commit.step} after {work.sent_after}" for replica, work in works.items()}
     found |= {f"{e['replica']} heals from {e['donor']}" for e in tree.named("replica.healed")}
     found |= {f"{e['replica']} heals with {'a' if e['paused'] else 'no'} pause" for e in tree.named("replica.healed")}
     found |= {f"rollback from {e['from_step']} to {e['step']}" for e in tree.named("run.rolled_back")}

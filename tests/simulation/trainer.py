@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from tests.simulation.bits import gradient
+from tests.simulation.intervals import Work
 from tests.simulation.oracle import Violation
 from titan_elastic.history import events
 from titan_elastic.history.events import CommitLine, DealFields
@@ -48,6 +49,8 @@ class Contribution(NamedTuple):
     """The kind of fault that has made them wrong: `lasting`, or `once`."""
     is_kept: bool = True
     slowdown: float = 1.0
+    work: Work | None = None
+    """Of a sync interval."""
 
 
 def dealt(state, shares):
@@ -68,8 +71,12 @@ def advanced(state, contributions):
 def update_of(contributions):
     """Gives the reduced gradient, or None if that is not finite."""
     finite = all(each.offer.measure.finite for each in contributions)
-    parts = (part for each in contributions for part in each.gradients or [(each.basis.weights, *each.reads)])
+    parts = (part for each in contributions for part in each.gradients or [_gradient_of(each)])
     return hash(tuple(parts)) if finite else None
+
+
+def _gradient_of(contribution):
+    return contribution.basis.weights, contribution.offer.weight, *contribution.reads
 
 
 def updated(weights, update, settings):
@@ -92,12 +99,12 @@ class Trainer:
         self._own = None
         self._swapped = []
         self._reduced = False
-        self._inner = []
-        self._next_batch = 0
+        self._work = None
         self.overlapped = False
         self.after_optimizer = []
         """Faults that wait for the next step."""
         self.bad_first_try = None
+        self.blows_up = False
         self.loses_result = None
 
     @property
@@ -190,29 +197,56 @@ class Trainer:
         return own._replace(offer=offer, process=process, gradients=tuple(gradients), error=error, is_kept=is_kept)
 
     def inner_step(self, order):
-        (share,), interval = order.portion.shares, next_interval(self.progress.step, self._process.settings)
+        world, (share,), state = self._world, order.portion.shares, dealt(self.state, order.portion.dealt)
         if order.first:
-            self._inner, self._next_batch = [], dealt(self.state, order.portion.dealt).cursors[share]
-        read = (share, self._next_batch)
-        if why := (yield from self._take([read], dealt(self.state, order.portion.dealt).end, order.seconds_left)):
+            interval = next_interval(self.progress.step, self._process.settings)
+            length = interval.last - self.progress.step
+            self._work = Work(interval, length, world.scheduler.now, state.cursors[share], order.portion)
+        work = self._work
+        read, work.last_step_began = (share, work.next_batch), world.scheduler.now
+        if why := (yield from self._take([read], state.end, order.seconds_left)):
             return why
+        work.slowdowns.add(self._process.machine.slowdown)
         seconds = self._pass_seconds()
         yield seconds
-        self._next_batch += 1
-        trip, spoiled = None, None in self.state.weights
-        if self._is_finite([read]):
-            self._inner.append(read)
+        work.next_batch, work.step_seconds, work.ended = work.next_batch + 1, seconds, world.scheduler.now
+        world.intervals.computed(read)
+        trip, spoiled, self.blows_up = None, self.blows_up or None in self.state.weights, False
+        if self._is_finite([read]) and not spoiled:
+            work.reads.append(read)
         else:
             self._record_skip([read])
-            if not spoiled and self._world.job.nan_action == "rollback":
+            if not spoiled and world.job.nan_action == "rollback":
                 trip = Trip("nan", self._process.replica, self._process.origins[0], "loss", math.nan, None, "rollback")
-        step = self.progress.step + len(self._inner)
-        if step < interval.last and not (trip or spoiled):
-            return Stepped(step, seconds, step >= interval.sends_after, self._transient())
-        self.overlapped = order.overlap and interval.sends_after < interval.last
-        offer = self._offer(not spoiled, len(self._inner), seconds * len(self._inner))._replace(trip=trip)
-        self._own = Contribution(offer, self.state, self._inner, {share: self._next_batch}, order.portion)
-        return Computed(offer, self._transient())
+        step = self.progress.step + len(work.reads)
+        if step >= work.interval.sends_after or trip or spoiled:
+            self._send(work, order)
+        if not (work.is_whole or trip or spoiled):
+            return Stepped(step, seconds, work.sent_after is not None, self._transient())
+        return Computed(self._end_interval(work, finite=not spoiled, trip=trip), self._transient())
+
+    def cut_short(self, order):
+        work = self._work
+        self._world.intervals.cutting(self._process, work, order)
+        self._send(work, order)
+        yield 0.001
+        if order.ends:
+            return Computed(self._end_interval(work, finite=None not in self.state.weights))
+        return Stepped(self.progress.step + len(work.reads), 0.0, True)
+
+    def _send(self, work, order):
+        """Takes the outer gradient, unless that has been taken."""
+        if work.sent_after is None:
+            work.sent_after = len(work.reads)
+            work.overlaps = order.overlap and work.interval.sends_after < work.interval.last
+
+    def _end_interval(self, work, *, finite, trip=None):
+        """Gives the offer. Its seconds are those of a whole interval, so that a straggler is still named."""
+        weight = 1.0 if self._world.job.waits_for_slowest else max(work.sent_after, 1) / self._process.stride
+        offer = self._offer(finite, len(work.reads), work.step_seconds * work.length)._replace(trip=trip, weight=weight)
+        cursors, self.overlapped = {work.portion.shares[0]: work.next_batch}, work.overlaps
+        self._own = Contribution(offer, self.state, work.reads, cursors, work.portion, work=work)
+        return offer
 
     def _take(self, reads, end, seconds_left):
         self.require_own_tensors()
@@ -292,6 +326,7 @@ class Trainer:
         contributions = [self._own] if alone else self._swapped
         self._world.oracle.applying(process, order, contributions, reduced=alone or self._reduced)
         self._world.bits.deciding(process, order.progress, contributions)
+        self._world.intervals.applying(process, order.progress, contributions)
         yield 0.005
         weights, self._examined = updated(self.state.weights, update_of(contributions), process.settings), None
         self.state = advanced(self.state, contributions)._replace(weights=weights)

@@ -6,6 +6,7 @@ from collections import Counter
 
 from tests.simulation.bits import Bits
 from tests.simulation.faults import Faults
+from tests.simulation.intervals import Intervals
 from tests.simulation.lighthouse import Lighthouse
 from tests.simulation.machines import Machine
 from tests.simulation.network import Network
@@ -78,6 +79,7 @@ class World:
         self.timeline = [] if narrate else None
         self.oracle = Oracle(self)
         self.bits = Bits(self)
+        self.intervals = Intervals(self)
         self.operator = Operator(self)
         self.faults = Faults(self, schedule.faults)
         self.edited = set()
@@ -210,9 +212,10 @@ class World:
             self.say(process, f"plans: {plan.action} {plan.cause} {busy or ''} {plan.message}")
 
     def committed(self, process, order):
-        self.say(
-            process, f"commits step {order.progress.step} with {order.fields['members']}: {order.progress.lineage}"
-        )
+        works = self.intervals.commits.get(order.progress.lineage, {}).values()
+        cut = "" if all(work.is_whole for work in works) else f" and inner steps {[len(work.reads) for work in works]}"
+        members = f"{order.fields['members']}{cut}"
+        self.say(process, f"commits step {order.progress.step} with {members}: {order.progress.lineage}")
         if process.storage is self.storage:
             self.oracle.committed(process, order)
             self.bits.committed(process, order.progress.lineage)
