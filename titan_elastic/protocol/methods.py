@@ -172,8 +172,8 @@ class SemiSynchronous(Method):
     """DiLoCo and LocalSGD: each member takes an interval of inner steps alone, and then all share an outer gradient."""
 
     has_own_state = True
-    _is_whole = False
-    """Its last sync interval was not cut short."""
+    _calls = False
+    """With the offer of its last sync interval, it calls for the sync."""
 
     def step_after(self, step: int) -> int:
         return next_interval(step, self._ledger.settings).last
@@ -199,11 +199,13 @@ class SemiSynchronous(Method):
                 break
             reached, order = answer.step, self._cut_short(cutoff, answer, overlap=overlap)
             answers = yield order or InnerStep(own, first, overlap, ledger.seconds_left(longest))
-            answer, first, self._is_whole = self._first_try(answers), False, not order
+            answer, first = self._first_try(answers), False
         ledger.in_interval, ledger.stepped_at = False, ledger.now
         if isinstance(answer, Computed):
             if not ledger.ft.wait_for_slowest:
-                ledger.share_seconds.append(round((ledger.now - began) / (reached - start + self._is_whole), 4))
+                steps = reached - start + (0 if order else 1)
+                ledger.share_seconds.append(round((ledger.now - began) / steps, 4))
+                self._calls = self._may_call(answer.offer, is_cut_short=order is not None)
             offer = yield from self.unless_unsound(answer.offer)
             ledger.ready = offer is not None
             return offer
@@ -227,7 +229,7 @@ class SemiSynchronous(Method):
 
         ledger.stage = Stage.DONE
         others = [state for state in plan.busy if state != ledger.me]
-        calls = ledger.ready and self._is_whole and not ledger.ft.wait_for_slowest
+        calls = ledger.ready and self._calls
         limit, caller = ledger.ft.quorum_timeout_seconds, ledger.me.incarnation if calls else ""
         for state, cause in (yield from wait_for_peers(ledger, others, gives_up, limit, caller=caller)):
             return f"replica {state.replica} at {state.address} did not reach the sync: {cause}"
@@ -254,6 +256,15 @@ class SemiSynchronous(Method):
         if overlap and not stepped.sent and cutoff.would_miss(interval.sends_after - start):
             return CutShort(overlap, ends=False)
         return None
+
+    @staticmethod
+    def _may_call(offer: Offer, *, is_cut_short: bool) -> bool:
+        """Says whether the others should end their intervals for this offer.
+
+        One that is not finite ends its interval at any step, and will be skipped, so the others' work is all that the
+        sync has. After a guard's call for a rollback or an abort, their further steps would be thrown away.
+        """
+        return not is_cut_short and offer.measure.finite
 
     def _abandon(self, plan: Plan) -> Procedure[None]:
         """Leaves the interval unfinished. The members hear of it at their sync."""
