@@ -65,6 +65,10 @@ class Intervals:
             raise Violation("cut short", f"{process.name} is told to send an outer gradient that it has sent")
         self._world.reached["interval cut short" if order.ends else "outer gradient sent early"] += 1
 
+    def calling(self, process, own):
+        if not (own.work.is_whole or own.offer.trip):
+            raise Violation("called", f"{process.name} calls for the sync after {len(own.reads)} inner steps")
+
     def applying(self, process, progress, contributions):
         works = {each.offer.measure.replica: each.work for each in contributions if each.work}
         if not works or progress.lineage in self.commits or process.storage is not self._world.storage:
@@ -79,10 +83,9 @@ class Intervals:
             self._check_pace(progress.step, works)
 
     def _is_only_slow(self):
-        """Says whether nothing has gone wrong so far, but that machines were slow."""
-        world = self._world
-        has_ended_a_replica = any(not process.alive for process in world.processes.values())
-        return not has_ended_a_replica and all(fault.kind == "slow" for fault in world.faults.struck)
+        """Says whether nothing has gone wrong so far but that machines were slow, and no limit can end an interval."""
+        job = self._world.job
+        return not (job.time_limit or job.batches) and all(fault.kind == "slow" for fault in self._world.faults.struck)
 
     def _check_who_is_cut(self, step, works):
         if (whole := sum(work.is_whole for work in works.values())) < self._world.job.min_members:
@@ -121,10 +124,10 @@ class Intervals:
         world = self._world
         commits = [self.commits[commit.lineage] for commit in tree.surviving() if commit.lineage in self.commits]
         works = [work for commit in commits for work in commit.values()]
-        is_only_slow = all(fault.kind == "slow" for fault in world.faults.struck)
-        if is_only_slow and not (world.job.time_limit or world.job.batches):
+        if self._is_only_slow():
             committed = Counter(read for work in works for read in work.reads)
-            if wrong := sorted(read for read in self._computed | committed if committed[read] != 1):
-                raise Violation("data", f"batches that were computed are not in exactly one commit: {wrong}")
+            counts = {read: (self._computed[read], committed[read]) for read in self._computed | committed}
+            if wrong := sorted(read for read, count in counts.items() if count != (1, 1)):
+                raise Violation("data", f"these batches were not computed once and committed once: {wrong}")
         if works and (last := works[-1].interval).packed and last.last >= max(world.operator.steps):
             raise Violation("rest", f"the run ends with step {last.last}, whose sync is sparse")

@@ -4,8 +4,9 @@ import math
 
 from msgspec.structs import replace
 
-from tests.simulation import rounds
+from tests.simulation import rounds, trainer
 from tests.simulation.healer import Healer
+from tests.simulation.process import Process
 from tests.simulation.storage import MemoryStore
 from titan_elastic.history import check_checkpoints
 from titan_elastic.protocol import (
@@ -32,10 +33,12 @@ from titan_elastic.protocol import (
     waiting,
 )
 from titan_elastic.protocol import ledger as ledger_module
+from titan_elastic.protocol.cutoff import Cutoff
 from titan_elastic.protocol.direct import DirectRound
 from titan_elastic.protocol.effects import Forward, NoteCommands, NoteIdle, StopServing
 from titan_elastic.protocol.evidence import Checks
 from titan_elastic.protocol.exact import Exact
+from titan_elastic.protocol.intervals import next_interval
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.pins import in_force
 from titan_elastic.protocol.requests import Failure
@@ -376,8 +379,67 @@ def a_rewind_clears_no_marks(patch):
     patch(Checks, "cleared_to", lambda checks, _: checks)
 
 
+def calls_are_ignored(patch):
+    original = Cutoff.note
+    patch(Cutoff, "note", lambda cutoff, now, steps, _: original(cutoff, now, steps, ()))
+
+
+def a_call_outlasts_its_round(patch):
+    patch(Process, "_callers", lambda process: frozenset(caller for _, caller in process.calls))
+
+
+def a_cut_member_calls(patch):
+    patch(methods.SemiSynchronous, "_may_call", lambda _, offer, is_cut_short: offer.measure.finite)
+
+
+def a_member_that_blew_up_calls(patch):
+    patch(methods.SemiSynchronous, "_may_call", lambda _, offer, is_cut_short: not is_cut_short)
+
+
+def a_slow_member_waits_for_the_call(patch):
+    patch(methods, "Cutoff", lambda me, them, *rest: Cutoff(me, [_with_no_pace(each, me) for each in them], *rest))
+
+
+def _with_no_pace(state, me):
+    return state if state == me else replace(state, share_seconds=0.0)
+
+
+def one_ready_member_is_enough(patch):
+    patch(methods, "Cutoff", lambda me, them, _, began: Cutoff(me, them, 1, began))
+
+
+def a_slow_member_sends_at_its_end(patch):
+    original = methods.SemiSynchronous._cut_short
+
+    def only_to_end(*given, overlap):
+        order = original(*given, overlap=overlap)
+        return order if order and order.ends else None
+
+    patch(methods.SemiSynchronous, "_cut_short", only_to_end)
+
+
+def no_sync_waits_for_the_slowest(patch):
+    original = Ledger.__init__
+
+    def with_no_waiting(ledger, *given):
+        original(ledger, *given)
+        ledger.ft = ledger.ft.model_copy(update={"wait_for_slowest": False})
+
+    patch(Ledger, "__init__", with_no_waiting)
+
+
+def a_sparse_run_ends_as_it_went(patch):
+    def with_no_closing(step, settings):
+        interval = next_interval(step, settings.replace("fault_tolerance", sync_density=1.0))
+        ft = settings.fault_tolerance
+        return interval._replace(packed=ft.sync_density < 1 and not interval.last % ft.sync_steps)
+
+    patch(methods, "next_interval", with_no_closing)
+    patch(trainer, "next_interval", with_no_closing)
+
+
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
-del MUTANTS["_nothing"], MUTANTS["_owes_only_if"]
+del MUTANTS["_nothing"], MUTANTS["_owes_only_if"], MUTANTS["_with_no_pace"]
 ONLY_SLOWER = {
     "the_barrier_waits_for_one_that_missed_the_quorum",
     "the_dead_count_as_voters",
@@ -406,5 +468,6 @@ ONLY_SLOWER = {
     "verify_knows_of_no_ruling",
     "checked_work_is_done_again",
     "a_command_voids_a_check",
+    "a_slow_member_sends_at_its_end",
 }
 """These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""

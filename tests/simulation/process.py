@@ -392,6 +392,8 @@ class Process(Owner):
             case requests.Gather():
                 return self.rounds.gather(request)
             case requests.Probe():
+                if request.caller:
+                    self.trainer.call()
                 return self.side_by_side([self._probe(peer, request) for peer in request.peers])
             case requests.SayFarewell():
                 return self._say_farewell(request)

@@ -36,7 +36,7 @@ class Job(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """0 for the usual number of that method here: 3, 4, or 6 in two fragments."""
     waits_for_slowest: bool = True
     sparse: bool = False
-    """Outer gradients are, so the run closes with a dense sync."""
+    """It sends sparse outer gradients, and so closes with a dense sync."""
     shares: int = 0
     """Of an exact batch; 0 for one to each member of the first launch."""
     checks: int = 0
@@ -281,11 +281,12 @@ def _with_no_waiting(schedule, rng):
         min_members=pick([job.min_members, job.min_members, rng.randint(1, job.size)]),
     )
     if rng.random() < 0.2:  # Some oracles hold only while slow machines are the only fault.
-        job, faults = msgspec.structs.replace(job, later=0, step_seconds=min(job.step_seconds, 4.0)), []
+        job = msgspec.structs.replace(job, later=0, steps=48, step_seconds=min(job.step_seconds, 1.0))
+        faults = [Fault("slow", replica=rng.randrange(job.size), seconds=math.inf)]
     elif rng.random() < 0.3:
         delay = round(length * job.step_seconds * rng.random(), 3)
         faults.append(Fault("blow_up", rng.randrange(21), delay, replica=rng.randrange(job.size)))
-    for _ in range(pick([1, 1, 2, 3])):
+    for _ in range(pick([1, 1, 2])):
         step, delay = pick([0, rng.randrange(21)]), round(pick([0, length * job.step_seconds]) * rng.random(), 3)
         seconds = pick([round(3 * job.step_seconds, 3), round(20 * job.step_seconds, 3), math.inf])
         faults.append(Fault("slow", step, delay, replica=rng.randrange(job.size), seconds=seconds))

@@ -19,6 +19,7 @@ def test_a_fixed_set_of_seeds_breaks_no_rule_and_reaches_the_plans_and_faults():
     plans = {name.split()[1] for name in reached if name.startswith("plan ")}
     assert plans >= set(Action.__args__) - {"drain"}  # That one is rare, and has a scenario.
     assert {name.split()[1] for name in reached if name.startswith("fault ")} == {*WEIGHTS, "join"}
+    assert reached.keys() >= {"interval cut short", "outer gradient sent early", "pace held beside a slow member"}
 
 
 def test_a_seed_replays_exactly_in_another_process_and_from_its_text():

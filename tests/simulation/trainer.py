@@ -234,6 +234,9 @@ class Trainer:
             return Computed(self._end_interval(work, finite=None not in self.state.weights))
         return Stepped(self.progress.step + len(work.reads), 0.0, True)
 
+    def call(self):
+        self._world.intervals.calling(self._process, self._own)
+
     def _send(self, work, order):
         """Takes the outer gradient, unless that has been taken."""
         if work.sent_after is None:
