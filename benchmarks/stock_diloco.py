@@ -29,7 +29,7 @@ def train(settings, recipe, folder, replica, snapshots, _argv):
     def train_step(batches, original=trainer.train_step):
         nonlocal committed
         if not trainer.engine.num_completed_steps:
-            _connect(manager, folder, replica)
+            _meet(folder, replica)
             snapshots.start_clock()
         syncs = manager.current_step()
         original(batches)
@@ -76,11 +76,10 @@ def _watch_fragments(outer):
     return fragments
 
 
-def _connect(manager, folder, replica):
-    """Waits for the other replica and connects to it, which our replicas also do before their first step."""
+def _meet(folder, replica):
+    """Waits until the other replica has started, as ours do before their first step. Connecting is timed in both."""
     (folder / f"ready-{replica}").touch()
     wait_until((folder / f"ready-{1 - replica}").exists, "the other replica")
-    manager.start_quorum()
 
 
 def _shared_weights(model, fragments):
