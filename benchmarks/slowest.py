@@ -22,7 +22,7 @@ class Run(NamedTuple):
     pace: float
     """The fast replica's committed batches a second, after the warm-up."""
     step_seconds: float
-    """The slow replica's median inner step."""
+    """The slow replica's inner step: the lower quartile, since half of its steps may have a sync before them."""
     committed: float
     """The share of the slow replica's batches that were committed, in the whole run. All have the same tokens."""
 
@@ -67,7 +67,7 @@ def _run(folder, method, slowdown):
     computed = [float(line) for line in (job.scratch / f"computed-{_SLOW}").read_text().split()]
     return Run(
         pace=sum(len(commit["batches"]) for commit in later) / (later[-1]["time"] - first["time"]),
-        step_seconds=statistics.median(after - before for before, after in itertools.pairwise(computed)),
+        step_seconds=statistics.quantiles([after - before for before, after in itertools.pairwise(computed)])[0],
         committed=brought / len(computed),
     )
 
