@@ -72,6 +72,11 @@ def watch_host(connection: socket.socket, seconds: float) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
 
 
+def stop_watching_host(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+
+
 def listen(host: str, port: int = 0) -> socket.socket:
     """Opens a listening socket.
 
@@ -116,16 +121,23 @@ class Unreachable(OSError):
 
 
 def dial(
-    address: str, secret: bytes, request: dict[str, Any], timeout: float, source: str = "", reach: float = math.inf
+    address: str,
+    secret: bytes,
+    request: dict[str, Any],
+    timeout: float,
+    source: str = "",
+    reach: float = math.inf,
+    spent: float = 0.0,
 ) -> socket.socket:
     """Connects to a peer server, authenticates both sides, and makes the request.
 
     Raises ConnectionRefusedError if the process is gone, Unreachable, or another OSError. `source` is this end's
     address, where the kernel is not to choose it. `reach` is for how long the host may be silent, now and later.
+    `spent` is how much of both times an earlier try has used up.
     """
     try:
         connection = socket.create_connection(
-            split_address(address), min(timeout, reach), (source, 0) if source else None
+            split_address(address), min(timeout, reach) - spent, (source, 0) if source else None
         )
     except ConnectionError:
         raise
@@ -133,7 +145,7 @@ def dial(
         raise Unreachable(*error.args) from None
     request = request | {"to": address.partition("/")[2]}
     try:
-        connection.settimeout(timeout)
+        connection.settimeout(timeout - spent)
         if reach < math.inf:
             watch_host(connection, reach)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,9 +1,12 @@
 """Tells peers what this replica is doing, asks the same of them, and tries the links to them."""
 
+import contextlib
 import functools
+import json
 import socket
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -11,19 +14,25 @@ from typing import Any, TypeVar
 import msgspec
 
 from titan_elastic.job.background import brief, in_background
-from titan_elastic.job.peer_server import PeerServer, Unreachable, send_json
+from titan_elastic.job.peer_server import PeerServer, Unreachable, dial, receive_json, send_json, stop_watching_host
 from titan_elastic.protocol.requests import Failure, Peer, Presence, Probe, SayFarewell
+from titan_elastic.runtime.channel import Channel
 from titan_elastic.runtime.peers import Peers
 
 T = TypeVar("T")
 _FAREWELL_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
+_KEPT_SECONDS = 20.0
+"""How long the asking end keeps an idle connection. The answering end waits twice as long."""
+_LATE_SECONDS = 1.0
+"""How long past its hold an answer is awaited on a kept connection, before the peer is dialled."""
 
 
 class PresenceServer:
     """Answers peers that ask what this replica is doing. It runs on rank 0, in threads of its own."""
 
     def __init__(self, server: PeerServer, presence: Presence) -> None:
+        self._server = server
         self._presence = presence
         self._changed = threading.Condition()
         self._farewells: deque[tuple[str, str]] = deque()
@@ -48,25 +57,102 @@ class PresenceServer:
         return tuple(self._farewells.popleft() for _ in range(len(self._farewells)))
 
     def _serve(self, connection: socket.socket, request: dict[str, Any]) -> None:
+        """The first answer is plain JSON, which every release can read. More questions may follow."""
+        send_json(connection, self._answer(request))
+        connection.settimeout(2 * _KEPT_SECONDS)
+        channel = Channel(connection)
+        while (question := channel.receive()) and not self._server.is_closed:
+            channel.send(msgspec.json.encode(self._answer(json.loads(question))))
+
+    def _answer(self, request: dict[str, Any]) -> Any:
         until = tuple(request["until"])
         with self._changed:
             if caller := request.get("caller"):
                 self._calls.add((until[0], caller))
             self._changed.wait_for(lambda: (self._presence.round, self._presence.stage) >= until, request["hold"])
             presence = msgspec.structs.replace(self._presence, now=time.monotonic())
-        send_json(connection, msgspec.to_builtins(presence))
+        return msgspec.to_builtins(presence)
 
     def _hear_farewell(self, connection: socket.socket, request: dict[str, Any]) -> None:
         self._farewells.append((request["incarnation"], request["reason"]))
         send_json(connection, None)
 
 
+class _KeptConnections:
+    """The idle connections over which a rank has asked for presences.
+
+    A question takes one out, and puts it back only with its answer read. So no answer can pass for a later question's.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: dict[Channel, tuple[str, float]] = {}
+        """Each with its peer's address, and the time of its last answer."""
+
+    def take(self, address: str) -> Channel | None:
+        with self._lock:
+            oldest, found = time.monotonic() - _KEPT_SECONDS, None
+            for channel, (to, since) in list(self._idle.items()):
+                if since < oldest:
+                    del self._idle[channel]
+                    channel.close()
+                elif to == address:
+                    found = channel
+            if found:
+                del self._idle[found]
+            return found
+
+    def put(self, address: str, channel: Channel) -> None:
+        with self._lock:
+            self._idle[channel] = address, time.monotonic()
+
+
+_KEPT: weakref.WeakKeyDictionary[PeerServer, _KeptConnections] = weakref.WeakKeyDictionary()
+
+
+def _ask_over_kept_connection(server: PeerServer, address: str, question: dict[str, Any], request: Probe) -> Any:
+    """Asks as `PeerServer.ask` does, with the same errors at the same deadlines, and keeps the connection.
+
+    A kept connection that is broken or silent says nothing of the peer: a firewall may have forgotten it. So only a
+    dial gives an error, and at least half of the time is left for that.
+    """
+    kept, timeout, spent = _KEPT.setdefault(server, _KeptConnections()), request.hold + request.timeout, 0.0
+    if channel := kept.take(address):
+        began, patience = time.monotonic(), min(request.hold + _LATE_SECONDS, timeout / 2, request.reach / 2)
+        with contextlib.suppress(OSError, ValueError):
+            channel.connection.settimeout(patience)
+            channel.send(json.dumps(question).encode())
+            answer = json.loads(channel.receive())
+            kept.put(address, channel)
+            return answer
+        channel.close()
+        spent = min(time.monotonic() - began, patience)
+        question = question | {"hold": max(request.hold - spent, 0.0)}
+    connection = dial(address, server.secret, question, timeout, reach=request.reach, spent=spent)
+    try:
+        answer = receive_json(connection)
+        stop_watching_host(connection)  # While it is idle, it sends nothing.
+    except BaseException:
+        connection.close()
+        raise
+    kept.put(address, Channel(connection))
+    return answer
+
+
 def probe(server: PeerServer, request: Probe) -> list[Presence | Failure]:
+    """A probe with a hold is a wait that comes back with every sync, so it keeps its connections.
+
+    One with none looks into trouble, and always dials.
+    """
+
     def ask(peer: Peer) -> Presence | Failure:
         question = {"op": "presence", "until": peer.until, "hold": request.hold}
         question |= {"caller": request.caller} if request.caller else {}
         try:
-            answer = server.ask(peer.address, question, request.hold + request.timeout, request.reach)
+            if request.hold:
+                answer = _ask_over_kept_connection(server, peer.address, question, request)
+            else:
+                answer = server.ask(peer.address, question, request.timeout, request.reach)
             presence = msgspec.convert(answer, Presence)
         except ConnectionRefusedError as error:
             return Failure("dead", brief(error))
