@@ -70,7 +70,7 @@ def test_a_group_is_busy_until_its_collective_has_ended():
         list(pool.map(lambda n: groups[n].connect(f"127.0.0.1:{store.port}", 7, n, 2), range(2)))
 
     def begin(group):
-        return group.begin("allreduce", [torch.ones(1)], dist.AllreduceOptions(), follows_stream=False)
+        return group.begin("allreduce", [torch.ones(1)], dist.AllreduceOptions())
 
     first = begin(groups[0])
     assert [group.is_busy for group in groups] == [True, False]

@@ -1,4 +1,4 @@
-"""Real gloo groups, on either side of the size from which small collectives go by way of the first member."""
+"""Real gloo groups, on either side of the size from which small sums go by way of the first member."""
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -24,7 +24,7 @@ def test_small_and_large_collectives_side_by_side_give_every_member_the_same_bit
         calls.append(("allgather", [list(rows)], [values[position, :4]], AllgatherOptions()))
         for *_, options in calls:
             options.timeout = timedelta(seconds=30)
-        for end in reversed([group.begin(*call, follows_stream=False) for call in calls]):
+        for end in reversed([group.begin(*call) for call in calls]):
             end()
         return large, small, rows, group
 

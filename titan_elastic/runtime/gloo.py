@@ -27,7 +27,7 @@ class GlooGroup:
         self._device = computes_on
         self._star: Star | None = None
         self._sums: list[Any] = []
-        self._waiting: queue.SimpleQueue[tuple[Event | None, Callable[[], Any], Future[Any]] | None] | None = None
+        self._waiting: queue.SimpleQueue[tuple[Event, Callable[[], Any], Future[Any]] | None] | None = None
         if computes_on.type != "cpu":
             self._waiting = queue.SimpleQueue()
             in_background(self._hand_on, "gloo")
@@ -41,13 +41,13 @@ class GlooGroup:
         self._star = Star(self._group, position, size) if size >= _LEAST_FOR_A_STAR else None
         upstream.connect_group(self._group, store, key, position, size)
 
-    def begin(self, name: str, *arguments: Any, follows_stream: bool) -> Callable[[], object]:
+    def begin(self, name: str, *arguments: Any) -> Callable[[], object]:
         """Starts a collective, and gives a call that blocks until it has ended."""
         if self._waiting is None:
             return self._begin(name, *arguments)
         work: Future[Callable[[], object]] = Future()
         begin = functools.partial(self._begin, name, *arguments)
-        self._waiting.put((Event(self._device) if follows_stream else None, begin, work))
+        self._waiting.put((Event(self._device), begin, work))
         return lambda: work.result()()
 
     def abort(self) -> None:
@@ -60,8 +60,6 @@ class GlooGroup:
     def _begin(self, name: str, *arguments: Any) -> Callable[[], object]:
         if self._star and name == "allreduce" and arguments[0][0].nbytes <= _LARGEST_FOR_A_STAR:
             return self._star.add_up(arguments[0][0], arguments[-1].timeout)
-        if self._star and name == "allgather" and arguments[1][0].nbytes <= _LARGEST_FOR_A_STAR:
-            return self._star.gather(arguments[0][0], arguments[1][0], arguments[-1].timeout)
         work = getattr(self._group, name)(*arguments)
         self._sums = [each for each in self._sums if not each.is_completed()] + [work] * (name != "allgather")
         return work.wait  # type: ignore[no-any-return]
@@ -72,8 +70,7 @@ class GlooGroup:
         while item := self._waiting.get():
             copied, begin, work = item
             try:
-                if copied:
-                    copied.synchronize()
+                copied.synchronize()
                 work.set_result(begin())
             except Exception as error:  # Kept in the future, its traceback would make a cycle with the tensors in it.
                 work.set_result(functools.partial(_fail, brief(error)))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions, AllToAllOptions
@@ -16,14 +16,17 @@ from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.peer_server import send_json
 from titan_elastic.job.process import Process
 from titan_elastic.protocol.members import MemberState
-from titan_elastic.runtime.devices import SideStream
+from titan_elastic.runtime.devices import Event, SideStream
 from titan_elastic.runtime.gloo import GlooGroup
 from titan_elastic.runtime.liveness import Liveness
+from titan_elastic.runtime.mesh import Mesh, MeshServer
 from titan_elastic.runtime.nccl import NcclGroup
 from titan_elastic.runtime.ranks import Ranks
 
+T = TypeVar("T")
 DEADLINE_BYTES = 64 << 20
 """What `process_group_timeout_ms` has to cover. With more under way, a deadline is longer in proportion."""
+_LARGEST_FOR_THE_MESH = 1 << 16
 _POLL_SECONDS = 0.01
 _COLLECTIVE = "fault_tolerance.process_group_timeout_ms"
 _CONNECTING = "fault_tolerance.timeout_ms"
@@ -50,8 +53,9 @@ class Peers:
     It breaks when its far end dies, vanishes or gives the group up. That ends every member's wait at once, where gloo
     would leave some to time out and NCCL would leave all.
 
-    Notes always travel over gloo. Tensors, which must lie on `device`, travel over gloo or NCCL. A collective on
-    tensors follows the work on the calling thread's current stream.
+    Notes and other bytes travel over the mesh. Tensors, which must lie on `device`, travel over gloo or NCCL, except
+    that a small gather in host memory takes the mesh. A collective on tensors follows the work on the calling thread's
+    current stream.
     """
 
     def __init__(self, process: Process, ranks: Ranks, device: torch.device) -> None:
@@ -78,7 +82,8 @@ class Peers:
         self.liveness = Liveness(server, liveness_timeout(settings))
         self._broken: str | None = None
         """Why an operation was not begun. The members are out of step from then on."""
-        self._note_bytes = 0
+        self._meshes = MeshServer(server, self.connect_timeout)
+        self._mesh: Mesh | None = None
         addresses = ranks.gather(server.address)
         server.handlers["counterpart"] = lambda connection, request: send_json(connection, addresses[request["rank"]])
 
@@ -101,13 +106,14 @@ class Peers:
             raise PeerFailure("this replica gave the step up")
         if self._last_nccl:
             self._last_nccl.check_closing()
-        for state in members:
-            if state.incarnation != self.incarnation:
-                self._dial(state, name)
+        addresses = [
+            self._server.address if state.incarnation == self.incarnation else self._dial(state, name)
+            for state in members
+        ]
         longest, place = max(self.timeout, self.connect_timeout), (self.position, len(members))
         store, key = members[0].store, (int(name[-15:], 16) + self._rank) % 2**61
         gloo = self._gloo = GlooGroup(self._server.host, longest, self.computes_on)
-        self._note_bytes = 1024
+        self._mesh = self._meshes.join(name, self.position, addresses)
         self._await_connecting(lambda: gloo.connect(store, key, *place), "connecting the members")
         if not self._uses_nccl:
             return
@@ -139,18 +145,13 @@ class Peers:
     def swap(self, note: Any) -> list[Any]:
         """Gives every member's JSON note, in the members' order."""
         data = json.dumps(note, separators=(",", ":")).encode()
-        while True:
-            size = self._note_bytes
-            padded = bytearray((len(data).to_bytes(4, "big") + data).ljust(size, b" ")[:size])
-            own = torch.frombuffer(padded, dtype=torch.uint8)
-            rows = own.new_empty(len(self.members), size)
-            work = self._begin("allgather", AllgatherOptions(), 0, [list(rows.unbind())], [own], is_note=True)
-            self._finish([work], "the members")
-            notes = [note.tobytes() for note in rows.numpy()]
-            lengths = [int.from_bytes(note[:4], "big") for note in notes]
-            if max(lengths) + 4 <= size:
-                return json.loads(b"[%b]" % b",".join(note[4:].rstrip() for note in notes))  # type: ignore[no-any-return]
-            self._note_bytes = 2 * max(lengths) + 4
+        notes = self._over_the_mesh(lambda mesh: mesh.swap(data), 0, "the members")
+        return json.loads(b"[%b]" % notes)  # type: ignore[no-any-return]
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """Gives every member's bytes, in the members' order. Their lengths may differ, up to 256 MiB each."""
+        self._note_losses()
+        return self._over_the_mesh(lambda mesh: mesh.gather(data), len(data) * len(self.members), "the reduction")
 
     def confirm(self) -> None:
         """Raises PeerFailure unless every member's collectives have ended well. Call it before a result is used.
@@ -178,6 +179,10 @@ class Peers:
         self._finish(works, "the reduction")
 
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        if not self._uses_nccl and 0 < tensor.nbytes <= _LARGEST_FOR_THE_MESH:
+            Event(self.computes_on).synchronize()  # A GPU may still be filling it.
+            found = self.gather_bytes(tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+            return [torch.frombuffer(bytearray(each), dtype=tensor.dtype).view(tensor.shape) for each in found]
         tensors = [torch.empty_like(tensor) for _ in self.members]
         self.finish(self._begin("allgather", AllgatherOptions(), tensor.nbytes, [tensors], [tensor]))
         return tensors
@@ -200,10 +205,13 @@ class Peers:
             self._nccl.abort()
         if self._gloo:
             self._gloo.abort()
-        self.group, self.members, self._gloo, self._nccl = None, (), None, None
+        if self._mesh:
+            self._mesh.close()
+        self.group, self.members, self._gloo, self._nccl, self._mesh = None, (), None, None, None
         self._broken, self._unconfirmed = None, False
 
-    def _dial(self, member: MemberState, group: str) -> None:
+    def _dial(self, member: MemberState, group: str) -> str:
+        """Opens the liveness connection to a member, and gives the address of this rank's counterpart there."""
         try:
             with self._monitor.waiting(2 * self.connect_timeout):
                 address = self.counterpart(member.address, self.connect_timeout)
@@ -211,6 +219,7 @@ class Peers:
         except (OSError, ValueError) as error:
             problem = self.explain(member.address, error)
             raise PeerFailure(f"cannot reach replica {member.replica} at {member.address}: {problem}") from None
+        return address
 
     def explain(self, address: str, error: Exception) -> str:
         """Says why a peer could not be dialled."""
@@ -218,22 +227,30 @@ class Peers:
             return f"{brief(error)}. That is a loopback address: give it fault_tolerance.advertise_address"
         return brief(error)
 
-    def _begin(self, name: str, options: Any, nbytes: int, *arguments: Any, is_note: bool = False) -> Work:
+    def _over_the_mesh(self, call: Callable[[Mesh], T], nbytes: int, what: str) -> T:
+        mesh, results = self._mesh, list[T]()
+        self._finish([Work((lambda: results.append(call(mesh))) if mesh else _given_up, nbytes)], what)
+        return results[0]
+
+    def _note_losses(self) -> None:
+        """Keeps a reduction from beginning once a member is gone. Not for notes: one that has all may rightly go."""
+        if gone := self.liveness.why_gone():
+            self._broken = self._broken or f"{gone}, during the reduction"
+
+    def _begin(self, name: str, options: Any, nbytes: int, *arguments: Any) -> Work:
         options.timeout = timedelta(seconds=self.timeout + self.patience + 1)
         gloo, nccl = self._gloo, self._nccl
         if not gloo:
             return Work(_given_up, 0)
         try:
-            # A member that has all the notes may rightly be gone.
-            if not is_note and (gone := self.liveness.why_gone()):
-                self._broken = self._broken or f"{gone}, during the reduction"
-            if not self._broken and nccl and not is_note:
+            self._note_losses()
+            if not self._broken and nccl:
                 self._unconfirmed = True
                 with self._monitor.waiting(max(self.timeout, self.connect_timeout)):  # NCCL connects at first use.
                     seconds = self._seconds_for(nbytes) + 1
                     return Work(nccl.begin(name, *arguments, options=options, seconds=seconds), nbytes)
             if not self._broken:
-                return Work(gloo.begin(name, *arguments, options, follows_stream=not is_note), nbytes)
+                return Work(gloo.begin(name, *arguments, options), nbytes)
         except Exception as error:  # A group that torchft has aborted fails an assertion.
             self._broken = f"the reduction failed: {brief(error)}"
         return Work(_given_up, 0)
