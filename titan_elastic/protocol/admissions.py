@@ -15,12 +15,15 @@ from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState, admit
 from titan_elastic.protocol.outside import is_far_ahead
 from titan_elastic.protocol.requests import AskLighthouse, Quorum
+from titan_elastic.protocol.views import View
 from titan_elastic.protocol.waiting import wait
 
 _SECONDS_A_REPLICA = 0.03
 """Between two requests, for each replica of the view: a quorum sends every state to everyone."""
 _WHOLE_GROUP_SECONDS = 2.0
 """And at least this long where no replica is missing."""
+_BETWEEN_SYNCS_SECONDS = 10.0
+"""Or this long, while short sync intervals keep showing that none is. A quorum has more bytes than a sparse sync."""
 _OVERDUE_SECONDS = 120.0
 
 
@@ -31,13 +34,20 @@ def keep_asking(ledger: Ledger) -> Procedure[None]:
         _look_for_rivals(ledger, found.states)
     if known.request:
         _warn_of_an_outage(ledger)
-    elif view:
-        pause = _SECONDS_A_REPLICA * len(view.states)
-        whole = len(view.states) >= ledger.rules.size.expected > 0
-        if ledger.now >= known.asked_at + max(pause, whole * _WHOLE_GROUP_SECONDS):
-            put_request(ledger, replace(ledger.member_state(), in_background=True))
-            if found := (yield from poll(ledger, 0.0)):
-                _look_for_rivals(ledger, found.states)
+    elif view and ledger.now >= known.asked_at + _pause(ledger, view):
+        put_request(ledger, replace(ledger.member_state(), in_background=True))
+        if found := (yield from poll(ledger, 0.0)):
+            _look_for_rivals(ledger, found.states)
+
+
+def _pause(ledger: Ledger, view: View) -> float:
+    """Gives the seconds from one request to the next."""
+    pause = _SECONDS_A_REPLICA * len(view.states)
+    if not len(view.states) >= ledger.rules.size.expected > 0:
+        return pause
+    is_recent = ledger.rules.has_intervals and ledger.now < view.formed_at + _WHOLE_GROUP_SECONDS
+    is_calm = ledger.is_in_view and ledger.running and not (ledger.admissions.saw_rival or ledger.rejections)
+    return max(pause, _BETWEEN_SYNCS_SECONDS if is_recent and is_calm else _WHOLE_GROUP_SECONDS)
 
 
 def put_request(ledger: Ledger, state: MemberState) -> None:
