@@ -21,6 +21,7 @@ BENCHMARKS = {
     "scale": "scale.with_size",
     "device": "device.against_stock",
     "methods": "methods.loss_against_bytes",
+    "sync-bytes": "sync_bytes.by_cause",
     "recovery": "recovery.after_faults",
     "export": "exports.memory_against_size",
     "saves": "saves.blocking_against_async",

@@ -1,0 +1,104 @@
+"""What a sync costs on the wire beside its outer gradient, by cause. It needs root, for a network namespace."""
+
+import collections
+import contextlib
+import re
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from tests.harness import FOREVER, NO_CHECKPOINTS, ROOT, Job, semi_sync
+
+VALUES = 4096
+"""Of each outer gradient, so many are sent: 16 kB a member, as of a sparse one."""
+STEPS_A_SYNC, SECONDS = 4, 20
+SYNC_SECONDS = 0.25
+"""The pace at which traffic that goes by the clock is counted, whatever pace this machine keeps."""
+BY_THE_CLOCK = {"lighthouse", "Manager, within its host", "liveness"}
+_EVERY_PROTOCOL, _ETHERNET, _SYN = 3, 14, 2
+
+
+def send_few_values():
+    """A hook."""
+    from titan_elastic.runtime.peers import Peers
+
+    def add_up(peers, tensor):
+        total = sum(peers.gather(tensor[:VALUES]))
+        tensor.zero_()[:VALUES] = total
+
+    Peers.add_up = add_up
+
+
+class Capture:
+    """Records every TCP packet on this namespace's loopback device, headers and all."""
+
+    def __init__(self):
+        self.packets, self._openings = [], collections.defaultdict(bytes)
+        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_EVERY_PROTOCOL))
+        self._socket.setsockopt(socket.SOL_SOCKET, getattr(socket, "SO_RCVBUFFORCE", 33), 1 << 27)
+        self._socket.bind(("lo", 0))
+        threading.Thread(target=self._record, daemon=True).start()
+
+    def _record(self):
+        while True:
+            frame, (_, _, kind, *_) = self._socket.recvfrom(1 << 17)
+            if kind == socket.PACKET_OUTGOING:  # Each packet shows twice.
+                continue
+            tcp = frame[_ETHERNET + (20 if frame[_ETHERNET] >> 4 == 4 else 40) :]
+            ports = frozenset(struct.unpack("!HH", tcp[:4]))
+            if tcp[13] == _SYN:
+                self._openings[ports] = b""
+            if len(self._openings[ports]) < 300:
+                self._openings[ports] += tcp[(tcp[12] >> 4) * 4 :][:300]
+            self.packets.append((time.time(), ports, len(frame)))
+
+    def by_cause(self, began, ended, lighthouse_port):
+        sizes, counts = collections.Counter(), collections.Counter()
+        for at, ports, size in list(self.packets):
+            if began < at <= ended:
+                cause = "lighthouse" if lighthouse_port in ports else self._cause(self._openings[ports])
+                sizes[cause] += size
+                counts[cause] += 1
+        return sizes, counts
+
+    def _cause(self, opening):
+        if op := re.search(rb'"op": "(\w+)"', opening):
+            return op[1].decode()
+        return "Manager, within its host" if b"HTTP/2" in opening else "gloo"
+
+
+def measure(scratch, size, delay):
+    settings = NO_CHECKPOINTS | semi_sync(sync_steps=STEPS_A_SYNC, fragment_sync_delay=delay)
+    settings |= {"training.steps": FOREVER, "fault_tolerance.digest_interval": FOREVER}
+    settings |= {"fault_tolerance.heartbeat_timeout_ms": 5000}
+    capture = Capture()
+    with contextlib.closing(Job(scratch / "run", size=size, settings=settings, hooks=[(send_few_values,)])) as job:
+        job.start_all()
+        first = job.wait_for("step.committed", count=5, replica=0, members=list(range(size)))
+        time.sleep(SECONDS)
+        last = job.wait_for_members(list(range(size)))
+    syncs, seconds = (last["step"] - first["step"]) / STEPS_A_SYNC, last["time"] - first["time"]
+    sizes, counts = capture.by_cause(first["time"], last["time"], int(job.address.rpartition(":")[2]))
+    gradients = max(sizes, key=sizes.get)
+    sizes[gradients] -= syncs * size * (size - 1) * VALUES * 4
+    divisors = {cause: seconds / SYNC_SECONDS if cause in BY_THE_CLOCK else syncs for cause in sizes}
+    total = sum(sizes[cause] / divisors[cause] for cause in sizes)
+    print(f"{size} replicas, fragment_sync_delay = {delay}: {total:.0f} bytes a sync ({syncs:.0f} in {seconds:.0f} s)")
+    for cause, divisor in sorted(divisors.items()):
+        print(f"  {cause}: {sizes[cause] / divisor:.0f} bytes in {counts[cause] / divisor:.1f} packets", flush=True)
+
+
+def by_cause(scratch):
+    """Runs each job in a network namespace of its own, where the loopback device carries nothing else."""
+    for size, delay in (2, 0), (2, 1), (4, 0), (8, 0):
+        arguments = map(str, (scratch / f"{size}-{delay}", size, delay))
+        subprocess.run(["unshare", "--net", sys.executable, "-m", __name__, *arguments], check=True, cwd=ROOT)
+
+
+if __name__ == "__main__":
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    measure(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
