@@ -24,6 +24,7 @@ BENCHMARKS = {
     "methods-tuning": "methods.on_the_tuning_text",
     "methods-link": "methods_link.time_to_a_loss",
     "slowest": "slowest.with_a_slow_replica",
+    "sync-bytes": "sync_bytes.by_cause",
     "recovery": "recovery.after_faults",
     "export": "exports.memory_against_size",
     "saves": "saves.blocking_against_async",

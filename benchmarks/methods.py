@@ -36,8 +36,7 @@ STREAMING = semi_sync(
     outer_lr=1.0,
     outer_momentum=0.5,
 )
-SPARSE = sparse(3, 1 / 16)
-SPARSER = sparse(8, 1 / 32)
+SPARSE = sparse(8, 1 / 16)
 MUON = {"optimizer.name": "Muon"}
 FOUR_REPLICAS = {REPLICAS: 4}
 
@@ -45,19 +44,16 @@ METHODS = {
     "Synchronous": {},
     "Streaming, 8 bits": STREAMING,
     "Sparse": SPARSE,
-    "Sparser": SPARSER,
     "Synchronous, Muon": MUON,
     "Sparse, Muon": SPARSE | MUON,
-    "Sparser, Muon": SPARSER | MUON,
     "Synchronous, 4 replicas": FOUR_REPLICAS,
     "Sparse, 4 replicas": SPARSE | FOUR_REPLICAS,
-    "Sparser, 4 replicas": SPARSER | FOUR_REPLICAS,
 }
 CANDIDATES = {
-    "3 steps, 1/16": sparse(3, 1 / 16),
-    "6 steps, 1/8": sparse(6, 1 / 8),
-    "8 steps, 1/32": sparse(8, 1 / 32),
-    "16 steps, 1/16": sparse(16, 1 / 16),
+    "8 steps, 1/16": sparse(8, 1 / 16),
+    "8 steps, 1/16, momentum 0.5": sparse(8, 1 / 16, outer_momentum=0.5),
+    "8 steps, 1/16, rate 0.7, momentum 0.9": sparse(8, 1 / 16, outer_lr=0.7, outer_momentum=0.9),
+    "16 steps, 1/8": sparse(16, 1 / 8),
 }
 
 

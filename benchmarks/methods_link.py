@@ -18,22 +18,19 @@ from tests.harness import Job, wait_until
 MEGABITS = 10
 ONE_WAY_SECONDS = 0.05
 TARGET_STEP = 360
-LAST_STEP = 1080
+LAST_STEP = 900
 """Where the other runs are ended. Losses are not known until then, since validations would take the run's cores."""
 
 OURS = {
-    "Streaming, 8 bits": methods.STREAMING,
     "Streaming, 8 bits, delay 7": methods.STREAMING | {"fault_tolerance.fragment_sync_delay": 7},
     "Sparse": methods.SPARSE,
-    "Sparser": methods.SPARSER,
+    "Sparse, 30 steps, delay 7": methods.sparse(30, 1 / 4, fragment_sync_delay=7),
 }
 _STREAMING = {"num_fragments": 2, "fragment_update_alpha": 0.5}
 _GENTLE = {"outer_lr": 1.0, "outer_momentum": 0.5}
 STOCK = {
-    "Stock, 30 steps": {"sync_steps": 30},
-    "Stock, 30 steps, delay 7": _STREAMING | {"sync_steps": 30, "fragment_sync_delay": 7},
-    "Stock, 60 steps, delay 14": _STREAMING | {"sync_steps": 60, "fragment_sync_delay": 14},
-    "Stock, 30 steps, delay 7, momentum 0.5": _STREAMING | _GENTLE | {"sync_steps": 30, "fragment_sync_delay": 7},
+    "Stock, 30 steps, momentum 0.5": _GENTLE | {"sync_steps": 30},
+    "Stock, 30 steps, delay 14": _STREAMING | {"sync_steps": 30, "fragment_sync_delay": 14},
     "Stock, 30 steps, delay 14, momentum 0.5": _STREAMING | _GENTLE | {"sync_steps": 30, "fragment_sync_delay": 14},
     "Stock, 60 steps, delay 14, momentum 0.5": _STREAMING | _GENTLE | {"sync_steps": 60, "fragment_sync_delay": 14},
 }
