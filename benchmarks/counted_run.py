@@ -11,6 +11,7 @@ import numpy
 from benchmarks import workload
 from benchmarks.kept import kept_or_measured
 from benchmarks.slow_link import inside
+from benchmarks.sync_bytes import AS_ETHERNET
 from tests.harness import Job
 from tests.hosts import Network
 
@@ -59,6 +60,7 @@ def _bytes_sent(host):
 def _train(folder, settings):
     with Network(folder) as network:
         host = network.add("alone")
+        host.run("ip", "link", "set", "lo", *AS_ETHERNET)
         with inside(host):  # The job starts its lighthouse.
             job = Job(folder / "run", size=settings[REPLICAS], settings=settings, hooks=[host.hook])
         network.enter_context(contextlib.closing(job))

@@ -23,7 +23,7 @@ _POINTS_OF_A_CURVE = 6
 
 
 def sparse(sync_steps, density, **more):
-    recipe = {"should_quantize": True, "sync_bits": 2, "outer_lr": 1.0, "outer_momentum": 0.0}
+    recipe = {"should_quantize": True, "sync_bits": 2}
     return semi_sync(sync_steps=sync_steps, sync_density=density, **recipe | more)
 
 

@@ -13,24 +13,27 @@ from pathlib import Path
 
 from tests.harness import FOREVER, NO_CHECKPOINTS, ROOT, Job, semi_sync
 
-VALUES = 4096
-"""Of each outer gradient, so many are sent: 16 kB a member, as of a sparse one."""
+DENSITY = 1 / 4
+"""Of the tests' tiny model, in 32 bits, that is about as many bytes as `methods` sends of its larger one."""
 STEPS_A_SYNC, SECONDS = 4, 20
 SYNC_SECONDS = 0.25
 """The pace at which traffic that goes by the clock is counted, whatever pace this machine keeps."""
+AS_ETHERNET = ("mtu", "1500", "gso_max_segs", "1")
+"""Loopback would otherwise carry 64 KiB under one header."""
 BY_THE_CLOCK = {"lighthouse", "Manager, within its host", "liveness"}
 _EVERY_PROTOCOL, _ETHERNET, _SYN = 3, 14, 2
 
 
-def send_few_values():
-    """A hook."""
+def note_gradient_bytes(path):
+    """A hook, which notes the size of a packed outer gradient."""
     from titan_elastic.runtime.peers import Peers
 
-    def add_up(peers, tensor):
-        total = sum(peers.gather(tensor[:VALUES]))
-        tensor.zero_()[:VALUES] = total
+    def gather(peers, tensor, original=Peers.gather):
+        if not peers.position and not path.exists():
+            path.write_text(str(tensor.nbytes))
+        return original(peers, tensor)
 
-    Peers.add_up = add_up
+    Peers.gather = gather
 
 
 class Capture:
@@ -72,11 +75,11 @@ class Capture:
 
 
 def measure(scratch, size, delay):
-    settings = NO_CHECKPOINTS | semi_sync(sync_steps=STEPS_A_SYNC, fragment_sync_delay=delay)
+    settings = NO_CHECKPOINTS | semi_sync(sync_steps=STEPS_A_SYNC, fragment_sync_delay=delay, sync_density=DENSITY)
     settings |= {"training.steps": FOREVER, "fault_tolerance.digest_interval": FOREVER}
     settings |= {"fault_tolerance.heartbeat_timeout_ms": 5000}
-    capture = Capture()
-    with contextlib.closing(Job(scratch / "run", size=size, settings=settings, hooks=[(send_few_values,)])) as job:
+    capture, hooks = Capture(), [(note_gradient_bytes, scratch / "gradient-bytes")]
+    with contextlib.closing(Job(scratch / "run", size=size, settings=settings, hooks=hooks)) as job:
         job.start_all()
         first = job.wait_for("step.committed", count=5, replica=0, members=list(range(size)))
         time.sleep(SECONDS)
@@ -84,7 +87,7 @@ def measure(scratch, size, delay):
     syncs, seconds = (last["step"] - first["step"]) / STEPS_A_SYNC, last["time"] - first["time"]
     sizes, counts = capture.by_cause(first["time"], last["time"], int(job.address.rpartition(":")[2]))
     gradients = max(sizes, key=sizes.get)
-    sizes[gradients] -= syncs * size * (size - 1) * VALUES * 4
+    sizes[gradients] -= syncs * size * (size - 1) * int((scratch / "gradient-bytes").read_text())
     divisors = {cause: seconds / SYNC_SECONDS if cause in BY_THE_CLOCK else syncs for cause in sizes}
     total = sum(sizes[cause] / divisors[cause] for cause in sizes)
     print(f"{size} replicas, fragment_sync_delay = {delay}: {total:.0f} bytes a sync ({syncs:.0f} in {seconds:.0f} s)")
@@ -100,5 +103,5 @@ def by_cause(scratch):
 
 
 if __name__ == "__main__":
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    subprocess.run(["ip", "link", "set", "lo", "up", *AS_ETHERNET], check=True)
     measure(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

@@ -1,5 +1,8 @@
 """Sparse outer gradients, and syncs that do not wait for the slowest, with real replicas."""
 
+import re
+import time
+
 import pytest
 
 from tests.harness import FOREVER, semi_sync, wait_until
@@ -9,12 +12,20 @@ SOAK = pytest.mark.soak
 GUARDS = {"resilience.check_for_spiky_loss": True, "resilience.check_for_large_grads": True}
 SPARSE = semi_sync(sync_density=1 / 32, should_quantize=True, sync_bits=2, outer_lr=1.0, outer_momentum=0.5) | GUARDS
 STREAMING = semi_sync(num_fragments=2, fragment_sync_delay=1, fragment_update_alpha=0.5)
+EIGHT_BITS = semi_sync(sync_density=1, sync_bits=8)
 NO_WAITING = {"fault_tolerance.wait_for_slowest": False}
 
 
 def outer_trips(job):
     """Only a member itself records a trip in its inner steps, and all record one in its outer gradient."""
     return [(e["step"], e["subject"], e["reason"]) for e in job.events("guard.tripped") if e["replica"] != e["subject"]]
+
+
+def gather_over_gloo():
+    """A hook: packed gradients travel as those of a large model do."""
+    from titan_elastic.runtime import peers
+
+    peers._LARGEST_FOR_THE_MESH = 0
 
 
 @pytest.mark.parametrize(
@@ -24,6 +35,9 @@ def outer_trips(job):
         pytest.param(2, STREAMING | {"optimizer.name": "Muon"}, id="sharded Muon with a delay", marks=SOAK),
         pytest.param(1, semi_sync(sync_density=1, sync_bits=4), id="dense in 4 bits", marks=SOAK),
         pytest.param(2, STREAMING | {"parallelism.pipeline_parallel_degree": 2}, id="pipeline", marks=SOAK),
+        pytest.param(2, {"parallelism.tensor_parallel_degree": 2}, id="tensor", marks=SOAK),
+        pytest.param(2, {"model.name": "deepseek_v3", "model.flavor": "debugmodel"}, id="experts", marks=SOAK),
+        pytest.param(2, {"parallelism.tensor_parallel_degree": 2} | EIGHT_BITS, id="tensor in 8 bits", marks=SOAK),
         pytest.param(1, {"training.dtype": "bfloat16"}, id="bfloat16", marks=SOAK),
     ],
 )
@@ -32,7 +46,7 @@ def test_each_replicas_rest_is_in_its_checkpoint_so_a_resume_is_exact(new_job, r
     straight = new_job("straight", size=2, ranks=ranks, settings=settings).run()
     job = new_job(size=2, ranks=ranks, settings=settings | {"resilience.exit_interval": 8}).run()
     assert job.checkpoints() == [8]
-    assert job.run().digests() == straight.digests()
+    assert job.run(hooks=[(gather_over_gloo,)]).digests() == straight.digests()
     assert not job.events("sync.rest_lost") and not outer_trips(job)
     job.assert_valid()
 
@@ -129,6 +143,38 @@ def test_a_slow_member_brings_the_inner_steps_that_it_has(new_job, ranks, more):
     assert {e["microbatches"] for e in fast} == {(stride + 1) * ranks}
     assert [e["lr"] for e in slow] == [e["lr"] for e in fast]
     job.assert_valid()
+
+
+def slow_down_dense_sums(seconds):
+    """A hook."""
+    from titan_elastic.runtime.peers import Peers
+
+    def deal_out(peers, tensor, original=Peers.deal_out):
+        time.sleep(seconds)
+        return original(peers, tensor)
+
+    Peers.deal_out = deal_out
+
+
+@SOAK
+def test_the_last_sync_has_more_time_for_its_many_bytes(new_job):
+    job = new_job(size=2, settings=SPARSE | {"training.steps": 8, "fault_tolerance.process_group_timeout_ms": 2000})
+    for replica in [job.start(0), job.start(1, hooks=[(slow_down_dense_sums, 4)])]:
+        replica.finish()
+    assert line(job) == [(4, [0, 1]), (8, [0, 1])] and not job.events("step.rejected")
+
+
+@SOAK
+@pytest.mark.parametrize("more", [SPARSE, semi_sync(should_quantize=True)], ids=["sparse", "8 bits"])
+def test_a_member_that_brings_one_step_of_many_trips_no_guard_and_still_logs_and_collects_garbage(new_job, more):
+    long = {"fault_tolerance.sync_steps": 50, "fault_tolerance.fragment_update_alpha": 0.5, "training.steps": 200}
+    job = new_job(size=2, settings=more | GUARDS | NO_WAITING | long | {"metrics.log_freq": 50})
+    for replica in [job.start(0, hooks=[(hold_until_called, 1)]), job.start(1)]:
+        replica.finish()
+    assert line(job) == [(step, [0, 1]) for step in (50, 100, 150, 200)] and not outer_trips(job)
+    slow = job.replicas[0].output
+    assert [int(step) for step in re.findall(r"step: +(\d+) ", slow)] == [1, 51, 101, 151]
+    assert slow.count("periodic GC") == 4
 
 
 @SOAK

@@ -49,6 +49,21 @@ def test_sync_intervals_take_the_fragments_in_turn_and_close_with_all():
     assert intervals == [(3, 1, [0]), (6, 4, [1]), (6, 6, [1]), (9, 7, [0]), (10, 10, [0, 1])]
 
 
+def test_packed_outer_gradients_have_an_outer_optimizer_of_their_own_unless_one_is_given():
+    def outer(**given):
+        ft = settings_with(semi_sync(**given)).fault_tolerance
+        return ft.outer_lr, ft.outer_momentum
+
+    assert [outer(should_quantize=True), outer(sync_density=0.1)] == [(0.7, 0.9), (1, 0)]
+    assert outer(sync_density=0.1, outer_momentum=0.9) == (1, 0.9)
+
+
+@pytest.mark.parametrize(("replicas", "warns"), [(4, False), (5, True)])
+def test_packing_that_sends_more_than_a_dense_sum_gets_a_warning(capsys, replicas, warns):
+    settings_with(semi_sync(should_quantize=True, sync_bits=4, group_size=replicas))
+    assert ("more bytes than their dense sum" in capsys.readouterr().out) == warns
+
+
 @pytest.mark.parametrize("given", [{"sync_density": 0.5}, {"should_quantize": True, "sync_bits": 4}])
 def test_a_run_whose_replicas_keep_a_rest_closes_with_a_dense_sync_of_all_fragments(given):
     settings = settings_with(semi_sync(num_fragments=2, fragment_update_alpha=0.5, **given) | {"training.steps": 8})

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.threaded_members import among_threads, exchange
+from tests.threaded_members import Echo, among_threads, exchange
 from tests.unit.test_outer_reduction import CPU, new_reduction, new_state
 from titan_elastic.config.schema import CHUNK, FaultTolerance
 from titan_elastic.methods import packed
@@ -122,6 +122,30 @@ def test_weights_that_are_not_trained_are_not_sent_and_never_move():
     assert all(torch.equal(each, noise(CHUNK + 9)) for each in among_threads(2, member)[0])
 
 
+def test_ranks_that_hold_the_same_weight_or_buffer_keep_it_alike_whatever_their_shards_do():
+    def rank(seed):
+        live = {"before": torch.zeros(3000), "norm": torch.zeros(64), "after": torch.zeros(3000)}
+        live |= {"bias": torch.zeros(8), "constant": torch.ones(8)}
+        shardings, buffers = {"before": "tp", "norm": "", "after": "tp"}, {"bias", "constant"}
+        state = CommittedState(FaultTolerance(**TWO_BITS), live, dict.fromkeys(live, 0), buffers, CPU, (), shardings)
+        for name in ("before", "norm", "after", "bias"):
+            live[name] += noise(len(live[name]), seed=seed if shardings.get(name) else 0)
+        sync(state, new_reduction(Echo(CPU), **TWO_BITS)[0], live, PACKED)
+        return {name: state.shared[name].tolist() for name in ("norm", "bias", "constant")}
+
+    assert rank(1) == rank(2)
+    assert any(rank(1)["norm"]) and rank(1)["constant"] == [1] * 8
+
+
+def test_the_error_of_8_bits_does_not_count_in_the_length_of_a_member_with_a_small_weight():
+    live = {"w": torch.zeros(4)}
+    state = new_state(live, should_quantize=True)
+    state.errors["w"].fill_(1)
+    live["w"] -= 2
+    gradient = state.outer_gradient(DENSE, live, 0.25)
+    assert (gradient.squares, gradient.values.blocks[0].tolist()) == (16, [1.5] * 4)
+
+
 @pytest.mark.parametrize("agreement", [0.0, 0.5], ids=["random steps", "steps that agree"])
 @pytest.mark.parametrize("density", [1 / 8, 1 / 256])
 def test_a_rest_that_builds_up_trips_no_guard_and_hides_no_outlier(density, agreement):
@@ -133,7 +157,7 @@ def test_a_rest_that_builds_up_trips_no_guard_and_hides_no_outlier(density, agre
         return inner.measure([0], CHUNK, float(gradient.square().sum()), float(left.square().sum())), left
 
     for number in range(200):
-        inner.count_step(1, 0.1, 1)
+        inner.count(1, 0.1, 1)
         move = 0.1 * (agreement * noise(1, CHUNK) + math.sqrt(1 - agreement**2) * noise(1, CHUNK, seed=1 + number))
         outlier = measure(rest + 300 * move)[0]
         sent, rest = measure(rest + move)

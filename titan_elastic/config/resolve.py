@@ -64,7 +64,7 @@ def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) 
     refuse(problems)
     settings = resolve_weights(settings, warnings.append)
     warnings += [*_watcher_warnings(settings), *exactness.warnings(settings)]
-    settings = _with_timeouts(semisync.resolve(settings, warnings.append))
+    settings = _with_timeouts(semisync.resolve(settings, group_size(settings), warnings.append))
     for warning in warnings:
         warn(warning)
     return settings

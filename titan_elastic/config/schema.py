@@ -110,9 +110,9 @@ class FaultTolerance(Section):
     wait_for_slowest: bool = True
     """Off, a sync begins once `min_replica_size` members are ready, and the others bring the inner steps they have."""
     outer_lr: Positive = 0.7
-    """DiLoCo: the outer optimizer's learning rate."""
+    """DiLoCo: the outer optimizer's learning rate. Unset with sparse or low-bit outer gradients, it is 1."""
     outer_momentum: Decay = 0.9
-    """DiLoCo: the outer optimizer's momentum."""
+    """DiLoCo: the outer optimizer's momentum. Unset with sparse or low-bit outer gradients, it is 0."""
     outer_nesterov: bool = True
     """DiLoCo: whether the outer optimizer uses Nesterov momentum."""
 

@@ -1,5 +1,6 @@
 """The combinations of settings that DiLoCo and LocalSGD can work with."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from titan_elastic.config.schema import FaultTolerance, Settings
@@ -15,6 +16,8 @@ _DILOCO_KEYS = (
 )
 _COMMON_KEYS = ("semi_sync_method", "sync_steps", "should_quantize", "sync_bits", "sync_density", "wait_for_slowest")
 KEYS = (*_COMMON_KEYS, *_DILOCO_KEYS)
+_PACKED_DEFAULTS = {"outer_lr": 1.0, "outer_momentum": 0.0}
+"""A rest spreads a step over several syncs, as momentum does. With DiLoCo's own on top, the weights overshoot."""
 
 
 def packs(ft: FaultTolerance) -> bool:
@@ -22,11 +25,24 @@ def packs(ft: FaultTolerance) -> bool:
     return ft.sync_density < 1 or (ft.should_quantize and ft.sync_bits < 8)
 
 
-def resolve(settings: Settings, warn: Callable[[str], None]) -> Settings:
-    """Fills in the number of fragments, for settings that have no `problems`."""
+def packed_share(ft: FaultTolerance) -> float:
+    """Gives about how large a packed outer gradient is, as a share of a dense one in 8 bits or in 32."""
+    bits, dense = (ft.sync_bits, 8) if ft.should_quantize else (32, 32)
+    return min(ft.sync_density * (bits + 2 - math.log2(ft.sync_density)), bits) / dense
+
+
+def resolve(settings: Settings, members: int, warn: Callable[[str], None]) -> Settings:
+    """Fills in the number of fragments and the outer optimizer, for settings that have no `problems`."""
     ft = settings.fault_tolerance
     if ft.semi_sync_method:
-        return settings.replace("fault_tolerance", num_fragments=_fragments(ft))
+        if packs(ft) and members * packed_share(ft) > 2:
+            warn(
+                f"Each of {members} replicas gets the packed outer gradients of all others, which is more bytes than "
+                "their dense sum. Lower fault_tolerance.sync_density, or leave it and sync_bits at their defaults"
+            )
+        outer = _PACKED_DEFAULTS if packs(ft) and ft.semi_sync_method == "diloco" else {}
+        unset = {key: value for key, value in outer.items() if key not in ft.model_fields_set}
+        return settings.replace("fault_tolerance", num_fragments=_fragments(ft), **unset)
     for key in _given(ft):
         warn(f"fault_tolerance.{key} has no effect: fault_tolerance.semi_sync_method is not set")
     return settings

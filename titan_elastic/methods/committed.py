@@ -24,7 +24,8 @@ class CommittedState:
 
     `live` is always the whole working copy, by name. Its weights are the names that have a fragment in `fragments`.
     Of those, the `buffers` are averaged, with no momentum. The `untrained` are in no packed gradient, whose levels
-    have no zero.
+    have no zero. `shardings` names how each weight is spread over the ranks. Ranks that hold the same weight must pack
+    it alike, so it shares no chunk with one that they hold different parts of. A buffer shares none at all.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class CommittedState:
         buffers: Collection[str],
         device: torch.device,
         untrained: Collection[str] = (),
+        shardings: Mapping[str, str] | None = None,
     ) -> None:
         self.device = device
         self._untrained = untrained
@@ -65,7 +67,8 @@ class CommittedState:
         """Own weights that a load brought though the settings keep none. They last until the next outer step."""
         self._copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._copying = threading.Lock()
-        self._outer = OuterOptimizer(settings, self._shared, self.momentum, self.errors, device)
+        apart = {**(shardings or {}), **{name: name for name in buffers}}
+        self._outer = OuterOptimizer(settings, self._shared, self.momentum, self.errors, apart, device)
         for zeros in (*self.momentum.values(), *self.errors.values()):
             zeros.zero_()
         self.start_from(live)
@@ -96,7 +99,10 @@ class CommittedState:
         """Gives an outer gradient that adds nothing."""
         if not interval.packed:
             return Flat(sum(self.sizes(interval).values()), self.device).zero_()
-        return Packed(room_for_packed(self.sizes(interval), self._outer.codec, self.device).rows.zero_())
+        return Packed(room_for_packed(self.packed_shape(interval), self.device).rows.zero_())
+
+    def packed_shape(self, interval: Interval) -> tuple[int, int]:
+        return self._outer.packed_shape(self._names(interval))
 
     def outer_step(self, interval: Interval, mean: Mean | PackedMean, live: Tensors) -> None:
         """Takes the outer step, and commits the working copy."""

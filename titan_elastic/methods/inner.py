@@ -47,9 +47,9 @@ class Inner(BaseModel):
         others = (rest.norm for fragment, rest in self.rests.items() if fragment not in interval.fragments)
         return math.hypot(sent.rest.norm, *others)
 
-    def count_step(self, fragments: int, rate: float, tokens: int) -> None:
+    def count(self, fragments: int, travel: float, tokens: int) -> None:
         for fragment in range(fragments):
-            self.travel[fragment] = self.travel.get(fragment, 0.0) + rate
+            self.travel[fragment] = self.travel.get(fragment, 0.0) + travel
             self.tokens[fragment] = self.tokens.get(fragment, 0) + tokens
 
     def tokens_behind(self, fragments: Sequence[int]) -> int:

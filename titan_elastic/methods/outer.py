@@ -46,14 +46,21 @@ class OuterOptimizer:
     """
 
     def __init__(
-        self, settings: FaultTolerance, shared: Tensors, momentum: Tensors, errors: Tensors, device: torch.device
+        self,
+        settings: FaultTolerance,
+        shared: Tensors,
+        momentum: Tensors,
+        errors: Tensors,
+        kinds: Mapping[str, str],
+        device: torch.device,
     ) -> None:
+        self._kinds = kinds
         self._settings = settings
         self._shared, self._momentum, self._errors = (
             {name: tensor.view(-1) for name, tensor in tensors.items()} for tensors in (shared, momentum, errors)
         )
         self._device = device
-        self.codec = Codec.of(settings)
+        self._codec = Codec.of(settings)
 
     @torch.no_grad()
     def gradient(self, names: Sequence[str], own: Tensors, weight: float) -> Gradient:
@@ -65,28 +72,34 @@ class OuterOptimizer:
             for name, where, in_block in pieces:
                 part = values[in_block].copy_(fetch(self._shared[name][where], device))
                 part.sub_(fetch(own[name][where], device))
-                if weight != 1:
-                    part.mul_(weight)
+            if weight != 1:  # Against a small weight, the error would make the gradient seem far too long.
+                norms.append(values.norm())
+                values.mul_(weight)
+            for name, where, in_block in pieces:
                 if name in self._errors:
-                    part.add_(fetch(self._errors[name][where], device))
-            norms.append(values.norm())
+                    values[in_block].add_(fetch(self._errors[name][where], device))
+            if weight == 1:
+                norms.append(values.norm())
             put(block, values)
         # Reading the norms waits for the stream, and so for the blocks too.
-        return Gradient(flat, flat.size, _sum_of_squares(norms) / weight**2)
+        return Gradient(flat, flat.size, _sum_of_squares(norms))
 
     @torch.no_grad()
     def packed_gradient(self, names: Sequence[str], own: Tensors) -> Gradient:
         device, sizes, own = self._device, self.sizes(names), _flattened(names, own)
-        packed, norms, unsent = room_for_packed(sizes, self.codec, device), [], []
-        for bucket in buckets_of(sizes):
+        packed, norms, unsent = room_for_packed(self.packed_shape(names), device), [], []
+        for bucket in self._buckets(names):
             chunks = bucket.zeros(device)
             for name, where, in_block in bucket.pieces:
                 part = chunks.view(-1)[in_block].copy_(fetch(self._shared[name][where], device))
                 part.sub_(fetch(own[name][where], device))
-            rows = self.codec.pack(chunks)
+            rows = self._codec.pack(chunks)
             put(packed.rows[bucket.chunks], rows)
             norms.append(chunks.norm())
-            unsent.append(self.codec.add_to(chunks, rows, -1.0).view(-1)[: bucket.pieces[-1].in_block.stop].norm())
+            rest = self._codec.add_to(chunks, rows, -1.0).view(-1)
+            for gap in bucket.gaps:
+                rest[gap].zero_()
+            unsent.append(rest.norm())
         return Gradient(packed, sum(sizes.values()), _sum_of_squares(norms), _sum_of_squares(unsent))
 
     @torch.no_grad()
@@ -107,7 +120,7 @@ class OuterOptimizer:
         """Does to the shared weights and the momentum what `step` does, and leaves this replica's own state alone."""
         sizes = self.sizes(names)
         if isinstance(mean, PackedMean):
-            parts = ((bucket.pieces, self._unpacked(mean, bucket)) for bucket in buckets_of(sizes))
+            parts = ((bucket.pieces, self._unpacked(mean, bucket)) for bucket in self._buckets(names))
         else:
             parts = ((pieces, self._divided(mean, number)) for number, pieces in enumerate(mean.total.pieces(sizes)))
         for pieces, updates in parts:
@@ -117,6 +130,12 @@ class OuterOptimizer:
 
     def sizes(self, names: Sequence[str]) -> dict[str, int]:
         return {name: len(self._shared[name]) for name in names}
+
+    def packed_shape(self, names: Sequence[str]) -> tuple[int, int]:
+        return max((bucket.chunks.stop for bucket in self._buckets(names)), default=0), self._codec.row_bytes
+
+    def _buckets(self, names: Sequence[str]) -> list[Bucket]:
+        return buckets_of(self.sizes(names), self._kinds)
 
     def _step_and_keep_the_error(self, names: Sequence[str], mean: Mean, own: Tensors, alpha: float) -> None:
         device = self._device
@@ -138,9 +157,9 @@ class OuterOptimizer:
         """
         assert mean.own
         device = self._device
-        for bucket in buckets_of(self.sizes(names)):
+        for bucket in self._buckets(names):
             updates = self._unpacked(mean, bucket)
-            sent = self.codec.add_to(bucket.zeros(device), fetch(mean.own.rows[bucket.chunks], device)).view(-1)
+            sent = self._codec.add_to(bucket.zeros(device), fetch(mean.own.rows[bucket.chunks], device)).view(-1)
             for piece in bucket.pieces:
                 shared, weights = self._fetch_shared(piece), own[piece.name][piece.in_tensor]
                 as_sent = shared - sent[piece.in_block]
@@ -156,7 +175,7 @@ class OuterOptimizer:
         total = bucket.zeros(self._device)
         for rows, weight in zip(mean.rows, mean.weights, strict=True):
             if weight:
-                self.codec.add_to(total, fetch(rows[bucket.chunks], self._device), weight)
+                self._codec.add_to(total, fetch(rows[bucket.chunks], self._device), weight)
         return divide_(total, math.fsum(mean.weights)).view(-1)
 
     def _fetch_shared(self, piece: Piece) -> torch.Tensor:

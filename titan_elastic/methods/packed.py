@@ -3,13 +3,13 @@
 Packed gradients cannot be added up on the way, so each member gets every other's, and works out the mean itself.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from titan_elastic.config.schema import CHUNK
-from titan_elastic.methods.codec import Codec
 from titan_elastic.methods.flat import Piece, pieces_of_buckets
 from titan_elastic.runtime.devices import Event, host_buffer
 from titan_elastic.runtime.host_memory import fetch, put
@@ -38,24 +38,35 @@ class PackedMean(NamedTuple):
 
 class Bucket(NamedTuple):
     pieces: list[Piece]
+    gaps: list[slice]
+    """The places that belong to no tensor."""
     chunks: slice
 
     def zeros(self, device: torch.device) -> torch.Tensor:
         return torch.zeros(self.chunks.stop - self.chunks.start, CHUNK, dtype=torch.float32, device=device)
 
 
-def buckets_of(sizes: Mapping[str, int]) -> Iterator[Bucket]:
-    """Cuts tensors of these sizes into what the device works on at a time. A last chunk is filled up with zeros."""
-    first = 0
-    for pieces in pieces_of_buckets(sizes):
-        count = -(-pieces[-1].in_block.stop // CHUNK)
-        yield Bucket(pieces, slice(first, first + count))
-        first += count
+def buckets_of(sizes: Mapping[str, int], kinds: Mapping[str, str]) -> list[Bucket]:
+    """Lays tensors of these sizes end to end, and cuts them into what the device works on at a time.
+
+    Tensors of two `kinds` share no chunk, since what is sent of a value depends on all others in its chunk.
+    """
+    by_kind: dict[str, dict[str, int]] = {}
+    for name, size in sizes.items():
+        by_kind.setdefault(kinds.get(name, ""), {})[name] = size
+    with_gaps: dict[str, int] = {}
+    for kind, of_kind in by_kind.items():
+        with_gaps |= of_kind | {f"the gap after {kind}": -sum(of_kind.values()) % CHUNK}
+    buckets, first = [], 0
+    for pieces in pieces_of_buckets(with_gaps):
+        chunks = slice(first, first := first + -(-pieces[-1].in_block.stop // CHUNK))
+        gaps = [piece.in_block for piece in pieces if piece.name not in sizes]
+        buckets.append(Bucket([piece for piece in pieces if piece.name in sizes], gaps, chunks))
+    return buckets
 
 
-def room_for_packed(sizes: Mapping[str, int], codec: Codec, device: torch.device) -> Packed:
-    chunks = max((bucket.chunks.stop for bucket in buckets_of(sizes)), default=0)
-    return Packed(host_buffer(chunks * codec.row_bytes, torch.uint8, device).view(chunks, codec.row_bytes))
+def room_for_packed(shape: tuple[int, int], device: torch.device) -> Packed:
+    return Packed(host_buffer(math.prod(shape), torch.uint8, device).view(shape))
 
 
 class Gathering:

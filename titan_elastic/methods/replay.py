@@ -10,7 +10,7 @@ from titan_elastic.job.process import Process
 from titan_elastic.methods.committed import CommittedState
 from titan_elastic.methods.flat import Flat
 from titan_elastic.methods.outer import Mean
-from titan_elastic.methods.packed import Packed, PackedMean
+from titan_elastic.methods.packed import PackedMean
 from titan_elastic.methods.semisync import OuterReduction
 from titan_elastic.protocol.intervals import Interval, next_interval
 from titan_elastic.runtime.reduction import Reduction
@@ -45,6 +45,9 @@ class GradientReplayer(ABC):
         for parameter in self._parameters.values():
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         return {name: local_part(each.grad) for name, each in self._parameters.items() if name in held}  # type: ignore[arg-type]
+
+    def fits(self, after: int, note: Any) -> bool:
+        return True
 
     def board(self, after: int) -> None:  # noqa: B027
         """Does nothing: the last forwarded gradients are there, and the reduction gives them no weight."""
@@ -95,20 +98,24 @@ class OuterReplayer:
 
     def update(self, after: int, *, alone: bool) -> tuple[Tensors, Any]:
         self._reduction.accept(alone=alone)
-        mean = self._reduction.mean
+        mean, note = self._reduction.mean, {"interval": self._interval(after)}
         if isinstance(mean, PackedMean):
-            return {_PACKED: mean.rows}, {"weights": mean.weights}
-        return _on_the_wire(mean.total.parts(self._sizes(after))), {"weight": mean.weight}
+            return {_PACKED: mean.rows}, note | {"weights": mean.weights}
+        return _on_the_wire(mean.total.parts(self._sizes(after))), note | {"weight": mean.weight}
 
     def room_for(self, after: int, held: frozenset[str]) -> Tensors:
         names = {name for piece in held for name in self._pieces.get(piece, ())}
         self._fetched = None  # Its memory serves again.
-        empty = self._committed.empty_gradient(self._interval(after))
-        if isinstance(empty, Packed):  # The transfer makes room for as many members as the step had.
-            self._fetched = torch.empty(0, *empty.rows.shape, dtype=empty.rows.dtype, device="cpu")
+        if (interval := self._interval(after)).packed:  # The transfer makes room for as many members as the step had.
+            self._fetched = torch.empty(0, *self._committed.packed_shape(interval), dtype=torch.uint8, device="cpu")
             return {_PACKED: self._fetched}
-        self._fetched, parts = empty, empty.parts(self._sizes(after))
+        self._fetched = Flat(sum(self._sizes(after).values()), self._committed.device).zero_()
+        parts = self._fetched.parts(self._sizes(after))
         return _on_the_wire({(name, start): part for (name, start), part in parts.items() if name in names})
+
+    def fits(self, after: int, note: Any) -> bool:
+        """A change of `training.steps` may have made the interval the run's last, or the last an ordinary one."""
+        return Interval(*note["interval"]) == self._interval(after)
 
     def board(self, after: int) -> None:
         self._fetched = None

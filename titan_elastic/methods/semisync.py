@@ -161,15 +161,16 @@ class OuterReduction(Reduction):
 
         It has no deadline: the protocol holds the sync barrier, and cancels this if that fails.
         """
-        for member in others:
-            peer = Peer(member.incarnation, member.address, (member.round, Stage.SENDING))
-            while True:
-                self._check_wanted()
-                (seen,) = probe(self._process.server, Probe([peer], self._peers.timeout, _TICK_SECONDS))
+        while others:
+            self._check_wanted()
+            peers = [Peer(member.incarnation, member.address, (member.round, Stage.SENDING)) for member in others]
+            answers = probe(self._process.server, Probe(peers, self._peers.timeout, _TICK_SECONDS))
+            asked, others = others, []
+            for member, seen in zip(asked, answers, strict=True):
                 if isinstance(seen, Failure):
                     raise PeerFailure(f"replica {member.replica} at {member.address} did not send: {seen.message}")
-                if (seen.round, seen.stage) >= peer.until:
-                    break
+                if (seen.round, seen.stage) < (member.round, Stage.SENDING):
+                    others = [*others, member]
 
     def _check_wanted(self) -> None:
         """Raises PeerFailure if the reduction was cancelled, or this replica has to leave.

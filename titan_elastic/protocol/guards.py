@@ -46,7 +46,9 @@ class Measure(NamedTuple):
     shares: int = 1
     """The shares that the replica computed: more than one where it stands in for an absent replica."""
     tokens: int = _FEWEST_LABELS
-    """The labels that the loss counts. Outer steps leave it out, since every member weighs the same in them."""
+    """The labels that the loss counts. Outer steps leave it out: their limits do not depend on it."""
+    is_typical: bool = True
+    """Otherwise it is of a sync interval that was cut short. It is judged, and sets no limit for others."""
 
     @property
     def finite(self) -> bool:
@@ -227,7 +229,7 @@ def _remember(
     if step >= memory.rolled_back_from:
         update["rollbacks"] = 0
     tripped = {trip.replica for trip in trips}
-    measured = [m for m in measures if m.finite and m.tokens]
+    measured = [m for m in measures if m.finite and m.tokens and m.is_typical]
     if memory.losses:
         usual = [m for m in measured if m.replica not in tripped]
     else:

@@ -61,7 +61,7 @@ class GlooGroup:
         if self._star and name == "allreduce" and arguments[0][0].nbytes <= _LARGEST_FOR_A_STAR:
             return self._star.add_up(arguments[0][0], arguments[-1].timeout)
         work = getattr(self._group, name)(*arguments)
-        self._sums = [each for each in self._sums if not each.is_completed()] + [work] * (name != "allgather")
+        self._sums = [each for each in self._sums if not each.is_completed()] + [work]
         return work.wait  # type: ignore[no-any-return]
 
     def _hand_on(self) -> None:

@@ -115,11 +115,11 @@ class Healer:
 
     def fetch_update(self, order: FetchUpdate) -> Progress | Failure | None:
         if transfer := self._fetched_ahead(order):
-            return self._keep_update(transfer)
+            return self._keep_update(order.step, transfer)
         for donor in order.donors:
             transfer = self._update_transfer(order)
             if not (error := self._fetch_side_by_side([donor], [transfer])[0]):
-                return self._keep_update(transfer)
+                return self._keep_update(order.step, transfer)
             if isinstance(error, NotOffered) and not error.passed and donor.step <= order.step:
                 return None
         return Failure("peer", f"no donor has step {order.step + 1} for it: {error}")
@@ -132,7 +132,8 @@ class Healer:
             if not (error := self._fetch_side_by_side([donor], [transfer])[0]):
                 note = transfer.note
                 self._record, self._extras = note["record"] | {"progress": note["progress"]}, note["extras"]
-                return Commit(self._keep_update(transfer), note["digest"])
+                kept = self._keep_update(order.step, transfer)
+                return kept if isinstance(kept, Failure) else Commit(kept, note["digest"])
             if isinstance(error, NotOffered) and donor.step <= order.step:
                 return None
         return Failure("peer", f"no donor has the commit after step {order.step} for it: {error}")
@@ -187,7 +188,10 @@ class Healer:
         self.stop_fetching()
         return ahead.transfer if ahead and usable else None
 
-    def _keep_update(self, transfer: Transfer) -> Progress:
+    def _keep_update(self, after: int, transfer: Transfer) -> Progress | Failure:
+        assert self._replayer
+        if not self._replayer.fits(after, transfer.note["update"]):
+            return Failure("peer", "the members took that step under a command that this replica has yet to hear of")
         self._update = transfer.note["update"]
         return Progress.model_validate(transfer.note["progress"])
 

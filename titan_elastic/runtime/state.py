@@ -79,6 +79,9 @@ class Replayer(Protocol):
     def room_for(self, after: int, held: frozenset[str]) -> dict[str, torch.Tensor]:
         """Gives the tensors into which to fetch that update of those pieces."""
 
+    def fits(self, after: int, note: Any) -> bool:
+        """Says whether the update that came with that note is the one that it made room for."""
+
     def board(self, after: int) -> None:
         """Makes ready to join the update's reduction, with nothing to add."""
 

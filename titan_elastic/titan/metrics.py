@@ -83,6 +83,8 @@ class ReplicaMetrics(MetricsProcessor):
     """The highest mean loss of a rank in the step, which the trainer sets."""
     members: Sequence[int] = ()
     """Those of the step, which the trainer sets."""
+    owes_a_line = False
+    """The replica has left out a step that is logged, so the next one is."""
 
     def __init__(self, config: Config, **arguments: Any) -> None:
         with upstream.undated_metrics_folder(), upstream.metric_loggers(SpooledTensorBoard, BackgroundWandB):
@@ -92,6 +94,10 @@ class ReplicaMetrics(MetricsProcessor):
         """The `grad_norm` and `mfu` of the last step that was logged. Only then does TorchTitan read the device."""
         if not sys.stdout.isatty():
             self.color = NoColor()
+
+    def should_log(self, step: int) -> bool:
+        is_owed, self.owes_a_line = self.owes_a_line, False
+        return bool(super().should_log(step)) or is_owed
 
     def log(self, step: int, mean_loss: float, max_loss: float, *more: Any, **named: Any) -> None:
         """Logs a step. TorchTitan's own `max_loss` knows of one replica, and is NaN if a rank has no counted label."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torchtitan.distributed.utils import get_local_tensor
 
 from titan_elastic.config.schema import FaultTolerance
@@ -39,7 +40,8 @@ class SemiSyncState(TrainingState):
         buffers = _names_of(weights, (each for part in parts for each in part.buffers()))
         untrained = _names_of(weights, (each for part in parts for each in part.parameters() if not each.requires_grad))
         self._sharding = self.live()
-        self.committed = CommittedState(settings, local(self._sharding), fragments, buffers, device, untrained)
+        live, shardings = local(self._sharding), {name: _sharding_of(self._sharding[name]) for name in weights}
+        self.committed = CommittedState(settings, live, fragments, buffers, device, untrained, shardings)
 
     def weights_initialised(self) -> None:
         super().weights_initialised()
@@ -133,6 +135,15 @@ class SemiSyncState(TrainingState):
 
     def _sharded(self, shards: Mapping[str, torch.Tensor], prefix: str = "") -> dict[str, torch.Tensor]:
         return {prefix + name: dcp.sharded_like(shard, self._sharding[name]) for name, shard in shards.items()}
+
+
+def _sharding_of(tensor: torch.Tensor) -> str:
+    """Names the dimensions of the mesh along which ranks hold different parts of a tensor."""
+    if not isinstance(tensor, DTensor):
+        return ""
+    mesh = tensor.device_mesh
+    dimensions = zip(mesh.mesh_dim_names or range(mesh.ndim), mesh.shape, tensor.placements, strict=True)
+    return " ".join(str(name) for name, ranks, placement in dimensions if ranks > 1 and not placement.is_replicate())
 
 
 def _names_of(weights: Mapping[str, torch.Tensor], tensors: Iterable[torch.Tensor]) -> set[str]:

@@ -17,7 +17,7 @@ from titan_elastic.methods.semisync import OuterReduction
 from titan_elastic.protocol import guards
 from titan_elastic.protocol.effects import Apply, Computed, CutShort, InnerStep, Offer, Stepped
 from titan_elastic.protocol.exits import Exit
-from titan_elastic.protocol.intervals import Interval, next_interval
+from titan_elastic.protocol.intervals import Interval, crosses, next_interval
 from titan_elastic.protocol.stepping import trip_fields
 from titan_elastic.runtime.driver import Order
 from titan_elastic.runtime.peers import Peers
@@ -34,6 +34,8 @@ class _Work:
     """What this rank has done in a sync interval."""
 
     interval: Interval
+    counted_to: int
+    """The last step whose learning rate is in the travel."""
     taken: Taken = field(default_factory=Taken)
     tokens: int = 0
     loss_sum: float = 0.0
@@ -94,9 +96,7 @@ class SemiSyncTrainer(ElasticTrainer):
         fields: dict[str, Any] = {"fragments": work.interval.fragments}
         if (steps := self._steps_if_cut_short(work)) is not None:
             fields["inner_steps"] = steps
-            self.state.set_step(work.interval.last - 1)
-            work.rate = self._rate()  # The commit's rate is that of its last step, on every member.
-            self.state.set_step(work.interval.last)
+            self._jump_to_the_end(work)
         self._commit(contributions, work.taken, work.rate, **fields)
 
     def _record_lost_rests(self, contributions: list[Contribution], step: int) -> None:
@@ -108,8 +108,22 @@ class SemiSyncTrainer(ElasticTrainer):
 
     def _cut_short(self, work: _Work, order: CutShort) -> Stepped | Computed:
         if not work.sent:
+            self._count(work, work.interval.sends_after)
             self._send(work, overlap=order.overlap)
-        return Computed(self._offer(work)) if order.ends else Stepped(self.engine.num_completed_steps, 0.0, True)
+        if not order.ends:
+            return Stepped(self.engine.num_completed_steps, 0.0, True)
+        self._count(work, work.interval.last)
+        return Computed(self._offer(work))
+
+    def _jump_to_the_end(self, work: _Work) -> None:
+        """Gives a member that was cut short the job's step and schedule, and makes up for what was due on the way."""
+        reached, last, collector = self.engine.num_completed_steps, work.interval.last, self.engine.garbage_collector
+        if crosses(reached, last, collector.gc_freq):
+            collector.run(last - last % collector.gc_freq)
+        self.metrics_processor.owes_a_line |= crosses(reached, last, self.config.metrics.log_freq)
+        self.state.set_step(last - 1)
+        work.rate = self._rate()  # The commit's rate is that of its last step, on every member.
+        self.state.set_step(last)
 
     def _steps_if_cut_short(self, work: _Work) -> int | None:
         step = self.engine.num_completed_steps
@@ -120,7 +134,7 @@ class SemiSyncTrainer(ElasticTrainer):
             if self._work:
                 self._reduction.forget()
                 self.state.rewind()
-            self._work = _Work(next_interval(self.state.progress.step, self._process.settings))
+            self._work = _Work(next_interval(start := self.state.progress.step, self._process.settings), start)
         assert self._work
         work, monitor, step = self._work, self._process.monitor, self.engine.num_completed_steps + 1
         interval, before = work.interval, work.seconds
@@ -175,8 +189,17 @@ class SemiSyncTrainer(ElasticTrainer):
         self.state.keep_random_state()
         work.taken.count_in(taken)
         work.seconds += time.monotonic() - began
-        inner.count_step(settings.fault_tolerance.num_fragments, work.rate, work.tokens - tokens_before)
+        self._count(work, step, work.tokens - tokens_before)
         return True
+
+    def _count(self, work: _Work, step: int, tokens: int = 0) -> None:
+        """Counts the inner steps up to that one, taken or not.
+
+        So the guards hold a member that is cut short to the length of a whole interval. A few steps go further for
+        their rate than many do, and its own weights also hold what the others' whole intervals have moved.
+        """
+        steps, work.counted_to = max(step - work.counted_to, 0), max(step, work.counted_to)
+        self.state.inner.count(self._process.settings.fault_tolerance.num_fragments, steps * work.rate, tokens)
 
     def _is_spoiled(self, work: _Work) -> bool:
         """Says whether the working copy of any rank is not finite."""
@@ -208,7 +231,7 @@ class SemiSyncTrainer(ElasticTrainer):
         measure = guards.Measure(self._process.replica, work.loss_sum / max(work.tokens, 1), length, origin, origin)
         extra: dict[str, Any] = {"data": self.dataloader.note(work.taken), "read": work.taken.record}
         if steps := self._steps_if_cut_short(work):
-            extra["steps"] = steps
+            extra["steps"], measure = steps, measure._replace(is_typical=False)
             seconds *= (work.interval.last - self.state.progress.step) / steps  # So a straggler is still named.
         if inner.rests:
             extra["has_rest"] = True
