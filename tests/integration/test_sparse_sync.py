@@ -6,6 +6,8 @@ import time
 import pytest
 
 from tests.harness import FOREVER, semi_sync, wait_until
+from tests.integration.test_following import EXPERTS
+from tests.integration.test_models import first_layers
 from tests.integration.test_semisync import line
 
 SOAK = pytest.mark.soak
@@ -36,15 +38,15 @@ def gather_over_gloo():
         pytest.param(1, semi_sync(sync_density=1, sync_bits=4), id="dense in 4 bits", marks=SOAK),
         pytest.param(2, STREAMING | {"parallelism.pipeline_parallel_degree": 2}, id="pipeline", marks=SOAK),
         pytest.param(2, {"parallelism.tensor_parallel_degree": 2}, id="tensor", marks=SOAK),
-        pytest.param(2, {"model.name": "deepseek_v3", "model.flavor": "debugmodel"}, id="experts", marks=SOAK),
+        pytest.param(2, EXPERTS, id="experts", marks=SOAK),
         pytest.param(2, {"parallelism.tensor_parallel_degree": 2} | EIGHT_BITS, id="tensor in 8 bits", marks=SOAK),
         pytest.param(1, {"training.dtype": "bfloat16"}, id="bfloat16", marks=SOAK),
     ],
 )
 def test_each_replicas_rest_is_in_its_checkpoint_so_a_resume_is_exact(new_job, ranks, more):
-    settings = SPARSE | more | {"training.steps": 16}
-    straight = new_job("straight", size=2, ranks=ranks, settings=settings).run()
-    job = new_job(size=2, ranks=ranks, settings=settings | {"resilience.exit_interval": 8}).run()
+    settings, hooks = SPARSE | more | {"training.steps": 16}, [(first_layers, 2)]
+    straight = new_job("straight", size=2, ranks=ranks, settings=settings, hooks=hooks).run()
+    job = new_job(size=2, ranks=ranks, settings=settings | {"resilience.exit_interval": 8}, hooks=hooks).run()
     assert job.checkpoints() == [8]
     assert job.run(hooks=[(gather_over_gloo,)]).digests() == straight.digests()
     assert not job.events("sync.rest_lost") and not outer_trips(job)

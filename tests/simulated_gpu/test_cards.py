@@ -15,7 +15,7 @@ from tests.harness import DEMO, ROOT, flags
 EXAMPLE = ["--module=examples.elastic_llama3", "--config=elastic"]
 FILE = [f"--job.config_file={DEMO}"]
 TO_INSTALL = {"H100": ["flash-attn-3"], "B200": ["flash-attn-4[cu13]"], "MI300X": []}
-FOR_A_CPU = ("demo", "diloco", "streaming_diloco", "finetune")
+FOR_A_CPU = ("demo", "diloco", "sparse_diloco", "streaming_diloco", "finetune")
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,13 @@
 """Sparse and low-bit outer gradients: the codec, the rest, and how long the guards take an outer gradient to be."""
 
+import functools
 import math
 
 import pytest
 import torch
 
-from tests.threaded_members import Echo, among_threads, exchange
+from tests.harness import ROOT
+from tests.threaded_members import among_threads, exchange
 from tests.unit.test_outer_reduction import CPU, new_reduction, new_state
 from titan_elastic.config.schema import CHUNK, FaultTolerance
 from titan_elastic.methods import packed
@@ -37,11 +39,14 @@ def test_the_largest_values_arrive_whole_wherever_they_lie(kept, count):
     assert torch.equal(received(Codec(kept, 32), chunks), chunks * (chunks.abs() >= least))
 
 
-@pytest.mark.parametrize(
-    ("kept", "bits", "row_bytes"), [(256, 2, 260), (128, 2, 148), (512, 4, 580), (CHUNK, 2, 1028), (2048, 2, 1028)]
-)
-def test_a_row_has_its_documented_size_and_is_never_longer_than_a_dense_one(kept, bits, row_bytes):
-    assert Codec(kept, bits).row_bytes == row_bytes
+@pytest.mark.parametrize("share", [4, 16, 64])
+def test_a_row_has_its_documented_size(share):
+    sizes = " | ".join(str(Codec(CHUNK // share, bits).row_bytes) for bits in (2, 4, 8, 32))
+    assert f"| 1/{share} | {sizes} |" in (ROOT / "docs/semi-sync.md").read_text()
+
+
+def test_a_row_is_never_longer_than_a_dense_one():
+    assert Codec(CHUNK // 2, 2).row_bytes == Codec(CHUNK, 2).row_bytes == 4 + CHUNK // 4
 
 
 @pytest.mark.parametrize(("bits", "most"), [(2, 0.36), (4, 0.14), (8, 0.01)])
@@ -122,19 +127,24 @@ def test_weights_that_are_not_trained_are_not_sent_and_never_move():
     assert all(torch.equal(each, noise(CHUNK + 9)) for each in among_threads(2, member)[0])
 
 
-def test_ranks_that_hold_the_same_weight_or_buffer_keep_it_alike_whatever_their_shards_do():
-    def rank(seed):
+@pytest.mark.parametrize("interval", [PACKED, DENSE], ids=["packed", "8 bits"])
+def test_ranks_that_hold_the_same_weight_or_buffer_keep_it_alike_whatever_their_shards_do(interval):
+    def rank(seed, peers):
         live = {"before": torch.zeros(3000), "norm": torch.zeros(64), "after": torch.zeros(3000)}
         live |= {"bias": torch.zeros(8), "constant": torch.ones(8)}
-        shardings, buffers = {"before": "tp", "norm": "", "after": "tp"}, {"bias", "constant"}
+        shardings, buffers = (
+            {"before": "tp", "norm": "", "after": "tp", "bias": "", "constant": ""},
+            {"bias", "constant"},
+        )
         state = CommittedState(FaultTolerance(**TWO_BITS), live, dict.fromkeys(live, 0), buffers, CPU, (), shardings)
         for name in ("before", "norm", "after", "bias"):
             live[name] += noise(len(live[name]), seed=seed if shardings.get(name) else 0)
-        sync(state, new_reduction(Echo(CPU), **TWO_BITS)[0], live, PACKED)
+        sync(state, new_reduction(peers, **TWO_BITS)[0], live, interval)
         return {name: state.shared[name].tolist() for name in ("norm", "bias", "constant")}
 
-    assert rank(1) == rank(2)
-    assert any(rank(1)["norm"]) and rank(1)["constant"] == [1] * 8
+    first, second = (among_threads(2, functools.partial(rank, seed))[0] for seed in (1, 2))
+    assert first == second
+    assert any(first["norm"]) and first["constant"] == [1] * 8
 
 
 def test_the_error_of_8_bits_does_not_count_in_the_length_of_a_member_with_a_small_weight():

@@ -24,8 +24,7 @@ class CommittedState:
 
     `live` is always the whole working copy, by name. Its weights are the names that have a fragment in `fragments`.
     Of those, the `buffers` are averaged, with no momentum. The `untrained` are in no packed gradient, whose levels
-    have no zero. `shardings` names how each weight is spread over the ranks. Ranks that hold the same weight must pack
-    it alike, so it shares no chunk with one that they hold different parts of. A buffer shares none at all.
+    have no zero. `OuterOptimizer` explains `shardings`.
     """
 
     def __init__(
@@ -67,8 +66,9 @@ class CommittedState:
         """Own weights that a load brought though the settings keep none. They last until the next outer step."""
         self._copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._copying = threading.Lock()
-        apart = {**(shardings or {}), **{name: name for name in buffers}}
-        self._outer = OuterOptimizer(settings, self._shared, self.momentum, self.errors, apart, device)
+        self._outer = OuterOptimizer(
+            settings, self._shared, self.momentum, self.errors, shardings or {}, buffers, device
+        )
         for zeros in (*self.momentum.values(), *self.errors.values()):
             zeros.zero_()
         self.start_from(live)

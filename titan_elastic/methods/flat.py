@@ -1,5 +1,6 @@
 """The values of one sync, as one flat run of float32 in host memory, and the arithmetic that all devices do alike."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from titan_elastic.runtime.devices import host_buffer
 
 BUCKET_ELEMENTS = 16 << 20
 """What one collective carries. The order of the sums depends on it, so it is the same on every device."""
+_GAP = "the gap after "
 
 
 class Piece(NamedTuple):
@@ -18,6 +20,10 @@ class Piece(NamedTuple):
     in_tensor: slice
     """Its place in the flattened tensor."""
     in_block: slice
+
+    @property
+    def is_gap(self) -> bool:
+        return self.name.startswith(_GAP)
 
 
 class Flat:
@@ -43,13 +49,28 @@ class Flat:
 
     def pieces(self, sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
         """Gives the pieces of each block, for tensors of these sizes that lie end to end."""
-        return _pieces(map(len, self.blocks), sizes)
+        return ([each for each in pieces if not each.is_gap] for pieces in _pieces(map(len, self.blocks), sizes))
 
     def parts(self, sizes: Mapping[str, int]) -> dict[tuple[str, int], torch.Tensor]:
         """Gives views of the values, by tensor and by their start in it. They are cut alike on every device."""
         buckets = self.buckets()
         found = zip(buckets, _pieces(map(len, buckets), sizes), strict=True)
-        return {(each.name, each.in_tensor.start): bucket[each.in_block] for bucket, pieces in found for each in pieces}
+        return {
+            (each.name, each.in_tensor.start): bucket[each.in_block]
+            for bucket, pieces in found
+            for each in pieces
+            if not each.is_gap
+        }
+
+
+def with_gaps(sizes: Mapping[str, int], kinds: Mapping[str, str], unit: int) -> dict[str, int]:
+    """Puts a gap between tensors of two kinds, so that each run of one kind begins at a multiple of `unit`."""
+    found: dict[str, int] = {}
+    for _, run in itertools.groupby(sizes, kinds.get):
+        if gap := -sum(found.values()) % unit:
+            found[_GAP + next(reversed(found))] = gap
+        found |= {name: sizes[name] for name in run}
+    return found
 
 
 def pieces_of_buckets(sizes: Mapping[str, int]) -> list[list[Piece]]:

@@ -4,15 +4,16 @@ Their state lies in host memory, and passes through the device a bucket at a tim
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.methods.codec import Codec
-from titan_elastic.methods.flat import Flat, Piece, divide_
+from titan_elastic.methods.flat import Flat, Piece, divide_, with_gaps
 from titan_elastic.methods.packed import Bucket, Packed, PackedMean, buckets_of, room_for_packed
+from titan_elastic.methods.quantized import BLOCK
 from titan_elastic.runtime.devices import Event
 from titan_elastic.runtime.host_memory import fetch, put
 
@@ -51,10 +52,17 @@ class OuterOptimizer:
         shared: Tensors,
         momentum: Tensors,
         errors: Tensors,
-        kinds: Mapping[str, str],
+        shardings: Mapping[str, str],
+        buffers: Collection[str],
         device: torch.device,
     ) -> None:
-        self._kinds = kinds
+        """`shardings` names how each weight is spread over the replica's ranks.
+
+        Ranks that hold the same weight must round it alike, so it shares no scale with one that they hold different
+        parts of. In a packed gradient a buffer shares none at all: it may be constant, and the levels have no zero.
+        """
+        self._shardings = shardings
+        self._kinds = {**shardings, **{name: name for name in buffers}}
         self._settings = settings
         self._shared, self._momentum, self._errors = (
             {name: tensor.view(-1) for name, tensor in tensors.items()} for tensors in (shared, momentum, errors)
@@ -69,6 +77,8 @@ class OuterOptimizer:
         flat, own, norms = Flat(sum(sizes.values()), device), _flattened(names, own), []
         for block, pieces in zip(flat.blocks, flat.pieces(sizes), strict=True):
             values = block if device.type == "cpu" else torch.empty(len(block), dtype=block.dtype, device=device)
+            if len(sizes) > len(names):  # It has gaps.
+                values.zero_()
             for name, where, in_block in pieces:
                 part = values[in_block].copy_(fetch(self._shared[name][where], device))
                 part.sub_(fetch(own[name][where], device))
@@ -82,11 +92,11 @@ class OuterOptimizer:
                 norms.append(values.norm())
             put(block, values)
         # Reading the norms waits for the stream, and so for the blocks too.
-        return Gradient(flat, flat.size, _sum_of_squares(norms))
+        return Gradient(flat, sum(self._lengths(names).values()), _sum_of_squares(norms))
 
     @torch.no_grad()
     def packed_gradient(self, names: Sequence[str], own: Tensors) -> Gradient:
-        device, sizes, own = self._device, self.sizes(names), _flattened(names, own)
+        device, sizes, own = self._device, self._lengths(names), _flattened(names, own)
         packed, norms, unsent = room_for_packed(self.packed_shape(names), device), [], []
         for bucket in self._buckets(names):
             chunks = bucket.zeros(device)
@@ -129,13 +139,18 @@ class OuterOptimizer:
         Event(self._device).synchronize()
 
     def sizes(self, names: Sequence[str]) -> dict[str, int]:
-        return {name: len(self._shared[name]) for name in names}
+        """Gives what a dense outer gradient has, in its order."""
+        lengths = self._lengths(names)
+        return with_gaps(lengths, self._shardings, BLOCK) if self._settings.should_quantize else lengths
 
     def packed_shape(self, names: Sequence[str]) -> tuple[int, int]:
         return max((bucket.chunks.stop for bucket in self._buckets(names)), default=0), self._codec.row_bytes
 
     def _buckets(self, names: Sequence[str]) -> list[Bucket]:
-        return buckets_of(self.sizes(names), self._kinds)
+        return buckets_of(self._lengths(names), self._kinds)
+
+    def _lengths(self, names: Sequence[str]) -> dict[str, int]:
+        return {name: len(self._shared[name]) for name in names}
 
     def _step_and_keep_the_error(self, names: Sequence[str], mean: Mean, own: Tensors, alpha: float) -> None:
         device = self._device

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from titan_elastic.config.schema import CHUNK
-from titan_elastic.methods.flat import Piece, pieces_of_buckets
+from titan_elastic.methods.flat import Piece, pieces_of_buckets, with_gaps
 from titan_elastic.runtime.devices import Event, host_buffer
 from titan_elastic.runtime.host_memory import fetch, put
 from titan_elastic.runtime.peers import Peers
@@ -51,17 +51,13 @@ def buckets_of(sizes: Mapping[str, int], kinds: Mapping[str, str]) -> list[Bucke
 
     Tensors of two `kinds` share no chunk, since what is sent of a value depends on all others in its chunk.
     """
-    by_kind: dict[str, dict[str, int]] = {}
-    for name, size in sizes.items():
-        by_kind.setdefault(kinds.get(name, ""), {})[name] = size
-    with_gaps: dict[str, int] = {}
-    for kind, of_kind in by_kind.items():
-        with_gaps |= of_kind | {f"the gap after {kind}": -sum(of_kind.values()) % CHUNK}
+    by_kind = {name: sizes[name] for name in sorted(sizes, key=lambda name: kinds.get(name, ""))}
     buckets, first = [], 0
-    for pieces in pieces_of_buckets(with_gaps):
-        chunks = slice(first, first := first + -(-pieces[-1].in_block.stop // CHUNK))
-        gaps = [piece.in_block for piece in pieces if piece.name not in sizes]
-        buckets.append(Bucket([piece for piece in pieces if piece.name in sizes], gaps, chunks))
+    for pieces in pieces_of_buckets(with_gaps(by_kind, kinds, CHUNK)):
+        end = pieces[-1].in_block.stop
+        chunks = slice(first, first := first + -(-end // CHUNK))
+        gaps = [*(piece.in_block for piece in pieces if piece.is_gap), slice(end, None)]
+        buckets.append(Bucket([piece for piece in pieces if not piece.is_gap], gaps, chunks))
     return buckets
 
 

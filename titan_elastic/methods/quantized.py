@@ -9,7 +9,8 @@ from titan_elastic.runtime.devices import host_buffer
 from titan_elastic.runtime.host_memory import copy_and_wait, fetch
 from titan_elastic.runtime.peers import Peers
 
-_BLOCK = 256
+BLOCK = 256
+"""So many values share a scale."""
 _SCALE_BYTES = 4
 _RUN = 16
 
@@ -45,7 +46,7 @@ class QuantizedSum:
     def __init__(self, peers: Peers, device: torch.device, most_values: int) -> None:
         self._peers = peers
         self._device = device
-        most_bytes = (most_values // _BLOCK + len(peers.members)) * (_BLOCK + _SCALE_BYTES)
+        most_bytes = (most_values // BLOCK + len(peers.members)) * (BLOCK + _SCALE_BYTES)
         self._stage = None if peers.device.type == device.type else host_buffer(most_bytes, torch.int8, device)
 
     def add_up(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,9 +55,9 @@ class QuantizedSum:
         Each member adds up one slice and sends it to all, so all unpack the same bytes, and get the same bits.
         """
         peers, members, size = self._peers, len(self._peers.members), len(values)
-        if padding := -size % (members * _BLOCK):
+        if padding := -size % (members * BLOCK):
             values = torch.nn.functional.pad(values, (0, padding))
-        slices = values.view(members, -1, _BLOCK)
+        slices = values.view(members, -1, BLOCK)
         packed = pack(slices)
         error = slices - unpack(packed)
         total = sum_in_order(unpack(self._from_peers(peers.deal_out(self._to_peers(packed)))).unbind())

@@ -53,7 +53,7 @@ class Peers:
     It breaks when its far end dies, vanishes or gives the group up. That ends every member's wait at once, where gloo
     would leave some to time out and NCCL would leave all.
 
-    Notes and other bytes travel over the mesh. Tensors, which must lie on `device`, travel over gloo or NCCL, except
+    Notes travel over the mesh. Tensors, which must lie on `device`, travel over gloo or NCCL, except
     that a small gather in host memory takes the mesh. A collective on tensors follows the work on the calling thread's
     current stream.
     """
@@ -148,11 +148,6 @@ class Peers:
         notes = self._over_the_mesh(lambda mesh: mesh.swap(data), 0, "the members")
         return json.loads(b"[%b]" % notes)  # type: ignore[no-any-return]
 
-    def gather_bytes(self, data: bytes) -> list[bytes]:
-        """Gives every member's bytes, in the members' order. Their lengths may differ, up to 256 MiB each."""
-        self._note_losses()
-        return self._over_the_mesh(lambda mesh: mesh.gather(data), len(data) * len(self.members), "the reduction")
-
     def confirm(self) -> None:
         """Raises PeerFailure unless every member's collectives have ended well. Call it before a result is used.
 
@@ -181,7 +176,9 @@ class Peers:
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         if not self._uses_nccl and 0 < tensor.nbytes <= _LARGEST_FOR_THE_MESH:
             Event(self.computes_on).synchronize()  # A GPU may still be filling it.
-            found = self.gather_bytes(tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+            self._note_losses()
+            data = tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
+            found = self._over_the_mesh(lambda mesh: mesh.gather(data), len(data) * len(self.members), "the reduction")
             return [torch.frombuffer(bytearray(each), dtype=tensor.dtype).view(tensor.shape) for each in found]
         tensors = [torch.empty_like(tensor) for _ in self.members]
         self.finish(self._begin("allgather", AllgatherOptions(), tensor.nbytes, [tensors], [tensor]))
