@@ -1,7 +1,6 @@
 """Sparse outer gradients, and syncs that do not wait for the slowest, with real replicas."""
 
 import re
-import time
 
 import pytest
 
@@ -145,25 +144,6 @@ def test_a_slow_member_brings_the_inner_steps_that_it_has(new_job, ranks, more):
     assert {e["microbatches"] for e in fast} == {(stride + 1) * ranks}
     assert [e["lr"] for e in slow] == [e["lr"] for e in fast]
     job.assert_valid()
-
-
-def slow_down_dense_sums(seconds):
-    """A hook."""
-    from titan_elastic.runtime.peers import Peers
-
-    def deal_out(peers, tensor, original=Peers.deal_out):
-        time.sleep(seconds)
-        return original(peers, tensor)
-
-    Peers.deal_out = deal_out
-
-
-@SOAK
-def test_the_last_sync_has_more_time_for_its_many_bytes(new_job):
-    job = new_job(size=2, settings=SPARSE | {"training.steps": 8, "fault_tolerance.process_group_timeout_ms": 2000})
-    for replica in [job.start(0), job.start(1, hooks=[(slow_down_dense_sums, 4)])]:
-        replica.finish()
-    assert line(job) == [(4, [0, 1]), (8, [0, 1])] and not job.events("step.rejected")
 
 
 @SOAK

@@ -247,6 +247,7 @@ class Trainer:
         """Gives the offer. Its seconds are those of a whole interval, so that a straggler is still named."""
         weight = 1.0 if self._world.job.waits_for_slowest else max(work.sent_after, 1) / self._process.stride
         offer = self._offer(finite, len(work.reads), work.step_seconds * work.length)._replace(trip=trip, weight=weight)
+        offer = offer._replace(measure=offer.measure._replace(is_typical=work.is_whole or not finite))
         cursors, self.overlapped = {work.portion.shares[0]: work.next_batch}, work.overlaps
         self._own = Contribution(offer, self.state, work.reads, cursors, work.portion, work=work)
         return offer

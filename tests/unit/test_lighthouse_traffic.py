@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from titan_elastic.config.schema import FaultTolerance
+from tests.unit.test_intervals import settings_with
 from titan_elastic.protocol import admissions
 from titan_elastic.runtime.quorum import heartbeat_interval
 
@@ -14,7 +14,8 @@ from titan_elastic.runtime.quorum import heartbeat_interval
     [(None, 5000, 0.1), ("diloco", None, 0.1), ("diloco", 400, 0.04), ("diloco", 5000, 0.5), ("diloco", 60000, 0.5)],
 )
 def test_heartbeats_are_rarer_only_between_syncs_and_with_a_known_timeout(method, timeout_ms, seconds):
-    settings = FaultTolerance(semi_sync_method=method, heartbeat_timeout_ms=timeout_ms)
+    given = {"fault_tolerance.semi_sync_method": method, "fault_tolerance.heartbeat_timeout_ms": timeout_ms}
+    settings = settings_with({key: value for key, value in given.items() if value})
     assert heartbeat_interval(settings) == pytest.approx(seconds)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.harness import ROOT
-from tests.threaded_members import among_threads, exchange
+from tests.threaded_members import Echo, among_threads, exchange
 from tests.unit.test_outer_reduction import CPU, new_reduction, new_state
 from titan_elastic.config.schema import CHUNK, FaultTolerance
 from titan_elastic.methods import packed
@@ -94,6 +94,16 @@ def test_the_rests_lose_nothing_and_the_last_sync_delivers_them(monkeypatch, wei
     assert first[0].count_nonzero() <= 3 * (3 * 256 + 5)
     expected = torch.tensor(weights) @ moves.sum(1) / sum(weights)
     torch.testing.assert_close(first[-1], expected, rtol=0, atol=0.06)  # The last sync has 8 bits.
+
+
+def test_the_last_sync_goes_in_collectives_that_are_no_larger_than_those_before_it():
+    live, sizes, peers = {"w": torch.zeros(300 * CHUNK)}, [], Echo(CPU)
+    state, (reduction, _) = new_state(live, **TWO_BITS), new_reduction(peers, **TWO_BITS)
+    peers.gather = lambda tensor: sizes.append(tensor.nbytes) or [tensor, tensor]
+    peers.deal_out = lambda tensor: sizes.append(tensor.nbytes) or tensor
+    sync(state, reduction, live, PACKED)
+    sync(state, reduction, live, DENSE)
+    assert max(sizes) == sizes[0] < sum(sizes) / 10
 
 
 def test_a_passenger_adds_nothing_and_gets_the_members_bits():

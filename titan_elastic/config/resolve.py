@@ -64,7 +64,8 @@ def resolve(settings: Settings, ranks: int | None, warn: Callable[[str], None]) 
     refuse(problems)
     settings = resolve_weights(settings, warnings.append)
     warnings += [*_watcher_warnings(settings), *exactness.warnings(settings)]
-    settings = _with_timeouts(semisync.resolve(settings, group_size(settings), warnings.append))
+    most_members = max(group_size(settings), settings.fault_tolerance.max_replica_size or 0)
+    settings = _with_timeouts(semisync.resolve(settings, most_members, warnings.append))
     for warning in warnings:
         warn(warning)
     return settings

@@ -106,7 +106,7 @@ class FaultTolerance(Section):
     sync_bits: Annotated[int, Field(ge=2, le=8)] = 8
     """With `should_quantize`: 8, 4 or 2."""
     sync_density: Annotated[float, Field(ge=1 / CHUNK, le=1)] = 1.0
-    """The share of an outer gradient's values that is sent, the largest first. The rest waits for a later sync."""
+    """The share of an outer gradient's values that is sent, the largest first: from 1/4096 to 1."""
     wait_for_slowest: bool = True
     """Off, a sync begins once `min_replica_size` members are ready, and the others bring the inner steps they have."""
     outer_lr: Positive = 0.7

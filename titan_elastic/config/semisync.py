@@ -25,7 +25,7 @@ def packs(ft: FaultTolerance) -> bool:
     return ft.sync_density < 1 or (ft.should_quantize and ft.sync_bits < 8)
 
 
-def packed_share(ft: FaultTolerance) -> float:
+def _packed_share(ft: FaultTolerance) -> float:
     """Gives about how large a packed outer gradient is, as a share of a dense one in 8 bits or in 32."""
     bits, dense = (ft.sync_bits, 8) if ft.should_quantize else (32, 32)
     return min(ft.sync_density * (bits + 2 - math.log2(ft.sync_density)), bits) / dense
@@ -35,7 +35,7 @@ def resolve(settings: Settings, members: int, warn: Callable[[str], None]) -> Se
     """Fills in the number of fragments and the outer optimizer, for settings that have no `problems`."""
     ft = settings.fault_tolerance
     if ft.semi_sync_method:
-        if packs(ft) and members * packed_share(ft) > 2:
+        if packs(ft) and members * _packed_share(ft) > 2:
             warn(
                 f"Each of {members} replicas gets the packed outer gradients of all others, which is more bytes than "
                 "their dense sum. Lower fault_tolerance.sync_density, or leave it and sync_bits at their defaults"

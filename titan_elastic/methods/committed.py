@@ -4,13 +4,14 @@ It lies in host memory, pinned for a GPU, and the model with its inner optimizer
 be given up, and a heal or a save in the middle of one sees committed state only.
 """
 
+import math
 import threading
 import weakref
 from collections.abc import Collection, Mapping
 
 import torch
 
-from titan_elastic.config.schema import FaultTolerance
+from titan_elastic.config.schema import CHUNK, FaultTolerance
 from titan_elastic.config.semisync import packs
 from titan_elastic.methods.flat import Flat
 from titan_elastic.methods.outer import Gradient, Mean, OuterOptimizer, Tensors
@@ -18,13 +19,15 @@ from titan_elastic.methods.packed import Packed, PackedMean, room_for_packed
 from titan_elastic.protocol.intervals import Interval
 from titan_elastic.runtime.host_memory import Layout, copy_and_wait, host_tensors, passing_copy
 
+_FEWEST_AT_ONCE = 1 << 15
+
 
 class CommittedState:
     """Takes and holds plain tensors: this rank's shards. No copy is under way when one of its methods returns.
 
     `live` is always the whole working copy, by name. Its weights are the names that have a fragment in `fragments`.
-    Of those, the `buffers` are averaged, with no momentum. The `untrained` are in no packed gradient, whose levels
-    have no zero. `OuterOptimizer` explains `shardings`.
+    Of those, the `buffers` are averaged, with no momentum. The `untrained` are not sent where gradients are
+    packed, since those levels have no zero. `OuterOptimizer` explains `shardings`.
     """
 
     def __init__(
@@ -38,7 +41,8 @@ class CommittedState:
         shardings: Mapping[str, str] | None = None,
     ) -> None:
         self.device = device
-        self._untrained = untrained
+        self._settings = settings
+        self._untrained = untrained if packs(settings) else ()
         self._firsts = firsts = _first_names(live, fragments)
         unique = {name: live[name] for name in dict.fromkeys(firsts.values())}
         weights = [name for name in unique if name in fragments]
@@ -91,14 +95,17 @@ class CommittedState:
     def outer_gradient(self, interval: Interval, live: Tensors, weight: float = 1.0) -> Gradient:
         """`weight` is this replica's in the mean. A packed gradient is weighted by those who receive it."""
         names = self._names(interval)
-        return (
-            self._outer.packed_gradient(names, live) if interval.packed else self._outer.gradient(names, live, weight)
-        )
+        if interval.packed:
+            return self._outer.packed_gradient(names, live)
+        gradient = self._outer.gradient(names, live, weight)
+        assert isinstance(gradient.values, Flat)
+        self._fit_to_the_link(gradient.values)
+        return gradient
 
     def empty_gradient(self, interval: Interval) -> Flat | Packed:
         """Gives an outer gradient that adds nothing."""
         if not interval.packed:
-            return Flat(sum(self.sizes(interval).values()), self.device).zero_()
+            return self._fit_to_the_link(Flat(sum(self.sizes(interval).values()), self.device).zero_())
         return Packed(room_for_packed(self.packed_shape(interval), self.device).rows.zero_())
 
     def packed_shape(self, interval: Interval) -> tuple[int, int]:
@@ -153,9 +160,20 @@ class CommittedState:
                 copy = self._copies[id(tensor)] = passing_copy(tensor)
         return copy
 
+    def _fit_to_the_link(self, dense: Flat) -> Flat:
+        """Has the dense sync that closes a run of packed ones go in collectives that are no larger than theirs.
+
+        Each has the same deadline, and the link is known to keep that only for so many bytes.
+        """
+        if packs(self._settings):
+            shapes = (self.packed_shape(Interval(0, 0, [each], 0.0)) for each in range(self._settings.num_fragments))
+            bytes_a_value = 2 if self._settings.should_quantize else 8  # A sum crosses the link twice.
+            dense.at_once = max(max(map(math.prod, shapes)) // bytes_a_value // CHUNK * CHUNK, _FEWEST_AT_ONCE)
+        return dense
+
     def _names(self, interval: Interval) -> list[str]:
-        names = [name for name, fragment in self._fragments.items() if fragment in interval.fragments]
-        return [name for name in names if name not in self._untrained] if interval.packed else names
+        names = (name for name, fragment in self._fragments.items() if fragment in interval.fragments)
+        return [name for name in names if name not in self._untrained]
 
 
 def _first_names(live: Tensors, weights: Collection[str]) -> dict[str, str]:

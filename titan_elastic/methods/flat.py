@@ -36,11 +36,17 @@ class Flat:
         self.size = size
         self.device = device
         """Where the arithmetic is done."""
+        self.at_once = BUCKET_ELEMENTS
+        """The most values that one collective is to carry."""
         step = max(size if device.type == "cpu" else min(size, BUCKET_ELEMENTS), 1)
         self.blocks = [host_buffer(step, torch.float32, device)[: size - start] for start in range(0, size, step)]
 
     def buckets(self) -> list[torch.Tensor]:
         return [bucket for block in self.blocks for bucket in block.split(BUCKET_ELEMENTS)]
+
+    def cut(self, most: int) -> list[torch.Tensor]:
+        """Gives the buckets, in parts of up to so many values."""
+        return [part for bucket in self.buckets() for part in bucket.split(most)]
 
     def zero_(self) -> "Flat":
         for block in self.blocks:

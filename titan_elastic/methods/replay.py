@@ -91,7 +91,7 @@ class OuterReplayer:
         self._reduction = reduction
         self._process = process
         self._fetched: Flat | torch.Tensor | None = None
-        self._boarded: int | None = None
+        self._boarded: tuple[int, Interval] | None = None
 
     def pieces(self) -> Pieces:
         return self._pieces
@@ -118,10 +118,10 @@ class OuterReplayer:
         return Interval(*note["interval"]) == self._interval(after)
 
     def board(self, after: int) -> None:
-        self._fetched = None
-        if self._boarded != after:
-            self._reduction.send(self._committed.empty_gradient(self._interval(after)), overlap=False)
-        self._boarded = after
+        self._fetched, interval = None, self._interval(after)
+        if self._boarded != (after, interval):
+            self._reduction.send(self._committed.empty_gradient(interval), overlap=False)
+        self._boarded = after, interval
 
     def replay(self, after: int, note: Any) -> None:
         if note is None:

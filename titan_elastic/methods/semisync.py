@@ -38,13 +38,14 @@ class _Summing:
         self._gradient = gradient
         size, device = gradient.size, gradient.device
         self._total, self._error = Flat(size, device), Flat(size, device) if quantize else None
-        largest = max(map(len, gradient.buckets()), default=0)
+        largest = max(map(len, gradient.cut(gradient.at_once)), default=0)
         self._quantized = QuantizedSum(peers, device, largest) if quantize else None
 
     def run(self, check_wanted: Callable[[], None]) -> None:
         """Works on the thread's current stream, and waits until the sum is whole in host memory."""
-        device, errors = self._gradient.device, iter(self._error.buckets() if self._error else ())
-        for values, total in zip(self._gradient.buckets(), self._total.buckets(), strict=True):
+        device, at_once = self._gradient.device, self._gradient.at_once
+        errors = iter(self._error.cut(at_once) if self._error else ())
+        for values, total in zip(self._gradient.cut(at_once), self._total.cut(at_once), strict=True):
             check_wanted()
             if self._quantized:
                 summed, error = self._quantized.add_up(fetch(values, device))

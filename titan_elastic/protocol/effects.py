@@ -435,8 +435,7 @@ class JoinGroup(Notice, frozen=True):
     group: str
     members: tuple[MemberState, ...]
     patience: float = 0.0
-    """Is added to the deadlines of that step's collectives: a passenger waits out the members' passes in them, and a
-    run's last sync may be far larger than the others."""
+    """Is added to the deadlines of that step's collectives, in which a passenger waits out the members' passes."""
     shares: tuple[range, ...] = ()
     """With an exact batch, those of each."""
 

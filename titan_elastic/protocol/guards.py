@@ -229,11 +229,11 @@ def _remember(
     if step >= memory.rolled_back_from:
         update["rollbacks"] = 0
     tripped = {trip.replica for trip in trips}
-    measured = [m for m in measures if m.finite and m.tokens and m.is_typical]
+    measured = [m for m in measures if m.finite and m.tokens]
     if memory.losses:
-        usual = [m for m in measured if m.replica not in tripped]
+        usual = [m for m in measured if m.replica not in tripped and m.is_typical]
     else:
-        usual = [m for m in measured if m.replica in tripped or not tripped]
+        usual = [m for m in measured if m.replica in tripped or (not tripped and m.is_typical)]
     if usual:
         chosen = usual[step % len(usual)]
         update["losses"] = (*memory.losses, chosen.loss)[-settings.window_steps :]

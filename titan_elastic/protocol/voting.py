@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from titan_elastic.config.semisync import packed_share, packs
 from titan_elastic.protocol import guards, pacing
 from titan_elastic.protocol.effects import Connect, Exchange, Exchanged, JoinGroup, Offer, Procedure, Reduce
-from titan_elastic.protocol.intervals import next_interval
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.methods import Method
 from titan_elastic.protocol.plans import Plan
@@ -48,22 +46,10 @@ def exchange(
 def join_group(ledger: Ledger, plan: Plan) -> None:
     ledger.group = plan.group
     waits_for_passes = ledger.me in plan.passengers and not ledger.rules.has_intervals
-    patience = (
-        3 * max(state.step_seconds for state in plan.busy) if waits_for_passes else _for_a_last_sync(ledger, plan)
-    )
+    patience = 3 * max(state.step_seconds for state in plan.busy) if waits_for_passes else 0.0
     dealt = pacing.deal(plan.busy) if ledger.rules.size.exact else None
     shares = tuple(dealt.get(state.replica, range(0)) for state in plan.in_group) if dealt else ()
     ledger.notices.append(JoinGroup(ledger.group, plan.in_group, patience, shares))
-
-
-def _for_a_last_sync(ledger: Ledger, plan: Plan) -> float:
-    """Gives the extra time for the dense sync that closes a run of packed ones, as it has so many times their bytes."""
-    if (
-        not (ledger.rules.has_intervals and packs(ledger.ft))
-        or next_interval(plan.busy[0].step, ledger.settings).packed
-    ):
-        return 0.0
-    return ledger.peer_timeout * (1 / packed_share(ledger.ft) - 1)
 
 
 def connect_early(ledger: Ledger, plan: Plan) -> Procedure[str | None]:

@@ -191,7 +191,7 @@ class Healer:
     def _keep_update(self, after: int, transfer: Transfer) -> Progress | Failure:
         assert self._replayer
         if not self._replayer.fits(after, transfer.note["update"]):
-            return Failure("peer", "the members took that step under a command that this replica has yet to hear of")
+            return Failure("peer", "the members took that step under another training.steps")
         self._update = transfer.note["update"]
         return Progress.model_validate(transfer.note["progress"])
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from titan_elastic.config.environment import FILE, join_address, locate, split_address
 from titan_elastic.config.resolve import connect_timeout, heartbeat_timeout
-from titan_elastic.config.schema import FaultTolerance
+from titan_elastic.config.schema import Settings
 from titan_elastic.job.background import brief, in_kept_thread
 from titan_elastic.job.peer_server import listen
 from titan_elastic.job.process import Process
@@ -27,13 +27,14 @@ _MOVE_SECONDS = 0.25
 _CHECK_SECONDS = 3.0
 
 
-def heartbeat_interval(ft: FaultTolerance) -> float:
+def heartbeat_interval(settings: Settings) -> float:
     """Gives the seconds between two heartbeats, of which the lighthouse's timeout has room for at least ten.
 
     They are rarer under DiLoCo and LocalSGD, whose links are slow. That needs the timeout to be given: a lighthouse
     may have a shorter one than torchft's default.
     """
-    longest = 0.5 if ft.semi_sync_method and ft.heartbeat_timeout_ms else 0.1
+    ft, is_given = settings.fault_tolerance, "fault_tolerance.heartbeat_timeout_ms" in settings.sources.given
+    longest = 0.5 if ft.semi_sync_method and is_given else 0.1
     return min(heartbeat_timeout(ft) / 10, longest)
 
 
@@ -46,6 +47,7 @@ class QuorumClient:
         self._closed = self._had_quorum = False
         self._located: Future[str] | None = None
         self.heartbeat_timeout = heartbeat_timeout(settings)
+        self._heartbeat_interval = heartbeat_interval(process.settings)
         self.trouble = ""
         """Why the last attempt to reach the lighthouse failed."""
         self.refusal: Exit | None = None
@@ -148,7 +150,7 @@ class QuorumClient:
             store=self._store_address,
             timeout=timeout,
             quorum_timeout=settings.quorum_timeout_seconds + 10,
-            heartbeat_interval=heartbeat_interval(settings),
+            heartbeat_interval=self._heartbeat_interval,
             device=self._device,
         )
         if self._closed:  # Its heartbeats would hold up admissions until the process ends.
