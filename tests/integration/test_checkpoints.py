@@ -19,7 +19,7 @@ def data_file(job, step):
     return next((job.folder / "checkpoint" / f"step-{step}").glob("*.distcp"))
 
 
-@pytest.mark.parametrize("mode", [pytest.param("disabled", marks=pytest.mark.slow), "async"])
+@pytest.mark.parametrize("mode", [pytest.param("disabled", marks=pytest.mark.soak), "async"])
 @pytest.mark.parametrize(
     ("size", "more"), [(0, OFF), pytest.param(0, {}, marks=pytest.mark.soak), (2, {})], ids=["off", "one", "two"]
 )

@@ -42,7 +42,7 @@ def rates(job, replica, after):
     "options",
     [
         pytest.param({"settings": {}}, id="synchronous"),
-        pytest.param({"settings": semi_sync()}, id="diloco", marks=SLOW),
+        pytest.param({"settings": semi_sync()}, id="diloco", marks=SOAK),
         pytest.param({"settings": {"fault_tolerance.global_batch": "fixed"}, "ranks": 2}, id="two ranks", marks=SOAK),
     ],
 )

@@ -97,7 +97,7 @@ def start_members(job, ids):
     [
         pytest.param(1, 1, {"ema.decays": [0.9], "training.max_norm": 0.01}, id="averages and clipping"),
         pytest.param(1, 2, {"optimizer.name": "Muon"}, id="sharded Muon", marks=SLOW),
-        pytest.param(1, 1, EXPERTS, id="experts", marks=SLOW),
+        pytest.param(1, 1, EXPERTS, id="experts", marks=SOAK),
         pytest.param(2, 1, {"fault_tolerance.keep_gradients": False}, id="reduced in place", marks=SOAK),
         pytest.param(2, 1, {"fault_tolerance.global_batch": "fixed"}, id="fixed batch", marks=SOAK),
         pytest.param(1, 1, TIED, id="tied", marks=SOAK),

@@ -26,7 +26,9 @@ def indexes(job, stream):
     return [key[2] for commit in job.surviving() for key in commit.reads if key[1] == stream]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=pytest.mark.soak if name in ("off", "tensor") else ()) for name in LAYOUTS]
+)
 def test_a_transient_nan_changes_nothing_and_a_poisoned_batch_or_a_spike_is_skipped_by_all(new_job, layout):
     size, ranks, more = LAYOUTS[layout]
     victim, settings = max(size - 1, 0), OUTLIERS | more | {"training.steps": 13}

@@ -76,7 +76,9 @@ def test_a_replica_that_comes_back_after_the_end_exits_0(new_job):
     assert len(job.events("step.committed", step=1)) == 2
 
 
-@pytest.mark.parametrize("hooks", [(), [("blind_roster",)]], ids=["by-roster", "by-quorum"])
+@pytest.mark.parametrize(
+    "hooks", [(), pytest.param([("blind_roster",)], marks=pytest.mark.soak)], ids=["by-roster", "by-quorum"]
+)
 @pytest.mark.slow
 def test_intruders_are_turned_away_and_the_job_is_unharmed(new_job, hooks, capsys):
     job = new_job(size=3, settings=ENDLESS | {"fault_tolerance.start_timeout_seconds": 0})

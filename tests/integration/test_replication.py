@@ -31,7 +31,7 @@ def test_a_killed_replica_rejoins_and_ends_bit_identical(new_job, victim, ranks)
     [
         {"parallelism.tensor_parallel_degree": 2},
         {"parallelism.pipeline_parallel_degree": 2},
-        {"parallelism.data_parallel_replicate_degree": 2},
+        pytest.param({"parallelism.data_parallel_replicate_degree": 2}, marks=pytest.mark.soak),
         pytest.param(
             {"model.name": "qwen3", "model.flavor": "debugmodel", "optimizer.lr": 0.001}, marks=pytest.mark.soak
         ),
@@ -116,7 +116,7 @@ def test_a_rejected_step_changes_nothing(new_job, ranks, peer_commits):
 
 @pytest.mark.parametrize(
     ("ranks", "batch"),
-    [(1, -1), (1, 8), pytest.param(2, -1, marks=pytest.mark.soak)],
+    [pytest.param(1, -1, marks=pytest.mark.soak), (1, 8), pytest.param(2, -1, marks=pytest.mark.soak)],
     ids=["plain", "accumulating", "sharded"],
 )
 @pytest.mark.slow

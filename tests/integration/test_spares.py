@@ -29,7 +29,7 @@ def short_steps(job, size):
     "options",
     [
         pytest.param({"settings": {}}, id="synchronous"),
-        pytest.param({"settings": semi_sync()}, id="diloco", marks=SLOW),
+        pytest.param({"settings": semi_sync()}, id="diloco", marks=SOAK),
         pytest.param({"settings": semi_sync(sync_density=0.1, wait_for_slowest=False)}, id="sparse", marks=SOAK),
         pytest.param({"settings": {"fault_tolerance.global_batch": "fixed"}, "ranks": 2}, id="two ranks", marks=SOAK),
         pytest.param({"settings": {"fault_tolerance.min_replica_size": 2}}, id="all are needed", marks=SOAK),

@@ -66,7 +66,7 @@ def built_on_each_card(host, folder, argv, ranks):
 @pytest.mark.parametrize(
     "file",
     [
-        pytest.param(file, id=file.name, marks=pytest.mark.soak if file.stem in FOR_A_CPU else ())
+        pytest.param(file, id=file.name, marks=() if file.stem == "llama3_8b" else pytest.mark.soak)
         for file in sorted((ROOT / "configs").iterdir())
     ],
 )
