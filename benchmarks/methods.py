@@ -37,12 +37,14 @@ STREAMING = semi_sync(
     outer_momentum=0.5,
 )
 SPARSE = sparse(8, 1 / 16)
+OFTEN = sparse(3, 1 / 8)
 MUON = {"optimizer.name": "Muon"}
 FOUR_REPLICAS = {REPLICAS: 4}
 
 METHODS = {
     "Synchronous": {},
     "Streaming, 8 bits": STREAMING,
+    "Sparse, 3 steps": OFTEN,
     "Sparse": SPARSE,
     "Synchronous, Muon": MUON,
     "Sparse, Muon": SPARSE | MUON,
@@ -50,6 +52,8 @@ METHODS = {
     "Sparse, 4 replicas": SPARSE | FOUR_REPLICAS,
 }
 CANDIDATES = {
+    "2 steps, 1/16": sparse(2, 1 / 16),
+    "3 steps, 1/8": sparse(3, 1 / 8),
     "8 steps, 1/16": sparse(8, 1 / 16),
     "8 steps, 1/16, momentum 0.5": sparse(8, 1 / 16, outer_momentum=0.5),
     "8 steps, 1/16, rate 0.7, momentum 0.9": sparse(8, 1 / 16, outer_lr=0.7, outer_momentum=0.9),
