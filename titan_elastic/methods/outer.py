@@ -79,9 +79,7 @@ class OuterOptimizer:
             values = block if device.type == "cpu" else torch.empty(len(block), dtype=block.dtype, device=device)
             if len(sizes) > len(names):  # It has gaps.
                 values.zero_()
-            for name, where, in_block in pieces:
-                part = values[in_block].copy_(fetch(self._shared[name][where], device))
-                part.sub_(fetch(own[name][where], device))
+            self._fill_with_differences(values, pieces, own)
             if weight != 1:  # Against a small weight, the error would make the gradient seem far too long.
                 norms.append(values.norm())
                 values.mul_(weight)
@@ -100,9 +98,7 @@ class OuterOptimizer:
         packed, norms, unsent = room_for_packed(self.packed_shape(names), device), [], []
         for bucket in self._buckets(names):
             chunks = bucket.zeros(device)
-            for name, where, in_block in bucket.pieces:
-                part = chunks.view(-1)[in_block].copy_(fetch(self._shared[name][where], device))
-                part.sub_(fetch(own[name][where], device))
+            self._fill_with_differences(chunks.view(-1), bucket.pieces, own)
             rows = self._codec.pack(chunks)
             put(packed.rows[bucket.chunks], rows)
             norms.append(chunks.norm())
@@ -128,10 +124,10 @@ class OuterOptimizer:
     @torch.no_grad()
     def step_shared(self, names: Sequence[str], mean: Mean | PackedMean) -> None:
         """Does to the shared weights and the momentum what `step` does, and leaves this replica's own state alone."""
-        sizes = self.sizes(names)
         if isinstance(mean, PackedMean):
             parts = ((bucket.pieces, self._unpacked(mean, bucket)) for bucket in self._buckets(names))
         else:
+            sizes = self.sizes(names)
             parts = ((pieces, self._divided(mean, number)) for number, pieces in enumerate(mean.total.pieces(sizes)))
         for pieces, updates in parts:
             for piece in pieces:
@@ -151,6 +147,12 @@ class OuterOptimizer:
 
     def _lengths(self, names: Sequence[str]) -> dict[str, int]:
         return {name: len(self._shared[name]) for name in names}
+
+    def _fill_with_differences(self, values: torch.Tensor, pieces: Sequence[Piece], own: Tensors) -> None:
+        """Writes the shared weights less this replica's own into the pieces' places."""
+        for piece in pieces:
+            part = values[piece.in_block].copy_(self._fetch_shared(piece))
+            part.sub_(fetch(own[piece.name][piece.in_tensor], self._device))
 
     def _step_and_keep_the_error(self, names: Sequence[str], mean: Mean, own: Tensors, alpha: float) -> None:
         device = self._device
