@@ -10,10 +10,11 @@ from tests.harness import ROOT
 from tests.threaded_members import Echo, among_threads, exchange
 from tests.unit.test_outer_reduction import CPU, new_reduction, new_state
 from titan_elastic.config.schema import CHUNK, FaultTolerance
-from titan_elastic.methods import packed
+from titan_elastic.methods import committed, packed
 from titan_elastic.methods.codec import Codec
 from titan_elastic.methods.committed import CommittedState
 from titan_elastic.methods.inner import Inner
+from titan_elastic.methods.outer import Sharding
 from titan_elastic.protocol.intervals import Interval
 
 PACKED, DENSE = Interval(1, 1, [0], 0.0, packed=True), Interval(1, 1, [0], 0.0)
@@ -76,7 +77,7 @@ def sync(state, reduction, live, interval, weight=1.0):
 
 @pytest.mark.parametrize("weights", [(1.0, 1.0, 1.0), (1.0, 0.25, 0.5)])
 def test_the_rests_lose_nothing_and_the_last_sync_delivers_them(monkeypatch, weights):
-    monkeypatch.setattr(packed, "_GATHERED_BYTES", 2000)
+    monkeypatch.setattr(packed, "GATHERED_BYTES", 2000)
     moves = noise(3, 6, 3 * CHUNK + 5)
 
     def member(peers):
@@ -104,6 +105,13 @@ def test_the_last_sync_goes_in_collectives_that_are_no_larger_than_those_before_
     sync(state, reduction, live, PACKED)
     sync(state, reduction, live, DENSE)
     assert max(sizes) == sizes[0] < sum(sizes) / 10
+
+
+def test_the_last_sync_is_cut_as_a_large_packed_one_is_and_alike_for_a_passenger(monkeypatch):
+    monkeypatch.setattr(committed, "GATHERED_BYTES", 8 << 16)
+    live = {"w": torch.zeros(900 * CHUNK)}
+    state = new_state(live, **TWO_BITS | {"should_quantize": False})
+    assert state.outer_gradient(DENSE, live).values.at_once == state.empty_gradient(DENSE).at_once == 1 << 16
 
 
 def test_a_passenger_adds_nothing_and_gets_the_members_bits():
@@ -137,22 +145,27 @@ def test_weights_that_are_not_trained_are_not_sent_and_never_move():
     assert all(torch.equal(each, noise(CHUNK + 9)) for each in among_threads(2, member)[0])
 
 
-@pytest.mark.parametrize("interval", [PACKED, DENSE], ids=["packed", "8 bits"])
-def test_ranks_that_hold_the_same_weight_or_buffer_keep_it_alike_whatever_their_shards_do(interval):
-    def rank(seed, peers):
-        live = {"before": torch.zeros(3000), "norm": torch.zeros(64), "after": torch.zeros(3000)}
-        live |= {"bias": torch.zeros(8), "constant": torch.ones(8)}
-        shardings, buffers = (
-            {"before": "tp", "norm": "", "after": "tp", "bias": "", "constant": ""},
-            {"bias", "constant"},
-        )
-        state = CommittedState(FaultTolerance(**TWO_BITS), live, dict.fromkeys(live, 0), buffers, CPU, (), shardings)
-        for name in ("before", "norm", "after", "bias"):
-            live[name] += noise(len(live[name]), seed=seed if shardings.get(name) else 0)
-        sync(state, new_reduction(peers, **TWO_BITS)[0], live, interval)
-        return {name: state.shared[name].tolist() for name in ("norm", "bias", "constant")}
+@pytest.mark.parametrize(
+    ("settings", "intervals"),
+    [(TWO_BITS, (PACKED, PACKED, DENSE)), ({"semi_sync_method": "local_sgd", "should_quantize": True}, (DENSE,) * 3)],
+    ids=["packed", "8 bits"],
+)
+def test_ranks_that_hold_the_same_weight_or_buffer_keep_it_alike_whatever_their_shards_do(settings, intervals):
+    shardings = {"before": Sharding("tp", 3000), "norm": Sharding("", 64), "after": Sharding("tp", 2000)}
+    shardings |= dict.fromkeys(buffers := ("bias", "constant"), Sharding("", 8))
 
-    first, second = (among_threads(2, functools.partial(rank, seed))[0] for seed in (1, 2))
+    def rank(number, peers):
+        live = {name: torch.zeros(each.longest) for name, each in shardings.items()}
+        live |= {"before": torch.zeros((3000, 1000)[number]), "constant": torch.ones(8)}
+        state = CommittedState(FaultTolerance(**settings), live, dict.fromkeys(live, 0), buffers, CPU, (), shardings)
+        reduction, _ = new_reduction(peers, **settings)
+        for interval in intervals:
+            for name in ("before", "norm", "after", "bias"):
+                live[name] += noise(len(live[name]), seed=peers.position + 2 * number * bool(shardings[name].kind))
+            sync(state, reduction, live, interval)
+        return {name: state.shared[name].tolist() for name in ("norm", *buffers)}
+
+    first, second = (among_threads(2, functools.partial(rank, number))[0] for number in (0, 1))
     assert first == second
     assert any(first["norm"]) and first["constant"] == [1] * 8
 

@@ -14,8 +14,8 @@ import torch
 from titan_elastic.config.schema import CHUNK, FaultTolerance
 from titan_elastic.config.semisync import packs
 from titan_elastic.methods.flat import Flat
-from titan_elastic.methods.outer import Gradient, Mean, OuterOptimizer, Tensors
-from titan_elastic.methods.packed import Packed, PackedMean, room_for_packed
+from titan_elastic.methods.outer import Gradient, Mean, OuterOptimizer, Sharding, Tensors
+from titan_elastic.methods.packed import GATHERED_BYTES, Packed, PackedMean, room_for_packed
 from titan_elastic.protocol.intervals import Interval
 from titan_elastic.runtime.host_memory import Layout, copy_and_wait, host_tensors, passing_copy
 
@@ -38,7 +38,7 @@ class CommittedState:
         buffers: Collection[str],
         device: torch.device,
         untrained: Collection[str] = (),
-        shardings: Mapping[str, str] | None = None,
+        shardings: Mapping[str, Sharding] | None = None,
     ) -> None:
         self.device = device
         self._settings = settings
@@ -168,7 +168,8 @@ class CommittedState:
         if packs(self._settings):
             shapes = (self.packed_shape(Interval(0, 0, [each], 0.0)) for each in range(self._settings.num_fragments))
             bytes_a_value = 2 if self._settings.should_quantize else 8  # A sum crosses the link twice.
-            dense.at_once = max(max(map(math.prod, shapes)) // bytes_a_value // CHUNK * CHUNK, _FEWEST_AT_ONCE)
+            largest = min(max(map(math.prod, shapes)), GATHERED_BYTES)
+            dense.at_once = max(largest // bytes_a_value // CHUNK * CHUNK, _FEWEST_AT_ONCE)
         return dense
 
     def _names(self, interval: Interval) -> list[str]:

@@ -69,13 +69,21 @@ class Flat:
         }
 
 
-def with_gaps(sizes: Mapping[str, int], kinds: Mapping[str, str], unit: int) -> dict[str, int]:
-    """Puts a gap between tensors of two kinds, so that each run of one kind begins at a multiple of `unit`."""
+def with_gaps(
+    sizes: Mapping[str, int], kinds: Mapping[str, str], unit: int, room: Mapping[str, int] | None = None
+) -> dict[str, int]:
+    """Puts a gap between tensors of two kinds, so that each run of one kind begins at a multiple of `unit`.
+
+    A tensor that is smaller than its `room` is followed by a gap too.
+    """
     found: dict[str, int] = {}
     for _, run in itertools.groupby(sizes, kinds.get):
         if gap := -sum(found.values()) % unit:
             found[_GAP + next(reversed(found))] = gap
-        found |= {name: sizes[name] for name in run}
+        for name in run:
+            found[name] = sizes[name]
+            if room and room[name] > sizes[name]:
+                found[_GAP + name] = room[name] - sizes[name]
     return found
 
 

@@ -20,6 +20,14 @@ from titan_elastic.runtime.host_memory import fetch, put
 Tensors = Mapping[str, torch.Tensor]
 
 
+class Sharding(NamedTuple):
+    """How a weight is spread over the replica's ranks."""
+
+    kind: str
+    longest: int
+    """The values in the largest of its shards."""
+
+
 class Gradient(NamedTuple):
     values: Flat | Packed
     size: int
@@ -52,17 +60,20 @@ class OuterOptimizer:
         shared: Tensors,
         momentum: Tensors,
         errors: Tensors,
-        shardings: Mapping[str, str],
+        shardings: Mapping[str, Sharding],
         buffers: Collection[str],
         device: torch.device,
     ) -> None:
-        """`shardings` names how each weight is spread over the replica's ranks.
+        """`shardings` is needed where the replica has several ranks.
 
         Ranks that hold the same weight must round it alike, so it shares no scale with one that they hold different
-        parts of. In a packed gradient a buffer shares none at all: it may be constant, and the levels have no zero.
+        parts of. In 8 bits it must also lie at the same place, which decides the member that keeps its error. In a
+        packed gradient a buffer shares no scale at all: it may be constant, and the levels have no zero.
         """
-        self._shardings = shardings
-        self._kinds = {**shardings, **{name: name for name in buffers}}
+        self._shardings = {name: each.kind for name, each in shardings.items()}
+        is_mixed = len(set(self._shardings.values())) > 1
+        self._room = {name: each.longest for name, each in shardings.items()} if is_mixed else None
+        self._kinds = self._shardings | {name: name for name in buffers}
         self._settings = settings
         self._shared, self._momentum, self._errors = (
             {name: tensor.view(-1) for name, tensor in tensors.items()} for tensors in (shared, momentum, errors)
@@ -137,7 +148,7 @@ class OuterOptimizer:
     def sizes(self, names: Sequence[str]) -> dict[str, int]:
         """Gives what a dense outer gradient has, in its order."""
         lengths = self._lengths(names)
-        return with_gaps(lengths, self._shardings, BLOCK) if self._settings.should_quantize else lengths
+        return with_gaps(lengths, self._shardings, BLOCK, self._room) if self._settings.should_quantize else lengths
 
     def packed_shape(self, names: Sequence[str]) -> tuple[int, int]:
         return max((bucket.chunks.stop for bucket in self._buckets(names)), default=0), self._codec.row_bytes

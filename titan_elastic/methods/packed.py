@@ -15,7 +15,7 @@ from titan_elastic.runtime.devices import Event, host_buffer
 from titan_elastic.runtime.host_memory import fetch, put
 from titan_elastic.runtime.peers import Peers
 
-_GATHERED_BYTES = 16 << 20
+GATHERED_BYTES = 16 << 20
 """The most that one collective brings a member, as with a bucket in 8 bits."""
 
 
@@ -81,7 +81,7 @@ class Gathering:
     def run(self, check_wanted: Callable[[], None]) -> None:
         """Works on the thread's current stream, and waits until all is in host memory."""
         members, chunks, row_bytes = self._rows.shape
-        at_once = max(_GATHERED_BYTES // (members * row_bytes), 1)
+        at_once = max(GATHERED_BYTES // (members * row_bytes), 1)
         for first in range(0, chunks, at_once):
             check_wanted()
             part = slice(first, first + at_once)

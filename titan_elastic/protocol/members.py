@@ -14,7 +14,7 @@ from titan_elastic.protocol.saves import Saved
 from titan_elastic.protocol.shares import Assignment
 from titan_elastic.protocol.stored import Inventory, Location, Rewind
 
-VERSION = 10
+VERSION = 11
 """Of the protocol. Raise it with any change after which two releases could plan differently from the same states, or
 compute unlike digests."""
 UNSOUND = "unsound"

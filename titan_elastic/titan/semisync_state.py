@@ -11,7 +11,7 @@ from torchtitan.distributed.utils import get_local_tensor
 from titan_elastic.config.schema import FaultTolerance
 from titan_elastic.methods.committed import CommittedState
 from titan_elastic.methods.inner import Inner, Sent
-from titan_elastic.methods.outer import Gradient, Mean
+from titan_elastic.methods.outer import Gradient, Mean, Sharding
 from titan_elastic.methods.packed import PackedMean
 from titan_elastic.protocol.intervals import Interval, assign_fragments
 from titan_elastic.runtime.ranks import Ranks
@@ -34,13 +34,15 @@ class SemiSyncState(TrainingState):
 
     def prepare(self) -> None:
         settings, weights = self._settings, local(self.live_weights())
-        everything = list(dict.fromkeys(name for names in self._ranks.gather(list(weights)) for name in names))
+        lengths = self._ranks.gather({name: shard.numel() for name, shard in weights.items()})
+        everything = list(dict.fromkeys(name for of_rank in lengths for name in of_rank))
         fragments = assign_fragments(everything, settings.num_fragments, settings.module_fqns_per_model_fragment)
         parts, device = self.engine.model_parts, self.engine.device
         buffers = _names_of(weights, (each for part in parts for each in part.buffers()))
         untrained = _names_of(weights, (each for part in parts for each in part.parameters() if not each.requires_grad))
         self._sharding = self.live()
-        live, shardings = local(self._sharding), {name: _sharding_of(self._sharding[name]) for name in weights}
+        live, longest = local(self._sharding), {name: max(each.get(name, 0) for each in lengths) for name in weights}
+        shardings = {name: Sharding(_sharding_of(self._sharding[name]), longest[name]) for name in weights}
         self.committed = CommittedState(settings, live, fragments, buffers, device, untrained, shardings)
 
     def weights_initialised(self) -> None:
