@@ -1,6 +1,7 @@
 """The installed commands, run as a user would."""
 
 import contextlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,14 @@ from tests.harness import DEMO, ROOT, assert_valid, flags, wait_until
 from titan_elastic.history.reader import read_history
 
 BIN = Path(sys.executable).parent
+TINY_RECIPE = ("--module=tests.tiny_model", "--config=recipe")
+
+
+def config_without_a_model(folder):
+    """The demo's, to go with a recipe."""
+    config = folder / "demo-without-its-model.toml"
+    config.write_text(re.sub(r"(?s)\[model\].*?(?=\[lr_scheduler)", "", DEMO.read_text()))
+    return config
 
 
 class Run:

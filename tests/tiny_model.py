@@ -39,7 +39,7 @@ def register():
         FLAVORS["llama3"].append(name)
 
 
-def recipe():
+def recipe(flags=("--model.flavor=tiny", "--optimizer.lr=0.01", "--training.seq_len=64")):
     """For real processes, to which the flavor means nothing."""
     from titan_elastic.config.load import load_settings
     from titan_elastic.config.resolve import resolve
@@ -47,7 +47,6 @@ def recipe():
 
     if "tiny" not in FLAVORS["llama3"]:
         register()
-    flags = ["--model.flavor=tiny", "--optimizer.lr=0.01", "--training.seq_len=64"]
     ours = assemble(resolve(load_settings(flags, recipe={}), 1, print))
     from torchtitan.trainer import Trainer
 

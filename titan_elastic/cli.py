@@ -10,6 +10,7 @@ from pathlib import Path
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import STOCK_HEARTBEAT_TIMEOUT_MS, resolve
 from titan_elastic.launch.settings import ARGUMENTS, read_settings
+from titan_elastic.launch.trace_flags import add_trace_flags, node_count, number
 from titan_elastic.protocol.commands import USAGE
 from titan_elastic.protocol.faults import KINDS
 
@@ -23,6 +24,29 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
+    plan.add_argument("--replicas", type=_at_least(1), metavar="N", help="(fault_tolerance.group_size)")
+    plan.add_argument("--spares", type=_at_least(0), default=0, metavar="K", help="(0)")
+    plan.add_argument("--min-nodes-per-replica", type=node_count, metavar="K", help="that hold the model (as now)")
+    plan.add_argument("--json", action="store_true", help="print its figures")
+    add_trace_flags(plan, default_speed="1")
+    rate = plan.add_argument_group("or a failure rate")
+    rate.add_argument("--mtbf-hours", type=number(1e-3), metavar="H", help="the mean time between one node's faults")
+    rate.add_argument("--repair-hours", type=number(0), metavar="H", help="until that node is back or replaced (0)")
+    job = plan.add_argument_group("the job")
+    job.add_argument(
+        "--history", type=Path, nargs="+", default=[], metavar="RUN_DIR", help="a run that shows what is not given"
+    )
+    job.add_argument("--step-seconds", type=number(1e-3), metavar="S", help="of the whole group")
+    job.add_argument("--state-gb", type=number(1e-6), metavar="GB", help="weights and optimizer state, as a checkpoint")
+    job.add_argument("--link-gbits", type=number(1e-6), metavar="GBIT", help="a second, of each node, between replicas")
+    job.add_argument("--restart-seconds", type=number(0), metavar="S", help="a cold start, to the end of its warm-up")
+    job.add_argument(
+        "--stall-seconds", type=number(0), metavar="S", help="until a death is noticed (as of a silent host)"
+    )
+    job.add_argument("--save-seconds", type=number(0), metavar="S", help="to write a checkpoint (at the link's speed)")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,6 +74,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     launch.add_argument("--chaos", type=_at_least(0), metavar="SEED", help="fire random faults of every kind")
     launch.add_argument("--chaos-every", type=_at_least(1), default=10, metavar="STEPS", help="on average (10)")
+    add_trace_flags(launch, default_speed="for a median of 30 s between faults")
+    _add_plan_flags(
+        command("plan", "predict goodput; recommend a replica size, spares and a checkpoint interval", True)
+    )
     lighthouse = command("lighthouse", "run the coordinator for replicas that you start yourself")
     lighthouse.add_argument(
         "--bind",
@@ -126,13 +154,20 @@ def _run(options: argparse.Namespace, settings: list[str]) -> int:
         return run_demo()
     if options.command == "launch":
         from titan_elastic.launch.job import Chaos, plan_job
+        from titan_elastic.launch.replay import plan_replay
 
+        replay = plan_replay(options)
         chaos = None if options.chaos is None else Chaos(options.chaos, options.chaos_every)
         ranks, restarts = options.nproc_per_replica, options.max_restarts
         job = plan_job(settings, options.replicas, ranks, options.fault, restarts, chaos, options.spares)
         from titan_elastic.launch.launcher import Launcher
 
-        return Launcher(job).run()
+        return Launcher(job, replay).run()
+    if options.command == "plan":
+        from titan_elastic.launch.plan import run_plan
+
+        _refuse_different_jobs(options.history)
+        return run_plan(options, settings)
     if options.command == "lighthouse":
         from titan_elastic.launch.lighthouse import serve
 
@@ -234,7 +269,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sum(word.startswith("-") for word in argv or sys.argv) > 2000:  # argparse takes quadratic time.
         parser.error("more than 2000 flags. Put the settings in a file")
     options, rest = parser.parse_known_args(argv)
-    if rest and options.command not in ("launch", "config", "doctor", "replica", "slurm", "export"):
+    if rest and options.command not in ("launch", "plan", "config", "doctor", "replica", "slurm", "export"):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         return _run(options, rest)

@@ -2,15 +2,14 @@
 
 import collections
 import contextlib
-import re
 import statistics
 import time
 
 import psutil
 import pytest
 
-from tests.harness import DEMO, semi_sync
-from tests.launching import Launch
+from tests.harness import semi_sync
+from tests.launching import TINY_RECIPE, Launch, config_without_a_model
 from titan_elastic.history.compare import compare_folders
 from titan_elastic.protocol.faults import KINDS, LIGHTHOUSE, PLACES
 
@@ -30,13 +29,6 @@ SETTINGS = {
     "model.hf_assets_path": "none",
     "training.seq_len": 64,
 }
-RECIPE = ("--module=tests.tiny_model", "--config=recipe")
-
-
-def config_in(folder):
-    config = folder / "demo-without-its-model.toml"
-    config.write_text(re.sub(r"(?s)\[model\].*?(?=\[lr_scheduler)", "", DEMO.read_text()))
-    return config
 
 
 def note_memory(launch, sizes):
@@ -61,8 +53,8 @@ def growth(samples):
 )
 def test_a_job_finishes_and_verifies_under_chaos(tmp_path, mode, seed, steps):
     settings, sizes = SETTINGS | MODES[mode] | {"training.steps": steps}, collections.defaultdict(list)
-    arguments = ["--replicas=3", f"--chaos={seed}", "--chaos-every=10", *RECIPE]
-    with Launch(tmp_path / "run", *arguments, settings=settings, config=config_in(tmp_path)) as launch:
+    arguments = ["--replicas=3", f"--chaos={seed}", "--chaos-every=10", *TINY_RECIPE]
+    with Launch(tmp_path / "run", *arguments, settings=settings, config=config_without_a_model(tmp_path)) as launch:
         deadline = time.monotonic() + 120 + steps
         while launch.process.poll() is None:
             assert time.monotonic() < deadline, launch.output[-5000:]
@@ -92,14 +84,14 @@ def test_a_job_finishes_and_verifies_under_chaos(tmp_path, mode, seed, steps):
 @pytest.mark.soak
 @pytest.mark.parametrize(("seed", "replicas", "corrupt"), [(5, 3, False), (6, 4, True)], ids=["sound", "corrupt"])
 def test_an_exact_job_under_chaos_ends_in_the_bits_of_a_clean_one(tmp_path, seed, replicas, corrupt):
-    steps, config = 600, config_in(tmp_path)
+    steps, config = 600, config_without_a_model(tmp_path)
     exact = {"fault_tolerance.global_batch": "exact", "debug.deterministic": True, "training.global_batch_size": 14}
     settings = SETTINGS | exact | {"training.steps": steps}
     checks = {"guards.cross_check_interval": 15} if corrupt else {}
     arguments = [f"--replicas={replicas}", f"--chaos={seed}", "--chaos-every=10", *["--fault=corrupt:2@300"] * corrupt]
-    with Launch(tmp_path / "clean", "--replicas=1", *RECIPE, settings=settings, config=config) as clean:
+    with Launch(tmp_path / "clean", "--replicas=1", *TINY_RECIPE, settings=settings, config=config) as clean:
         assert clean.process.wait(120 + steps) == 0, clean.output[-5000:]
-    with Launch(tmp_path / "run", *arguments, *RECIPE, settings=settings | checks, config=config) as launch:
+    with Launch(tmp_path / "run", *arguments, *TINY_RECIPE, settings=settings | checks, config=config) as launch:
         assert launch.process.wait(120 + steps) == 0, launch.output[-5000:]
     kinds = collections.Counter(event["kind"] for event in launch.events("fault.injected"))
     print(dict(kinds))

@@ -18,9 +18,11 @@ from titan_elastic.job.standing import Standing
 from titan_elastic.launch import launcher as module
 from titan_elastic.launch.hardware import Machine
 from titan_elastic.launch.job import LocalJob, plan_job
+from titan_elastic.launch.replay import Replay
 from titan_elastic.launch.resizes import report_resize
 from titan_elastic.launch.supervisor import blame
 from titan_elastic.launch.trainer_process import TrainerExit
+from titan_elastic.planning.pool import Move, Schedule
 from titan_elastic.protocol.commands import Command
 from titan_elastic.protocol.exits import DRAINED, FINISHED, Exit, host_fault, refusal, sent_away
 from titan_elastic.protocol.members import MemberState, admit
@@ -42,7 +44,7 @@ class Child:
 
 
 class Launch:
-    def __init__(self, folder, replicas, monkeypatch, spares=0, gpus=(), fewest=1):
+    def __init__(self, folder, replicas, monkeypatch, spares=0, gpus=(), fewest=1, replay=None):
         self.now, self.warnings, self._commands = 0.0, [], itertools.count()
         monkeypatch.setattr(module, "Child", Child)
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: self.now))
@@ -51,14 +53,14 @@ class Launch:
         settings = settings.replace("fault_tolerance", enable=True, group_size=replicas, min_replica_size=fewest)
         settings = settings.replace("resilience", exit_signal_handler=True)
         job = LocalJob(settings, [], 1, Machine(list(gpus), 2, 1), [], max_restarts=1, spares=spares)
-        self._launcher = module.Launcher(job)
+        self._launcher = module.Launcher(job, replay)
         self._launcher._history.listeners.append(lambda event: self.warnings.append(event.get("message")))
         self._launcher._folder, self.replicas = folder, self._launcher._replicas
         self.after(0)
 
     def after(self, seconds):
         self.now += seconds
-        self._launcher._tend()
+        return self._launcher._tend()
 
     def __getitem__(self, replica):
         return next(each for each in self.replicas if each.id == replica)
@@ -344,3 +346,46 @@ def test_a_rank_that_crashes_does_not_hide_its_replicas_eviction_from_the_superv
 def test_a_launch_with_spares_that_cannot_work_is_refused(flags, fault, message):
     with pytest.raises(BadInput, match=message):
         plan_job([f"--job.config_file={DEMO}", *flags], 1, 1, [fault], 0, spares=1)
+
+
+def replaying(launch, *moves, notice=0):
+    """Gives a job of two whose trace of 100 s has just begun."""
+    job = launch(2, replay=Replay(Schedule(2, list(moves), 100).with_notice(notice), 2, ""))
+    job.commits(0, 1)
+    job.after(500)
+    assert [replica.child.got for replica in job.replicas] == [set(), set()]
+    job.commits(1, 1)
+    job.after(0)
+    return job
+
+
+def test_what_a_trace_takes_stays_away_until_it_has_nodes_and_uses_up_no_restart(launch):
+    moves = [Move(at, action, 1, "a") for at in (10, 20, 30) for action in ("kill", "start")]
+    job = replaying(launch, *moves[:-1], Move(50, "start", 1))
+    for comes_back in (True, True, False):
+        victim = job[1].child
+        job.after(10)
+        assert victim.got == {"KILL"}
+        job.exits(1, KILLED)
+        assert bool(job[1].child) == comes_back and job[1].child is not victim
+    job.after(20)
+    assert job[1].child and job[1].restarts.total == 0
+
+
+def test_a_job_outlasts_a_notice_to_its_whole_pool_and_is_whole_at_the_traces_end(launch):
+    job = replaying(launch, Move(20, "kill", 0, "a"), Move(20, "kill", 1, "b"), notice=5)
+    job.after(15)
+    assert [replica.child.got for replica in job.replicas] == [{"TERM"}, {"TERM"}]
+    for replica in (0, 1):
+        job.exits(replica, SIGNALLED, job_over=True)
+    assert job.after(80) and not job.running
+    assert job.after(5) and job.running.keys() == {0, 1}
+
+
+def test_a_trace_neither_brings_an_evicted_replica_back_nor_prolongs_a_finished_job(launch):
+    job = replaying(launch, Move(10, "kill", 1, "a"), Move(10, "start", 1), Move(30, "kill", 0, "b"), notice=5)
+    job.exits(1, EVICTED)
+    job.after(26)
+    assert job.running.keys() == {0}
+    job.exits(0, FINISHED, job_over=True)
+    assert not job.after(0)

@@ -21,6 +21,7 @@ LAUNCH_FOLDER = "_TITAN_ELASTIC_LAUNCH_FOLDER"
 STANDING = "_TITAN_ELASTIC_STANDING"
 # From a supervisor to its trainer.
 COLD = "_TITAN_ELASTIC_COLD"
+BEGAN = "_TITAN_ELASTIC_BEGAN"
 
 
 def number(name: str, environ: Mapping[str, str] = os.environ) -> float | None:

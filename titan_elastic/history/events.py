@@ -8,6 +8,7 @@ FORMAT_VERSION = 1
 Event = dict[str, Any]
 
 REPLICA_STARTED = "replica.started"
+REPLICA_READY = "replica.ready"
 REPLICA_JOINED = "replica.joined"
 REPLICA_DROPPED = "replica.dropped"
 REPLICA_LEFT = "replica.left"
@@ -49,6 +50,7 @@ DATA_READ = "data.read"
 INSPECTOR_STARTED = "inspector.started"
 COMMAND_AGREED = "command.agreed"
 FAULT_INJECTED = "fault.injected"
+TRACE_REPLAYED = "trace.replayed"
 RUN_ROLLED_BACK = "run.rolled_back"
 RUN_WARNING = "run.warning"
 RUN_EXITED = "run.exited"

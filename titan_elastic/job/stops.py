@@ -25,8 +25,18 @@ def allocation_start() -> float:
     for name in (environment.START_TIME, "SLURM_JOB_START_TIME"):
         if start := environment.number(name):
             return start
-    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-    return float(psutil.Process(os.getppid() if under_torchrun else os.getpid()).create_time())
+    return float(_torchrun_or_this().create_time())
+
+
+def replica_start() -> float:
+    """Gives the Unix time at which this worker's torchrun began, or else the worker itself."""
+    # psutil counts from a boot time in whole seconds, which is too coarse to time a start.
+    after_boot = _torchrun_or_this().create_time() - psutil.boot_time()
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + after_boot
+
+
+def _torchrun_or_this() -> psutil.Process:
+    return psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid())
 
 
 class Stops:

@@ -34,6 +34,7 @@ from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.launch.lighthouse import LocalLighthouse
 from titan_elastic.launch.lineup import Lineup, Replica
 from titan_elastic.launch.output import queued_output
+from titan_elastic.launch.replay import Replay
 from titan_elastic.launch.reporting import Reporter
 from titan_elastic.launch.resizes import Resizes
 from titan_elastic.launch.sizing import AS_A_SPARE, stored_resize
@@ -53,8 +54,8 @@ _LAST_WRITES_SECONDS = 2.0
 
 
 class Launcher:
-    def __init__(self, job: LocalJob) -> None:
-        self._job = job
+    def __init__(self, job: LocalJob, replay: Replay | None = None) -> None:
+        self._job, self._replay = job, replay
         self._run_dir = RunFolder(job.settings).path
         self._history = HistoryWriter(self._run_dir, "launcher")
         self._unwritten = Unwritten()
@@ -92,6 +93,8 @@ class Launcher:
             if chaos := self._job.chaos:
                 print(f"Chaos: {' '.join(map(str, self._job.faults))}")
                 print(f"To replay it, use the same settings with --chaos {chaos.seed} --chaos-every {chaos.every}")
+            if self._replay:
+                print(f"Trace: {self._replay.summary}. It begins once every replica has trained or stands by")
             with Reporter(self._run_dir, self._job.settings.training.steps, self._earlier) as reporter:
                 self._history.listeners.append(reporter.show)
                 why = self._run_job(reporter)
@@ -102,6 +105,8 @@ class Launcher:
             spool.flush(spool.EXIT_SECONDS)
             trained = any(replica.standing.step for replica in self._replicas)
             self.verdict = reporter.summarize(lambda: signal.SIGINT in self._signals, trained=trained, whole=whole)
+            if self._replay:
+                print(f"Trace:    {self._replay.outcome()}")
             for replica in self._replicas:
                 if replica.eviction:
                     print(f"The job ended without replica {replica.id}, which was evicted: {replica.eviction.message}")
@@ -187,8 +192,11 @@ class Launcher:
             self._on_exit(replica, code, now)
         if not self._job_exit:
             self._lineup.fill()
+            if self._replay:
+                self._replay.advance(self._replicas, self._history, now)
         for replica in self._replicas:
-            if replica.start_at is not None and now >= replica.start_at and not self._job_exit:
+            has_nodes = not (self._replay and self._replay.holds_back(replica))
+            if replica.start_at is not None and now >= replica.start_at and has_nodes and not self._job_exit:
                 replica.start_at = None
                 # One that was sent away comes back only to a job that goes on.
                 if not replica.planned_leave or any(other.child for other in self._replicas):
@@ -223,6 +231,7 @@ class Launcher:
         crash = Exit(outcome="failed", reason="killed", message=f"It died, and torchrun exited with {code}")
         report = take_report(self._folder, replica.id) or Report(why=crash)
         why = report.why
+        lost_its_nodes, replica.lost_its_nodes = replica.lost_its_nodes, False
         if why.reason == "evicted":
             self._on_eviction(replica, why, now)
             return
@@ -232,6 +241,9 @@ class Launcher:
             return
         if self._job.chaos and why.reason == "signal" and not self._job_exit:  # As a scheduler would resume it.
             replica.child, replica.last, replica.start_at = None, why, now
+            return
+        if lost_its_nodes and (why.outcome == "failed" or why.reason == "signal") and not self._job_exit:
+            replica.child, replica.last, replica.start_at, replica.planned_leave = None, None, now, False
             return
         replica.child, replica.last = None, why if replica.standing.in_job or not self._job_exit else None
         if self._job_exit and replica.standing.stands_by and why.outcome == "interrupted":

@@ -34,6 +34,8 @@ class Replica:
     """Whether the launcher has sent it away itself, for that."""
     saw_resize: bool = False
     """Whether the size has changed since it was added, so that the job may send it away for an older one."""
+    lost_its_nodes: bool = False
+    """Whether a trace has signalled its process, whose exit is then no failure of its own."""
     last: Exit | None = None
     eviction: Exit | None = None
     """Why it was evicted. It then stays in the lineup at any size, so that no replica gets its id or its hardware."""

@@ -33,7 +33,7 @@ from titan_elastic.job.peer_server import reserve_port
 from titan_elastic.job.process import Enter, Process
 from titan_elastic.job.signals import Signals, die_with_parent, exit_signals
 from titan_elastic.job.standing import report_standing
-from titan_elastic.job.stops import Stops, allocation_start
+from titan_elastic.job.stops import Stops, allocation_start, replica_start
 from titan_elastic.job.watchdog_state import WatchdogState
 from titan_elastic.launch import blame, hardware, health, last_word
 from titan_elastic.launch.data_checks import index_data
@@ -94,6 +94,7 @@ def _complete_environment() -> None:
         reservation.detach()  # For the life of the process.
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, RANK="0", WORLD_SIZE="1")
     os.environ.setdefault("LOCAL_RANK", "0")
+    os.environ.setdefault(environment.BEGAN, f"{replica_start():.3f}")
     # Inside a replica, gloo would listen at whatever the hostname resolves to.
     one_host = os.environ["WORLD_SIZE"] == os.environ.get("LOCAL_WORLD_SIZE", "1")
     with contextlib.suppress(OSError):

@@ -58,6 +58,13 @@ _ALARMING = {
     events.RUN_ROLLED_BACK: "Went back from step {from_step} to step {step}: {steps} steps lost",
     events.RUN_WARNING: "{message}",
 }
+_OF_A_TRACE = {
+    "begin": "The trace begins",
+    "notice": "Trace: replica {subject} gets notice that it will lose {node}",
+    "kill": "Trace: replica {subject} loses {node}",
+    "start": "Trace: replica {subject} has nodes again",
+    "end": "The trace has ended, and every replica has nodes",
+}
 _SHARED = (events.RUN_WARNING, events.GUARD_TRIPPED, events.REPLICA_DIVERGED, events.VALIDATION_FINISHED)
 
 
@@ -69,6 +76,11 @@ def narrate(event: Event) -> Line | None:
         if name == events.COMMAND_AGREED:
             when = "Still in force" if event.get("earlier") else f"Command after step {event['step']}"
             return Line(f"{when}: {event['command']}{' (by a launch)' if is_by_launch(event) else ''}", False)
+        if name == events.TRACE_REPLAYED:
+            text = _OF_A_TRACE[event["action"]].format(
+                subject=event.get("subject"), node=event.get("node") or "its nodes"
+            )
+            return Line(text, event["action"] in ("notice", "kill"))
         if name == events.VALIDATION_FINISHED:
             return Line(f"Validation loss at step {event['step']}: {float(event['loss']):.4f}", False)
         if name == events.CHECKPOINT_FAILED and event.get("overtaken"):

@@ -19,6 +19,7 @@ from torchtitan.tools import utils
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import ForwardBackwardResult, TrainingEngine
 
+from titan_elastic.config import environment
 from titan_elastic.config.errors import BadInput
 from titan_elastic.config.resolve import accumulation, data_ranks, group_size, stride
 from titan_elastic.config.schema import FaultTolerance
@@ -205,6 +206,8 @@ class ElasticTrainer(Trainer):
             with self._process.monitor.section("setup"):
                 self._warm_up(batch)
             logger.info("Warmed up in %.2f s", time.monotonic() - began)
+        if self._ranks.leads:
+            self._process.history.emit(events.REPLICA_READY, began=environment.number(environment.BEGAN))
         with upstream.no_word_of_first_step():
             super().train()
 
