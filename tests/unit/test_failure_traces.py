@@ -57,6 +57,10 @@ def test_a_stretch_starts_with_the_nodes_that_are_there_by_then(read):
     assert read(POOL, begin=60, end=100) == Trace(["b"], [Change(30, "c", True)], 40)
 
 
+def test_a_fault_that_takes_no_time_counts_in_either_order(read):
+    assert [change.arrives for change in read(faults((1, "end", "a"), (1, "start", "a"))).changes] == [False, True]
+
+
 def test_a_node_with_two_faults_at_once_is_back_when_both_have_ended(read):
     trace = read(
         faults((1, "start", "a"), (4, "end", "a"), (2, "start", "a"), (3, "end", "a"), (5, "start", 7)), nodes=3

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import signal
 import types
 
 import pytest
@@ -369,7 +370,7 @@ def test_what_a_trace_takes_stays_away_until_it_has_nodes_and_uses_up_no_restart
         job.exits(1, KILLED)
         assert bool(job[1].child) == comes_back and job[1].child is not victim
     job.after(20)
-    assert job[1].child and job[1].restarts.total == 0
+    assert job[1].child and (job[1].restarts.in_a_row, job[1].restarts.total) == (0, 3)
 
 
 def test_a_job_outlasts_a_notice_to_its_whole_pool_and_is_whole_at_the_traces_end(launch):
@@ -389,3 +390,22 @@ def test_a_trace_neither_brings_an_evicted_replica_back_nor_prolongs_a_finished_
     assert job.running.keys() == {0}
     job.exits(0, FINISHED, job_over=True)
     assert not job.after(0)
+
+
+def test_one_that_was_told_to_stop_is_the_first_back_after_a_trace_took_all(launch):
+    job = replaying(launch, Move(10, "kill", 0, "a"), Move(10, "kill", 1, "b"), Move(20, "start", 1))
+    job.after(9.5)
+    job.exits(1, SIGNALLED)
+    job.after(0.5)
+    job.exits(0, KILLED)
+    job.after(10)
+    assert job.running.keys() == {1}
+
+
+def test_a_stop_while_a_trace_has_killed_all_is_not_clean(launch):
+    job = replaying(launch, Move(10, "kill", 0, "a"), Move(10, "kill", 1, "b"))
+    job.after(10)
+    job.exits(0, KILLED)
+    job.exits(1, KILLED)
+    job._launcher._signals.append(signal.SIGTERM)
+    assert not job.after(0) and job._launcher._outcome().code

@@ -31,6 +31,7 @@ def test_saves_cost_the_time_that_they_block():
 def test_a_death_stalls_the_others_and_costs_its_share_until_it_has_healed():
     until_healed = 100 + 20 + 2 + 3
     assert lost_steps(away(1, 100, 200)) == 0.25 + 4 + (until_healed - 4) / 2
+    assert lost_steps(away(1, 100, 200), notice=0.5) == 0.25 + 4 + (until_healed - 4) / 2
     assert lost_steps(away(1, 100, 200), notice=10) == (10 + until_healed) / 2
     assert lost_steps(away(1, 100, 200), fewest=2) == 0.25 + 100 + 20 + 2
 
@@ -59,7 +60,9 @@ def test_after_the_loss_of_all_a_lone_replica_waits_for_the_start_timeout():
 
 
 @pytest.fixture
-def plan(capsys):
+def plan(capsys, monkeypatch):
+    monkeypatch.setattr("titan_elastic.launch.plan._RANDOM_FAULTS", 500)
+
     def plan(arguments):
         assert cli.main(["plan", "--json", *arguments.split()]) == 0
         return json.loads(capsys.readouterr().out)
@@ -77,6 +80,14 @@ def test_spares_are_recommended_where_they_pay(plan):
     job = f"{JOB} --replicas=4 --nodes-per-replica=2 --repair-hours=5"
     often, seldom = (plan(f"{job} --mtbf-hours={hours}")["recommended"] for hours in (100, 100_000))
     assert often["spares"] > seldom["spares"] == 0 and often["goodput"] > 0.97
+
+
+def test_a_fixed_batch_gets_the_spares_that_keep_it_whole_though_the_first_few_gain_nothing(plan):
+    job = (
+        f"{JOB} --link-gbits=4000 --replicas=48 --mtbf-hours=200 --repair-hours=50 --fault_tolerance.global_batch=fixed"
+    )
+    own_size = plan(job)["alternatives"][0]
+    assert own_size["replicas"] == 48 and own_size["spares"] > 12 and own_size["goodput"] > 0.95
 
 
 def test_replicas_grow_for_a_slow_link_and_shrink_for_frequent_faults(plan):

@@ -243,7 +243,8 @@ class Launcher:
             replica.child, replica.last, replica.start_at = None, why, now
             return
         if lost_its_nodes and (why.outcome == "failed" or why.reason == "signal") and not self._job_exit:
-            replica.child, replica.last, replica.start_at, replica.planned_leave = None, None, now, False
+            replica.child, replica.last, replica.start_at = None, why, now
+            replica.restarts.total += 1  # Its successor is no new launch.
             return
         replica.child, replica.last = None, why if replica.standing.in_job or not self._job_exit else None
         if self._job_exit and replica.standing.stands_by and why.outcome == "interrupted":

@@ -44,12 +44,14 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     size = options.nodes_per_replica or (widest_replica(trace, replicas + options.spares) if trace else 1)
     _check_size(options, replicas, size, settings)
     workload = _workload(options, measured, settings, replicas, size)
-    schedule_for = _schedules(options, trace, replicas * size)
+    schedule_for = _schedules(options, trace, (replicas + options.spares) * size)
     advisor = Advisor(
         workload, settings, _shares(settings, replicas, measured), schedule_for, options.notice_seconds or 0
     )
     interval = settings.checkpoint.interval
     given = advisor.predict(size, options.spares, None if interval == "auto" else interval)
+    if not given.capacity:
+        raise BadInput(f"That stretch of {options.trace} never has the {size} nodes of --nodes-per-replica")
     alternatives = advisor.alternatives(options.min_nodes_per_replica or size)
     best, inputs = advisor.best(alternatives), _inputs(workload)
     if options.json:
@@ -115,7 +117,9 @@ def _workload(
     blocked = blocked_share(settings.checkpoint.async_mode)
     if measured.save_seconds and measured.blocked_seconds is not None:
         blocked = min(measured.blocked_seconds / measured.save_seconds, 1)
-    save = measured.save_seconds if options.save_seconds is None else options.save_seconds
+    save = options.save_seconds
+    if save is None and measured.save_seconds and measured.state_bytes:
+        save = measured.save_seconds * state / measured.state_bytes
     return Workload(replicas, size, step, state, link, restart, stall, save, blocked)
 
 
@@ -128,13 +132,13 @@ def _shares(settings: Settings, replicas: int, measured: Measured) -> int:
     return first_shares(resolve(whole, measured.ranks, warn=lambda _: None))
 
 
-def _schedules(options: argparse.Namespace, trace: Trace | None, training_nodes: int) -> Callable[[int, int], Schedule]:
+def _schedules(options: argparse.Namespace, trace: Trace | None, own_nodes: int) -> Callable[[int, int], Schedule]:
     @functools.lru_cache(maxsize=1)
     def made_up(nodes: int) -> Trace:
         """With no --nodes, the job has the cluster to itself, and each spare brings its nodes."""
         mtbf, repair = 3600 * options.mtbf_hours, 3600 * (options.repair_hours or 0)
         # Long enough for the share of the nodes that are away to settle.
-        seconds = max(_RANDOM_FAULTS * (mtbf + repair) / (options.nodes or training_nodes), min(50 * repair, mtbf))
+        seconds = max(_RANDOM_FAULTS * (mtbf + repair) / (options.nodes or own_nodes), min(50 * repair, mtbf))
         return random_trace(nodes, mtbf, repair, seconds)
 
     def schedule_for(replicas: int, size: int) -> Schedule:
@@ -158,8 +162,8 @@ def _inputs(workload: Workload) -> dict[str, float]:
 
 def _show(rows: Sequence[tuple[str, Prediction]]) -> None:
     table = Table("", box=None, pad_edge=False)
-    for title in ("Nodes a\nreplica", "Replicas", "Spares", "checkpoint\n.interval", "Capacity", "Goodput"):
+    for title in ("Nodes a\nreplica", "Replicas", "Spares", "checkpoint\n.interval", "Step", "Capacity", "Goodput"):
         table.add_column(title, justify="right")
-    for name, (*counts, capacity, goodput) in rows:
-        table.add_row(name, *map(str, counts), f"{capacity:.1%}", f"{goodput:.1%}")
+    for name, (*counts, step, capacity, goodput) in rows:
+        table.add_row(name, *map(str, counts), f"{step:.3g} s", f"{capacity:.1%}", f"{goodput:.1%}")
     Console().print(table)

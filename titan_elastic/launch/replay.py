@@ -84,6 +84,9 @@ class Replay:
             self._away.discard(move.replica)
             return
         self._away.add(move.replica)
-        if replica and replica.child:
+        if not replica:
+            return
+        replica.planned_leave = False  # It is to come back, even to a job of which nobody else is left.
+        if replica.child:
             replica.lost_its_nodes = True
             (replica.child.kill if move.action == "kill" else replica.child.terminate)()

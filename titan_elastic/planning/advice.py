@@ -22,6 +22,7 @@ class Prediction(NamedTuple):
     replicas: int
     spares: int
     checkpoint_interval: int
+    step_seconds: float
     capacity: float
     """The share of the members for which there were nodes."""
     goodput: float
@@ -57,7 +58,7 @@ class Advisor:
             outcome = simulate(schedule, group._replace(interval=interval), costs, self.notice_seconds)
         each_loss = interval * costs.step / 2 + costs.save + costs.restart + costs.copy
         goodput = outcome.steps * workload.step_seconds / schedule.seconds / (1 + other_losses * each_loss)
-        return Prediction(nodes_per_replica, members, spares, interval, schedule.capacity(members), goodput)
+        return Prediction(nodes_per_replica, members, spares, interval, costs.step, schedule.capacity(members), goodput)
 
     def alternatives(self, fewest_nodes: int) -> list[Prediction]:
         """Gives the best of each replica size from `fewest_nodes` up, with as many nodes that train as now."""
@@ -83,7 +84,9 @@ class Advisor:
         tried = [self.predict(nodes_per_replica, 0)]
         for spares in itertools.takewhile(lambda spares: spares <= tried[0].replicas, _growing_counts()):
             tried.append(self.predict(nodes_per_replica, spares))
-            if tried[-1].goodput < tried[-2].goodput + _WORTHWHILE / tried[0].replicas:
+            # A fixed batch gains nothing until the group is nearly always whole, so the capacity counts too.
+            last, more = tried[-2:]
+            if max(more.goodput - last.goodput, more.capacity - last.capacity) < _WORTHWHILE / last.replicas:
                 break
         return _about_the_best(tried)[0]
 

@@ -52,8 +52,9 @@ class Outcome(NamedTuple):
 def simulate(schedule: Schedule, group: Group, costs: Costs, notice_seconds: float) -> Outcome:
     job = _Job(schedule.replicas, group, costs, saves_in_time=notice_seconds >= costs.step + costs.save)
     for move in schedule.moves:
-        job.run_until(move.seconds)
-        job.take(move)
+        if move.action != "notice" or notice_seconds >= costs.step:  # A member leaves only at the end of a step.
+            job.run_until(move.seconds)
+            job.take(move)
     job.run_until(schedule.seconds)
     return Outcome(job.whole_steps, job.total_losses)
 

@@ -13,7 +13,7 @@ import msgspec
 
 from titan_elastic.config.errors import BadInput
 
-MOST_NODES = 100_000
+MOST_NODES = 20_000
 _MOST_EVENTS = 200_000
 _LARGEST_FILE = 64 << 20
 _DAY = 86_400
@@ -115,7 +115,7 @@ def _from_faults(path: Path, text: str, nodes: int | None) -> list[Change]:
         raise BadInput(f"--nodes is {nodes}, and {path} names {len(names)}")
     names += [f"node {number}, which never fails" for number in range(len(names), nodes or 0) if faults]
     changes, open_faults = [Change(0.0, name, True) for name in names], collections.Counter[str]()
-    for fault in sorted(faults, key=lambda fault: fault.event_time):
+    for fault in sorted(faults, key=lambda fault: (fault.event_time, fault.event_type == "fault_end")):
         node, ends = str(fault.node_id), fault.event_type == "fault_end"
         open_faults[node] += -1 if ends else 1
         if open_faults[node] < 0:
