@@ -83,14 +83,6 @@ def signal_in_step(step, number, rank=0):
     _during(send)
 
 
-def signal_before_step(step, number):
-    @_around(ElasticTrainer, "train_step")
-    def _(original, self, data):
-        if self.state.progress.step + 1 == step:
-            os.kill(os.getpid(), number)
-        return original(self, data)
-
-
 def hold_step(step, until):
     def hold(current):
         while current == step and not Path(until).exists():

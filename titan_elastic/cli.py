@@ -72,7 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     launch.add_argument(
         "--max-restarts", type=_at_least(0), default=5, metavar="N", help="of a replica that makes no progress (5)"
     )
-    launch.add_argument("--chaos", type=_at_least(0), metavar="SEED", help="fire random faults of every kind")
+    launch.add_argument(
+        "--chaos", type=_at_least(0), metavar="SEED", help="fire random faults of every kind but corrupt"
+    )
     launch.add_argument("--chaos-every", type=_at_least(1), default=10, metavar="STEPS", help="on average (10)")
     add_trace_flags(launch, default_speed="for a median of 30 s between faults")
     _add_plan_flags(

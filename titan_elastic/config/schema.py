@@ -163,7 +163,7 @@ class Resilience(Section):
     exit_signals: list[str] = []
     """More signals that act as SIGTERM does, such as `SIGUSR1`."""
     shutdown_timeout_seconds: Count | None = None
-    """Time from a signal to SIGKILL. Unset, the launcher fits it to a save, and torchrun alone gives 30."""
+    """Time from a signal to SIGKILL. Unset, `launch` and `slurm` give at least 600, and otherwise torchrun gives 30."""
     exit_duration_in_mins: Positive | None = None
     """Save and exit within this time of the allocation's start."""
     exit_interval: Count | None = None
@@ -265,7 +265,8 @@ class Guards(Section):
     shift_steps: Count = 3
     """After this many outliers in a row, the level has shifted, and the window starts again."""
     max_transient_faults: Index = 3
-    """A replica is evicted at this many non-finite results that were finite at the second try. 0: never."""
+    """A replica is evicted at this many non-finite results that were finite at the second try, or this many times that
+    its digest was outvoted. 0: never."""
     suspect_steps: Count = 1000
     """Steps over which `max_transient_faults` is counted."""
     cross_check_interval: Count | None = None
