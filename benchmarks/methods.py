@@ -37,15 +37,15 @@ STREAMING = semi_sync(
     outer_momentum=0.5,
 )
 SPARSE = sparse(8, 1 / 16)
-OFTEN = sparse(3, 1 / 8)
+OFTEN = sparse(3, 1 / 8, outer_lr=1.4)
 MUON = {"optimizer.name": "Muon"}
 FOUR_REPLICAS = {REPLICAS: 4}
 
 METHODS = {
     "Synchronous": {},
-    "Streaming, 8 bits": STREAMING,
     "Sparse, 3 steps": OFTEN,
     "Sparse": SPARSE,
+    "Streaming, 8 bits": STREAMING,
     "Synchronous, Muon": MUON,
     "Sparse, Muon": SPARSE | MUON,
     "Synchronous, 4 replicas": FOUR_REPLICAS,
@@ -54,6 +54,7 @@ METHODS = {
 CANDIDATES = {
     "2 steps, 1/16": sparse(2, 1 / 16),
     "3 steps, 1/8": sparse(3, 1 / 8),
+    "3 steps, 1/8, rate 1.4": OFTEN,
     "8 steps, 1/16": sparse(8, 1 / 16),
     "8 steps, 1/16, momentum 0.5": sparse(8, 1 / 16, outer_momentum=0.5),
     "8 steps, 1/16, rate 0.7, momentum 0.9": sparse(8, 1 / 16, outer_lr=0.7, outer_momentum=0.9),
