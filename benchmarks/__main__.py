@@ -13,6 +13,7 @@ BENCHMARKS = {
     "spares": "spares.costs",
     "kills": "kills.against_peers",
     "goodput": "kills.taking_turns",
+    "traces": "traces.against_peers",
     "heals": "heals.against_peers",
     "link": "steps.over_a_slow_link",
     "cut": "cuts.one_link",

@@ -13,7 +13,7 @@ from pathlib import Path
 DEMO = Path(__file__).parent.parent / "configs" / "demo.toml"
 
 
-def trainer_config(kind, folder, replica, more_flags=()):
+def trainer_config(kind, folder, replica, more_flags=(), replicas=2):
     from torchtitan.components.checkpointer import CheckpointManager
     from torchtitan.observability.metrics import MetricsProcessor
     from torchtitan.trainer import Trainer
@@ -22,7 +22,7 @@ def trainer_config(kind, folder, replica, more_flags=()):
     from titan_elastic.config.resolve import resolve
     from titan_elastic.titan.recipe import build_config
 
-    ranks = 2 if kind.startswith("plain") else 1
+    ranks = replicas if kind.startswith("plain") else 1
     flags = [f"--job.dump_folder={folder}", "--training.steps=1000000", "--fault_tolerance.enable=false", *more_flags]
     settings = load_settings(
         [f"--job.config_file={DEMO}", f"--parallelism.data_parallel_replicate_degree={ranks}", *flags]
@@ -50,7 +50,7 @@ def trainer_config(kind, folder, replica, more_flags=()):
         enable_ft_dataloader_checkpoints=kind != "tuned",
         exclude_from_loading=["dataloader"] * (kind == "tuned"),
     )
-    settings = FaultTolerance(enable=True, replica_id=replica, group_size=2, use_async_quorum=kind != "tuned")
+    settings = FaultTolerance(enable=True, replica_id=replica, group_size=replicas, use_async_quorum=kind != "tuned")
     return trainer.FaultTolerantTrainer.Config(**values, fault_tolerance=settings)
 
 

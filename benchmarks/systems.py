@@ -64,7 +64,7 @@ def _trees(pids):
     return [each for pid in pids for each in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True))]
 
 
-def _kill_tree(pid):
+def kill_tree(pid):
     process = psutil.Process(pid)
     for each in [*process.children(recursive=True), process]:
         with contextlib.suppress(psutil.Error):
@@ -118,7 +118,7 @@ class Ours:
 
     def close(self):
         if self._successor:
-            _kill_tree(self._successor.pid)
+            kill_tree(self._successor.pid)
         self.job.close()
         self.lighthouse.shutdown()
 
@@ -179,7 +179,7 @@ class Peer:
     def _end(self, replicas):
         for replica in replicas:
             if self._alive(replica):
-                _kill_tree(self._processes[replica].pid)
+                kill_tree(self._processes[replica].pid)
 
     def _start(self, replicas, fork):
         (self._folder / "launched").touch()
