@@ -1,4 +1,4 @@
-"""Every command of docs/tutorial.md, as it stands there."""
+"""The commands of docs/tutorial.md, taken from the page. Its `make setup` is a dry run."""
 
 import os
 import re
@@ -28,6 +28,7 @@ def test_the_tutorial_does_what_it_says(tmp_path):
     (summary,) = re.findall(r"(?s)```\n(Trained:.*?)```", PAGE)
     for line in summary.splitlines():
         assert re.search(re.sub(r"\d+(\\\.\d+)?", r"[\\d.]+", re.escape(line)), done.stdout), line
+    assert "Lost:     0 committed steps" in done.stdout and "replicas 0, 1 at step 16" in done.stdout
     run = Run(tmp_path / "outputs" / "finetune")
     assert run.events("replica.healed", replica=1)[-1]["step"] >= 3
     assert all(event["initial"] for event in run.events("checkpoint.loaded"))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.harness import ROOT
 from tests.histories import write_history
 from titan_elastic import cli
 from titan_elastic.planning.model import Costs, Group, simulate
@@ -135,3 +136,9 @@ def test_plan_says_what_it_lacks(arguments, message, tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     assert cli.main(["plan", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_larger_state_than_the_historys_takes_that_much_longer_to_save(plan):
+    job = f"--history={ROOT / 'tests/fixtures/format-1'} --mtbf-hours=10 --restart-seconds=9"
+    small, large = (plan(f"{job} --state-gb={size}")["inputs"]["save_seconds"] for size in (1, 100))
+    assert large == pytest.approx(100 * small)

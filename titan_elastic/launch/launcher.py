@@ -239,12 +239,12 @@ class Launcher:
         if (replica.dismissed or is_wanted_again) and not report.job_over and why.outcome != "finished":
             self._replicas.remove(replica)
             return
-        if self._job.chaos and why.reason == "signal" and not self._job_exit:  # As a scheduler would resume it.
-            replica.child, replica.last, replica.start_at = None, why, now
-            return
         if lost_its_nodes and (why.outcome == "failed" or why.reason == "signal") and not self._job_exit:
             replica.child, replica.last, replica.start_at = None, why, now
             replica.restarts.total += 1  # Its successor is no new launch.
+            return
+        if self._job.chaos and why.reason == "signal" and not self._job_exit:  # As a scheduler would resume it.
+            replica.child, replica.last, replica.start_at = None, why, now
             return
         replica.child, replica.last = None, why if replica.standing.in_job or not self._job_exit else None
         if self._job_exit and replica.standing.stands_by and why.outcome == "interrupted":

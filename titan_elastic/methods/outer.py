@@ -71,7 +71,8 @@ class OuterOptimizer:
         packed gradient a buffer shares no scale at all: it may be constant, and the levels have no zero.
         """
         self._shardings = {name: each.kind for name, each in shardings.items()}
-        is_mixed = len(set(self._shardings.values())) > 1
+        sent = {name for name, tensor in shared.items() if tensor.is_floating_point()}
+        is_mixed = len({each.kind for name, each in shardings.items() if name in sent}) > 1
         self._room = {name: each.longest for name, each in shardings.items()} if is_mixed else None
         self._kinds = self._shardings | {name: name for name in buffers}
         self._settings = settings
