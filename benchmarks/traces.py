@@ -20,6 +20,7 @@ from benchmarks.snapshots import Snapshots
 from tests.harness import flags, wait_until
 from tests.launching import BIN, Launch, config_without_a_model
 from titan_elastic.history.verify import examine
+from titan_elastic.planning.measured import usual_step
 from titan_elastic.planning.pool import Move, Schedule, deal_nodes
 from titan_elastic.planning.traces import read_trace
 
@@ -92,8 +93,6 @@ def _ours(folder, corpus, stretch, spares):
         assert launch.process.wait(180) == 0, launch.output
     tree, verdict = examine(launch.folder)
     run = [commit for commit in tree.surviving() if commit.time > began and commit.step <= last]
-    pairs = itertools.pairwise(run)
-    step = statistics.median(b.time - a.time for a, b in pairs if len(a.members) == len(b.members) == paced.MEMBERS)
     interval = statistics.median_low(event["steps"] for event in launch.events("checkpoint.interval"))
     command = [BIN / "titan-elastic", "plan", "--json", *stretch.flags(spares), "--history", launch.folder]
     as_run = {"checkpoint.interval": interval, "fault_tolerance.start_timeout_seconds": _START_TIMEOUT_SECONDS}
@@ -101,7 +100,7 @@ def _ours(folder, corpus, stretch, spares):
     return {
         "batches": sum(len(commit.members) for commit in run),
         "before": sum(len(commit.members) for commit in tree.surviving() if commit.time <= began),
-        "step": step,
+        "step": usual_step(run, paced.MEMBERS),
         "interval": interval,
         "warm_capacity": _warm_capacity(launch, schedule, began),
         "predicted": predicted["given"]["goodput"],

@@ -17,7 +17,7 @@ from titan_elastic.config.resolve import first_shares, liveness_timeout, resolve
 from titan_elastic.config.schema import MOST_REPLICAS, Settings
 from titan_elastic.history.verify import examine
 from titan_elastic.launch.settings import read_settings
-from titan_elastic.launch.trace_flags import trace_of
+from titan_elastic.launch.trace_flags import flag_of, require_capacity, trace_of
 from titan_elastic.observe.narration import duration
 from titan_elastic.planning.advice import Advisor, Prediction
 from titan_elastic.planning.measured import Measured, measure
@@ -50,8 +50,7 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     )
     interval = settings.checkpoint.interval
     given = advisor.predict(size, options.spares, None if interval == "auto" else interval)
-    if not given.capacity:
-        raise BadInput(f"That stretch of {options.trace} never has the {size} nodes of --nodes-per-replica")
+    require_capacity(options, given.capacity, size)
     alternatives = advisor.alternatives(options.min_nodes_per_replica or size)
     best, inputs = advisor.best(alternatives), _inputs(workload)
     if options.json:
@@ -61,19 +60,15 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> int:
         return 0
     schedule = schedule_for(replicas + options.spares, size)
     print(f"Failures: {schedule.kills:,} losses of a replica in {duration(schedule.seconds)}")
-    print(f"Job:      {' '.join(f'{_flag(name)} {value:.3g}' for name, value in inputs.items())}\n")
+    print(f"Job:      {' '.join(f'{flag_of(name)} {value:.3g}' for name, value in inputs.items())}\n")
     _show([("As given", given), ("Recommended", best), *(("", each) for each in alternatives if each != best)])
     print(f"\n{_CAVEAT}")
     return 0
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def _first(name: str, *values: T | None) -> T:
     if (found := next((value for value in values if value is not None), None)) is None:
-        raise BadInput(f"Give {_flag(name)}, or the --history of a run that shows it")
+        raise BadInput(f"Give {flag_of(name)}, or the --history of a run that shows it")
     return found
 
 

@@ -8,7 +8,7 @@ from titan_elastic.config.errors import BadInput
 from titan_elastic.history import events
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.launch.lineup import Replica
-from titan_elastic.launch.trace_flags import trace_of
+from titan_elastic.launch.trace_flags import require_capacity, trace_of
 from titan_elastic.observe.narration import duration
 from titan_elastic.planning.pool import Move, Schedule, deal_nodes, widest_replica
 
@@ -22,8 +22,7 @@ def plan_replay(options: argparse.Namespace) -> "Replay | None":
     replicas = options.replicas + options.spares
     size = options.nodes_per_replica or widest_replica(trace, replicas)
     schedule = deal_nodes(trace, replicas, size)
-    if not schedule.capacity(1):
-        raise BadInput(f"That stretch of {options.trace} never has the {size} nodes of --nodes-per-replica")
+    require_capacity(options, schedule.capacity(1), size)
     if (gap := schedule.median_gap) is None:
         raise BadInput(
             f"No replica loses a node in that stretch of {options.trace}. Choose another with --trace-from and "

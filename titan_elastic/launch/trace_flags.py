@@ -52,11 +52,23 @@ def add_trace_flags(command: argparse.ArgumentParser, default_speed: str) -> Non
     )
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def require_capacity(options: argparse.Namespace, capacity: float, nodes_per_replica: int) -> None:
+    """Raises BadInput if the trace never lets a replica run."""
+    if not capacity:
+        raise BadInput(
+            f"That stretch of {options.trace} never has the {nodes_per_replica} nodes of --nodes-per-replica"
+        )
+
+
 def trace_of(options: argparse.Namespace, *also_need_one: str) -> Trace | None:
     """Reads the trace that the flags name, if any. Raises BadInput."""
     if options.trace:
         return read_trace(options.trace, options.trace_from, options.trace_until, options.nodes)
     for name in (*_NEED_A_TRACE, *also_need_one):
         if getattr(options, name) is not None:
-            raise BadInput(f"--{name.replace('_', '-')} needs --trace FILE")
+            raise BadInput(f"{flag_of(name)} needs --trace FILE")
     return None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from titan_elastic.history import events
-from titan_elastic.history.commits import Tree
+from titan_elastic.history.commits import Commit, Tree
 from titan_elastic.history.incidents import find_incidents
 
 
@@ -33,8 +33,7 @@ def measure(tree: Tree) -> Measured:
     if tree.named(events.SYNC_INTERVAL_PROGRESSED):
         raise ValueError("its replicas train alone between syncs")
     members = max(len(commit.members) for commit in run)
-    whole = (b.time - a.time for a, b in itertools.pairwise(run) if len(a.members) == len(b.members) == members)
-    step = _median(whole)
+    step = usual_step(run, members)
     ranks = started.get("ranks", 1)
     # Each rank records the bytes of its own part.
     heals = [(ranks * each.get("bytes", 0), each.get("seconds")) for each in tree.named(events.REPLICA_HEALED)]
@@ -51,6 +50,11 @@ def measure(tree: Tree) -> Measured:
         save_seconds=_median(each.get("seconds") for each in saves),
         blocked_seconds=_median(each.get("blocked_seconds") for each in saves),
     )
+
+
+def usual_step(run: Iterable[Commit], members: int) -> float | None:
+    """Gives the median time from one commit to the next, where both have so many members."""
+    return _median(b.time - a.time for a, b in itertools.pairwise(run) if len(a.members) == len(b.members) == members)
 
 
 def _cold_starts(tree: Tree) -> Iterator[float]:
