@@ -173,13 +173,23 @@ class Job:
     """`size` 0 has no lighthouse. `together` maps a step to the number of members that it waits for."""
 
     def __init__(
-        self, folder, size=0, ranks=1, settings=None, faults=(), together=None, hooks=(), lighthouse=None, recipe=None
+        self,
+        folder,
+        size=0,
+        ranks=1,
+        settings=None,
+        faults=(),
+        together=None,
+        hooks=(),
+        lighthouse=None,
+        recipe=None,
+        scratch=None,
     ):
         self.config = recipe or ["--job.config_file", str(DEMO)]
         self.folder = folder
         self.size = size
         self.ranks = ranks
-        self.scratch = folder.with_name(folder.name + "-scratch")
+        self.scratch = scratch or folder.with_name(folder.name + "-scratch")
         self.scratch.mkdir(parents=True, exist_ok=True)
         self.settings = TINY | ({"fault_tolerance.group_size": size} if size else {}) | (settings or {})
         self.faults = list(faults)
