@@ -432,7 +432,9 @@ class Oracle:
         kept_out = world.faults.lasting_cuts or other_launch or self._an_old_launch_has_the_job()
         kept_out = why.reason == "no_quorum" and (kept_out or outlasted)
         if "the ids of this job" in why.message:  # Only the job, or its own folder, can tell it of a larger size.
-            alone = world.job.storage != "shared" and not any(other.holds_state for other in world.living)
+            met = [world.processes[state.incarnation] for state in process.node.plan.holders]
+            told = any(other.node._ledger.rules.size.most > process.replica for other in met)
+            alone = world.job.storage != "shared" and not told
             self.ended_for_good |= alone and bool(self._finishers)
             kept_out = alone or process.replica not in world.hosts_in_use
         timed_out = why.reason == "exit_duration" and world.job.time_limit

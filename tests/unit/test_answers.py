@@ -328,6 +328,14 @@ def test_the_metrics_of_a_relaunched_replica_have_its_step_before_its_first_comm
     assert (metrics["step_number"], metrics["steps_remaining"]) == (100, 200)
 
 
+def test_only_a_wait_for_the_lighthouse_is_an_incident_of_the_lighthouse(new_run):
+    run = new_run(until=100)
+    run.add(101, "quorum.waiting", 100, reason="1 of the 2 members are here (the last step also had 1)")
+    assert "No incidents" in run.screen()
+    run.add(102, "quorum.waiting", 100, reason="waiting for a quorum from the lighthouse at a:1 (Connection refused)")
+    assert [each["kind"] for each in run.report()["incidents"]] == ["lighthouse"]
+
+
 def test_a_clean_relaunch_is_no_incident_and_its_resume_is_no_operators(new_run):
     run = new_run(until=100)
     run.command(100.1, 100, "stop", "run", "stop")

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ _OF_THE_JOB = {
     events.CHECKPOINT_FAILED: ("checkpoint", "could not save {path}: {reason}"),
     events.CHECKPOINT_DAMAGED: ("checkpoint", "{path} is damaged: {reason}"),
 }
+_NO_LIGHTHOUSE = re.compile(r"waiting for a quorum from the lighthouse at \S+ \(.+\)", re.DOTALL)
+"""In released histories only the reason's text, with the error in brackets, tells this wait from the others."""
 _OF_NO_HOST = ("no_quorum", "guard", "corrupt", "bad_data", "bad_input", "no_checkpoint_loads")
 """The reasons for an exit that say nothing about the host."""
 
@@ -77,7 +80,7 @@ def _of_the_job(tree: Tree) -> Iterator[Incident]:
         if event.get("overtaken"):
             continue
         kind, text = _OF_THE_JOB.get(event["event"], (None, ""))
-        if event["event"] == events.QUORUM_WAITING and str(event.get("reason")).endswith(")"):
+        if event["event"] == events.QUORUM_WAITING and _NO_LIGHTHOUSE.fullmatch(str(event.get("reason"))):
             kind, text = "lighthouse", "{reason}"
         try:
             cause = text.format(**event)

@@ -186,7 +186,7 @@ def _roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> 
         _do_without_checkpoint(ledger, cause)
         return None
     step, lost = ledger.progress.step, max([before.step, *(entry.step for entry in findings.ahead)])
-    checks = before.checks.back_at(step) if step <= before.step else ledger.progress.checks
+    checks = before.checks.back_at(step, ledger.progress.checks) if step <= before.step else ledger.progress.checks
     changes = {"checks": checks, "job_exit": before.job_exit if is_corrupt else None}
     ledger.move_to(ledger.progress.replace(guards=ledger.progress.guards.model_copy(update=counts), **changes))
     fields = {"from_step": max(lost, step), "steps": max(lost - step, 0), "lineage": before.lineage}

@@ -119,7 +119,13 @@ class Checks(BaseModel, frozen=True):
         marks = tuple(mark._replace(clean=max(mark.clean, step)) for mark in self.marks)
         return self.model_copy(update={"marks": marks})
 
-    def back_at(self, step: int) -> Self:
-        """Gives them after a rollback. What later checks found holds for the steps before it too."""
-        marks = tuple(mark._replace(clean=min(mark.clean, step), last=min(mark.last, step)) for mark in self.marks)
-        return self.model_copy(update={"marks": marks, "back_to": None})
+    def back_at(self, step: int, stored: Self) -> Self:
+        """Gives them after a rollback. What later checks found holds for the steps before it too.
+
+        The checkpoint, whose own are `stored`, may be of a step that the job took again without one of its members.
+        """
+        marks = [mark._replace(clean=min(mark.clean, step), last=min(mark.last, step)) for mark in self.marks]
+        if self.back_to is None:
+            known = {mark.who for mark in marks}
+            marks += [mark for mark in stored.marks if mark.who not in known and mark.last > mark.clean]
+        return self.model_copy(update={"marks": tuple(sorted(marks)), "back_to": None})

@@ -616,7 +616,7 @@ class Ledger:
             can_follow=setup.can_follow and not self.heals.needs_pause,
             whole_at=copy.step if (copy := self.heals.copy) and copy.whole else -1,
             awaits_passenger=self.serving.awaits_passenger,
-            step_seconds=round(self.usual_step_seconds, 3) + 0.001 if self.running and setup.can_follow else 0.0,
+            step_seconds=round(self._next_step_seconds(), 3) + 0.001 if self.running and setup.can_follow else 0.0,
             heal_backoff=now < self.heals.backoff_until,
             failed_donors=self.heals.failed_donors,
             spare=self.ft.spare,
@@ -653,6 +653,11 @@ class Ledger:
             hurried=self.hurried,
             job_exit=job_exit or (STOPPED if self.rules.stopped else None) if self.sound else self.job_exit,
         )
+
+    def _next_step_seconds(self) -> float:
+        """Gives how long a step may take now. With fewer members, that of a fixed batch is far longer than usual."""
+        last = self.step_seconds[-1] if self.step_seconds else 0.0
+        return last if last > 2 * self.usual_step_seconds else self.usual_step_seconds
 
     def _checking(self) -> Checking | None:
         if not (interval := self.settings.guards.cross_check_interval):

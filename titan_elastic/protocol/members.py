@@ -123,7 +123,7 @@ class MemberState(Identity, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     awaits_passenger: bool = False
     """A replica that follows it could be a passenger of the next sync."""
     step_seconds: float = 0.0
-    """Its usual step, once it has committed with its present state and can be followed."""
+    """Its usual step or a much longer last one, once it has committed with its present state and can be followed."""
     heal_backoff: bool = False
     """It lets the others train before it tries to heal again."""
     failed_donors: tuple[str, ...] = ()
