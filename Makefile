@@ -53,8 +53,9 @@ lint: setup
 soak: setup
 	$(BIN)/pytest -m soak
 
+# It takes hours. `make bench BENCH=--stale` does what is left, and docs/performance.md has the other options.
 bench: setup
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(BENCH)
 
 # For a machine that has a GPU and torch, and no network. docs/gpus.md has the steps.
 DOWNLOAD = .uv/bin/pip download --quiet --dest .wheels --only-binary :all: --python-version $(DEVICE_PYTHON) \

@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from benchmarks.figures import paired, spread
+from benchmarks.figures import paired
 from tests.harness import FOREVER, ROOT, Job
 from tests.hosts import Network
 from tests.launching import BIN
@@ -27,9 +27,7 @@ def one_link(scratch):
             )
             job.stop()
         job.assert_valid()
-    print(f"steps a second before the cut: {spread(before, '')}")
-    print(f"from {_SETTLE_SECONDS} s after it: {spread(during, '')}, {paired(during, before)}")
-    print(f"the cut to the next commit: {spread(stalls)}; the mend to a step of all three: {spread(returns)}")
+    return {"before": before, "pace": paired(during, before), "next_commit": stalls, "whole_again": returns}
 
 
 def _cut(job, one, other):

@@ -11,7 +11,7 @@ import time
 
 import zstandard
 
-from benchmarks.figures import DEMO_MODEL, REPEATS, new_figure, paired, ratio, save_figure, spread
+from benchmarks.figures import DEMO_MODEL, REPEATS, new_figure, paired, save_figure
 from tests.corpora import texts
 from tests.harness import FOREVER, Job
 from titan_elastic.corpus.files import find_files
@@ -32,21 +32,22 @@ def rejoin_against_steps(scratch):
                 found.append(
                     job.wait_for("step.committed", pid=pid)["time"] - job.wait_for("replica.started", pid=pid)["time"]
                 )
-            print(f"rejoin after {steps} steps: {spread(found)}")
-    print(f"1000 / 100: {ratio(seconds[1000], seconds[100])}")
+    early, late = seconds.values()
+    return {"after_100": early, "after_1000": late, "ratio": statistics.median(late) / statistics.median(early)}
 
 
 def _write_corpora(scratch):
     lines = [json.dumps({"text": text}).encode() + b"\n" for text in texts(4000)]
     piece = b"".join(lines)
-    paths = {name: scratch / name for name in ("small.jsonl", "1GB.jsonl", "1GB.jsonl.zst", "10000-files")}
-    paths["small.jsonl"].write_bytes(piece)
-    for name, content in (("1GB.jsonl", piece), ("1GB.jsonl.zst", zstandard.compress(piece))):
+    files = {"small": "small.jsonl", "large": "1GB.jsonl", "zstd": "1GB.jsonl.zst", "files": "10000-files"}
+    paths = {name: scratch / file for name, file in files.items()}
+    paths["small"].write_bytes(piece)
+    for name, content in (("large", piece), ("zstd", zstandard.compress(piece))):
         with paths[name].open("wb") as file:
             file.writelines(itertools.repeat(content, 10**9 // len(piece) + 1))
-    paths["10000-files"].mkdir()
+    paths["files"].mkdir()
     for number in range(10_000):
-        (paths["10000-files"] / f"{number:05}.jsonl").write_bytes(b"".join(lines[number % 3990 :][:10]))
+        (paths["files"] / f"{number:05}.jsonl").write_bytes(b"".join(lines[number % 3990 :][:10]))
     return paths
 
 
@@ -75,21 +76,22 @@ def _rejoins(job):
 
 def rejoin_against_size(scratch):
     """A rejoin with 1 GB and with 10,000 files, against one with 1 MB. It includes finding and opening the data."""
-    paths, seconds = _write_corpora(scratch), collections.defaultdict(list)
+    paths, found = _write_corpora(scratch), collections.defaultdict(list)
     for name, path in paths.items():
         began = time.time()
         index_files(find_files(str(path)), "text", scratch / f"index-{name}")
-        print(f"{name}: indexed in {time.time() - began:.2g} s", flush=True)
+        found[f"{name}.index"].append(time.time() - began)
     for repeat, (name, path) in itertools.product(range(REPEATS), paths.items()):
         settings = {"training.steps": FOREVER, "training.dataset_path": path, "resilience.inprocess_restart": True}
         with contextlib.closing(Job(scratch / f"run-{name}-{repeat}", size=2, settings=settings)) as job:
             job.folder.mkdir()
             (job.folder / "data-index").symlink_to(scratch / f"index-{name}")
-            for kind, found in _rejoins(job).items():
-                seconds[kind, name].append(found)
-                print(f"{kind}, {name}: {found:.3f} s", flush=True)
-    for (kind, name), found in sorted(seconds.items()):
-        print(f"{kind}, {name}: {spread(found)}; against small data {paired(found, seconds[kind, 'small.jsonl'])}")
+            for kind, seconds in _rejoins(job).items():
+                found[f"{name}.{kind}"].append(seconds)
+        print(f"repeat {repeat + 1} of {REPEATS}: {name}", flush=True)
+    for name, kind in itertools.product(paths.keys() - {"small"}, ("restart", "start")):
+        found[f"{name}.{kind}_ratio"] = paired(found[f"{name}.{kind}"], found[f"small.{kind}"])
+    return dict(sorted(found.items()))
 
 
 def fixed_batch_against_clean(scratch):
@@ -110,13 +112,16 @@ def fixed_batch_against_clean(scratch):
         faulty = job.surviving()
     gaps = [abs(a.loss - b.loss) for a, b in zip(clean, faulty, strict=True)]
     same = sum(a.reads == b.reads for a, b in zip(clean, faulty, strict=True))
-    print(f"steps with the same batches: {same} of {len(clean)}; largest difference in loss: {max(gaps):.1e}")
+    _draw_losses(clean, faulty, max(gaps))
+    return {"steps": len(clean), "same_batches": same, "loss_difference": max(gaps)}
 
+
+def _draw_losses(clean, faulty, difference):
     figure, (losses, members) = new_figure(2, 1, sharex=True, height_ratios=(3, 1))
     steps = [commit.step for commit in clean]
     losses.plot(steps, [commit.loss for commit in clean], color="#9db7d5", linewidth=5, label="no faults")
     losses.plot(steps, [commit.loss for commit in faulty], color="#b3261e", linewidth=1.2, label="three kills")
-    losses.set(ylabel="loss", title=f'global_batch = "fixed": the losses differ by at most {max(gaps):.0e}')
+    losses.set(ylabel="loss", title=f'global_batch = "fixed": the losses differ by at most {difference:.0e}')
     losses.legend(frameon=False)
     members.step(steps, [len(commit.members) for commit in faulty], where="mid", color="#b3261e")
     members.set(xlabel="step", ylabel="members", yticks=[1, 2, 3], ylim=(0.5, 3.5))

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torchft
 from torchft.process_group import ProcessGroupNCCL
 
-from benchmarks.figures import REPEATS, paired, spread
+from benchmarks.figures import REPEATS, named, paired
 from tests.conftest import CALLERS_DEVICES
 from tests.device import replica
 from tests.device.conftest import gpu_name
@@ -26,7 +26,8 @@ from titan_elastic.config import environment
 from titan_elastic.config.load import load_settings
 
 STEPS = 30
-FIGURES = ("a step", "the longest step at a kill", "the longest step at a rejoin", "a start, to its first commit")
+FIGURES = ("step", "kill", "rejoin", "start")
+"""A usual step, the survivor's longest at a kill and at a rejoin, and the time from a start to its first commit."""
 SETTINGS = NO_CHECKPOINTS | {
     "model.flavor": "debugmodel",
     "training.steps": FOREVER,
@@ -112,13 +113,13 @@ def measure(folder, entry, backend, environ):
 def against_stock(scratch):
     width, rows = (4096, 8192) if gpu_name() else (512, 256)
     environ = {"WIDTH": str(width), "ROWS": str(rows), **CALLERS_DEVICES}
-    print(f"on {gpu_name() or 'the CPU'}, with {8 * 4 * width**2 / 1e6:.0f} MB of weights")
-    print("Ours has no guards here. Stock waits for its quorum before the forward pass.")
+    found = {"device": gpu_name() or "the CPU", "weights": 8 * 4 * width**2}
     for backend in ["nccl", "gloo"] if gpu_name() else ["gloo"]:
         runs = {replica.train: [], stock: []}
         for repeat, entry in itertools.product(range(REPEATS), runs):
             runs[entry].append(measure(scratch / f"{backend}-{entry.__name__}-{repeat}", entry, backend, environ))
             print(backend, "stock" if entry is stock else "ours", runs[entry][-1], flush=True)
         for place, what in enumerate(FIGURES):
-            ours, theirs = ([run[place] for run in found] for found in runs.values())
-            print(f"{backend}, {what}: ours {spread(ours)}; stock {spread(theirs)}; ratio {paired(ours, theirs)}")
+            ours, theirs = ([run[place] for run in each] for each in runs.values())
+            found |= named(f"{backend}.{what}", {"ours": ours, "stock": theirs, "ratio": paired(ours, theirs)})
+    return found

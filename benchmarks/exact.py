@@ -7,7 +7,7 @@ import signal
 import statistics
 import time
 
-from benchmarks.figures import DEMO_MODEL, REPEATS, spread, with_interval
+from benchmarks.figures import DEMO_MODEL, REPEATS, paired
 from benchmarks.turns import mean_step_in_a_turn
 from tests.harness import FOREVER, Job
 
@@ -37,6 +37,7 @@ def _turn(job):
 
 def against_fixed(scratch):
     """One share a replica. Both jobs stay alive, and one is stopped while the other runs."""
+    found = {}
     for size in (2, 3):
         with contextlib.ExitStack() as stack:
             jobs = []
@@ -48,8 +49,9 @@ def against_fixed(scratch):
                 _signal(job, signal.SIGSTOP)
             turns = [[_turn(job) for job in jobs] for _ in range(6 * REPEATS)]
             assert not any(job.events("step.rejected") for job in jobs)
-        print(f"{size} replicas, exact / fixed: {with_interval([exact / fixed for exact, fixed in turns])}")
-        print(f"  fixed: {spread([fixed for _, fixed in turns])}", flush=True)
+        exact, fixed = zip(*turns, strict=True)
+        found |= {f"{size}.ratio": paired(exact, fixed), f"{size}.fixed_step": statistics.median(fixed)}
+    return found
 
 
 def sleep_in_each_pass(seconds):
@@ -74,17 +76,19 @@ def _paced_step(folder, batch, slowdown):
 
 
 def with_a_slow_member(scratch):
-    """12 shares on 3 replicas, of which one is four times slower."""
+    """12 shares on 3 replicas, of which one is four times slower. Gives a step in healthy steps."""
+    found = {}
     for batch in ("exact", "fixed"):
         runs = [[_paced_step(scratch / f"{batch}-{n}-{by}", batch, by) for by in (1, 4)] for n in range(REPEATS)]
-        print(f"{batch}: {spread([slow / healthy for healthy, slow in runs], 'healthy steps')}", flush=True)
+        found[batch] = [slow / healthy for healthy, slow in runs]
+    return found
 
 
 def cross_checks(scratch):
     """A hundredth of a step is too little to show between runs, so checked steps are compared with their neighbours."""
-    interval = 8
+    interval, found = 8, {}
     for title, size, spares, batch in (
-        ("2 members", 2, 0, "elastic"),
+        ("members", 2, 0, "elastic"),
         ("exact", 2, 0, "exact"),
         ("spare", 1, 1, "elastic"),
     ):
@@ -98,8 +102,8 @@ def cross_checks(scratch):
             passed = job.events("cross_check.passed", step=lambda step, checked=checked: step in checked)
             assert [event["replicas"] for event in passed] == [[0, 1]] * len(checked)
         # The steps after a check count too: a spare has fallen behind, and the next batch may not have been read.
-        extra = [
+        found[title] = [
             sum(gaps[step + n] for n in range(3)) / statistics.median(gaps[step + n] for n in range(3, interval)) - 3
             for step in checked
         ]
-        print(f"{title}: a check adds {spread(extra, 'steps')}; at an interval of 100, {statistics.fmean(extra):.2f}%")
+    return found

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import safetensors.torch
 import torch
 
+from benchmarks.figures import named
 from tests.harness import ROOT
 from titan_elastic.cli import main
 from titan_elastic.storage.directory import CheckpointDirectory
@@ -18,7 +19,6 @@ from titan_elastic.storage.manifest import Blueprint, Manifest
 from titan_elastic.titan.checkpoints import dcp
 from titan_elastic.titan.models import hf_config
 
-GIB = 1 << 30
 LAYERS = (1, 20, 40, 80)
 SHAPE = {
     "model_type": "llama",
@@ -75,15 +75,14 @@ def measure(way, run, out):
 
 
 def memory_against_size(scratch):
+    found = {}
     for layers in LAYERS:
         size = write_checkpoint(run := scratch / "run", layers)
         (ours, seconds), (peer, peer_seconds) = (measure(way, run, scratch / "out") for way in (in_shards, at_once))
         shutil.rmtree(run)
-        print(
-            f"model {size / GIB:.2f} GiB: peak {ours / GIB:.2f} GiB, {ours / size:.2f} x the model, "
-            f"{ours / peer:.2f} x converting at once ({peer / GIB:.2f} GiB); time {seconds / peer_seconds:.2f} x",
-            flush=True,
-        )
+        found |= named(layers, {"model": size, "peak": ours, "of_model": ours / size, "of_at_once": ours / peer})
+        found[f"{layers}.time_ratio"] = seconds / peer_seconds
+    return found
 
 
 if __name__ == "__main__":

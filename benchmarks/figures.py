@@ -1,6 +1,6 @@
-import math
+"""What the benchmarks share: the number of repeats, the demo's model, ratios and plots."""
+
 import os
-import statistics
 
 from tests.harness import ROOT
 
@@ -13,30 +13,19 @@ DEMO_MODEL = {
 }
 
 
-def spread(values, unit="s"):
-    """A None is a run that crashed, or never got there."""
-    found = [value for value in values if value is not None]
-    missing = f", none in {len(values) - len(found)} of {len(values)}" if len(found) < len(values) else ""
-    if not found:
-        return missing.removeprefix(", ")
-    return f"{statistics.median(found):.3g} {unit} ({min(found):.3g} to {max(found):.3g}, n={len(found)}{missing})"
-
-
 def paired(ours, peers):
-    """Ratios within each repeat, since the machine's speed drifts."""
-    return spread([None if None in pair else pair[0] / pair[1] for pair in zip(ours, peers, strict=True)], "x")
+    """Gives the ratio within each repeat, since the machine's speed drifts. It is None if either run has no value."""
+    return [None if None in pair else pair[0] / pair[1] for pair in zip(ours, peers, strict=True)]
 
 
-def with_interval(ratios):
-    """The geometric mean of ratios that were each taken within a pair."""
-    logs = [math.log(each) for each in ratios]
-    mean, margin = statistics.fmean(logs), 1.96 * statistics.stdev(logs) / math.sqrt(len(logs))
-    low, middle, high = (math.exp(mean + each) for each in (-margin, 0, margin))
-    return f"{middle:.3f} (95% interval {low:.3f} to {high:.3f}, n={len(logs)})"
+def named(prefix, measurements):
+    """Gives the measurements with `prefix` and a dot before each name."""
+    return {f"{prefix}.{name}": value for name, value in measurements.items()}
 
 
-def ratio(ours, peers):
-    return f"{statistics.median(ours) / statistics.median(peers):.2f}"
+def by_name(runs):
+    """Turns a list of runs, each with a value by name, into a list of values for each name."""
+    return {name: [run[name] for run in runs] for name in runs[0]}
 
 
 def new_figure(*shape, **options):
@@ -47,6 +36,4 @@ def new_figure(*shape, **options):
 
 
 def save_figure(figure, name):
-    (ROOT / "outputs").mkdir(exist_ok=True)
-    figure.savefig(ROOT / "outputs" / f"{name}.png", dpi=100)
-    print(f"plot: outputs/{name}.png")
+    figure.savefig(ROOT / "docs" / f"{name}.png", dpi=100)

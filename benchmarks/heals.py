@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy
 
-from benchmarks.figures import REPEATS, paired, spread
+from benchmarks.figures import REPEATS, named, paired
 from tests.harness import FORKS
 
 PATIENCE = 120
@@ -79,7 +79,7 @@ class BareSocket:
                     view = view[size:]
 
 
-KINDS = {"ours": Ours, "HTTP": Http, "socket": BareSocket}
+KINDS = {"ours": Ours, "http": Http, "socket": BareSocket}
 
 
 def peak_bytes():
@@ -118,17 +118,17 @@ def once(kind, size):
     donor.send(None)
     copies = (copies, donor.recv()[1])
     [process.kill() for process in processes]
-    return size / seconds / 1e9, *copies
+    return size / seconds, *copies
 
 
 def against_peers(scratch):
-    for size in (DEMO_BYTES, 10 * DEMO_BYTES):
-        found = {kind: [] for kind in KINDS}
-        for _ in range(REPEATS):
-            for kind, runs in found.items():
-                runs.append(once(kind, size))
-        for kind, runs in found.items():
-            speeds, receiver, donor = zip(*runs, strict=True)
-            ratio = paired([speed for speed, _, _ in found["ours"]], speeds)
-            print(f"{size / 1e6:.0f} MB, {kind}: {spread(speeds, 'GB/s')}; ours / it: {ratio}")
-            print(f"  more copies of the state: {max(receiver):.3f} at the receiver, {max(donor):.3f} at the donor")
+    """Gives bytes a second, and the memory that each side adds to its peak, in copies of the state."""
+    found = {}
+    for state, size in (("demo", DEMO_BYTES), ("tenfold", 10 * DEMO_BYTES)):
+        repeats = [{kind: once(kind, size) for kind in KINDS} for _ in range(REPEATS)]
+        for kind in KINDS:
+            speeds, receiver, donor = zip(*(repeat[kind] for repeat in repeats), strict=True)
+            found |= named(f"{state}.{kind}", {"speed": speeds, "copies": receiver, "donor_copies": donor})
+            if kind != "ours":
+                found[f"{state}.{kind}.ratio"] = paired(found[f"{state}.ours.speed"], speeds)
+    return found

@@ -1,18 +1,19 @@
 """What kills cost, against the peers: the time to go on, the time to be back, and goodput."""
 
+import collections
 import contextlib
 import time
 
 import numpy
 
 from benchmarks import systems
-from benchmarks.figures import REPEATS, paired, spread, with_interval
+from benchmarks.figures import REPEATS
 from benchmarks.steps import step_seconds
 from tests.harness import wait_until
 
 WINDOW_SECONDS = 15
 _TURN_SECONDS = 5
-_RETURN = ("replica.started", "replica.healed", "step.committed")
+_RETURN = {"to_trainer": "replica.started", "to_heal": "replica.healed", "to_commit": "step.committed"}
 KINDS = ["ours", *systems.PEERS]
 
 
@@ -45,7 +46,7 @@ def under_kills(kind, folder, period):
         if period == WINDOW_SECONDS:
             with contextlib.suppress(AssertionError):
                 wait_until(lambda: system.crashed or first(1), "the victim", 45, 0.2)
-            found |= {"next commit": first(0), "victim back": None if system.crashed else first(1)}
+            found |= {"next_commit": first(0), "victim_back": None if system.crashed else first(1)}
         return found | {"crashed": system.crashed}
 
 
@@ -65,36 +66,27 @@ def taking_turns(scratch):
             ours.kill()
             time.sleep(_TURN_SECONDS)
         time.sleep(_TURN_SECONDS + 1)
-        steps, events = ours.steps(), {name: ours.job.events(name, replica=1) for name in _RETURN}
+        steps, events = ours.steps(), {name: ours.job.events(event, replica=1) for name, event in _RETURN.items()}
     shares = []
     for at in kills:
         before, during, after = numpy.diff(_batches_by(steps, at + _TURN_SECONDS * numpy.arange(-1, 3)))
         shares.append(2 * during / (before + after))
-    print(f"goodput, a kill every {_TURN_SECONDS} s: {with_interval(shares)}")
-    print(f"with two clean windows after each: {with_interval([(share + 2) / 3 for share in shares])}")
-    for name, found in events.items():
-        seconds = [min(each["time"] - at for each in found if each["time"] > at + 0.1) for at in kills]
-        print(f"a kill to {name}: {spread(seconds)}")
+    found = {"every_5": shares, "every_15": [(share + 2) / 3 for share in shares]}  # With two clean windows after each.
+    for name, moments in events.items():
+        found[name] = [min(each["time"] - at for each in moments if each["time"] > at + 0.1) for at in kills]
+    return found
 
 
 def against_peers(scratch):
-    figures = {}
+    found = collections.defaultdict(list)
     for repeat in range(REPEATS):
         clean = WINDOW_SECONDS * clean_rate(scratch / f"clean-{repeat}")
         for period in (15, 5):
             for kind in (KINDS + ["ours, cold"] * (period == WINDOW_SECONDS))[:: -1 if repeat % 2 else 1]:
-                found = under_kills(kind, scratch / f"{kind}-{period}-{repeat}", period)
-                print(f"{kind}, every {period} s: {found}", flush=True)
-                found[f"goodput, a kill every {period} s"] = 100 * found.pop("batches") / clean
-                found[f"crashes, a kill every {period} s"] = found.pop("crashed")
-                for name, value in found.items():
-                    figures.setdefault(name, {}).setdefault(kind, []).append(value)
-    for name, by_kind in figures.items():
-        print(name)
-        for kind, values in by_kind.items():
-            if name.startswith("crashes"):
-                print(f"  {kind}: {sum(values)} of {len(values)}")
-            elif name.startswith("goodput"):
-                print(f"  {kind}: {spread(values, '%')}")
-            else:
-                print(f"  {kind}: {spread(values)}; ours / {kind}: {paired(by_kind['ours'], values)}")
+                window = under_kills(kind, scratch / f"{kind}-{period}-{repeat}", period)
+                print(f"{kind}, every {period} s: {window}", flush=True)
+                window[f"goodput_{period}"] = window.pop("batches") / clean
+                window[f"crashed_{period}"] = window.pop("crashed")
+                for name, value in window.items():
+                    found[f"{kind.removeprefix('ours, ')}.{name}"].append(value)
+    return dict(sorted(found.items()))

@@ -6,10 +6,12 @@ The target is the loss of synchronous training after `TARGET_STEP` steps of the 
 import contextlib
 import functools
 import itertools
+import math
 import tempfile
 from pathlib import Path
 
 from benchmarks import methods, snapshots, stock_diloco, workload
+from benchmarks.figures import named, paired
 from benchmarks.kept import kept_or_measured
 from benchmarks.slow_link import SlowLink
 from benchmarks.systems import PlacedLighthouse
@@ -22,17 +24,18 @@ LAST_STEP = 900
 """Where the other runs are ended. Losses are not known until then, since validations would take the run's cores."""
 
 OURS = {
-    "Streaming, 8 bits, delay 7": methods.STREAMING | {"fault_tolerance.fragment_sync_delay": 7},
-    "Sparse": methods.SPARSE,
-    "Sparse, 30 steps, delay 7": methods.sparse(30, 1 / 4, fragment_sync_delay=7),
+    "streaming": methods.STREAMING | {"fault_tolerance.fragment_sync_delay": 7},
+    "sparse": methods.SPARSE,
+    "delayed": methods.sparse(30, 1 / 4, fragment_sync_delay=7),
 }
 _STREAMING = {"num_fragments": 2, "fragment_update_alpha": 0.5}
 _GENTLE = {"outer_lr": 1.0, "outer_momentum": 0.5}
-STOCK = {
-    "Stock, 30 steps, momentum 0.5": _GENTLE | {"sync_steps": 30},
-    "Stock, 30 steps, delay 14": _STREAMING | {"sync_steps": 30, "fragment_sync_delay": 14},
-    "Stock, 30 steps, delay 14, momentum 0.5": _STREAMING | _GENTLE | {"sync_steps": 30, "fragment_sync_delay": 14},
-    "Stock, 60 steps, delay 14, momentum 0.5": _STREAMING | _GENTLE | {"sync_steps": 60, "fragment_sync_delay": 14},
+_DELAYED = _STREAMING | {"fragment_sync_delay": 14}
+STOCK = {  # The docs show the name of the fastest.
+    "not streaming, 30 steps, rate 1, momentum 0.5": _GENTLE | {"sync_steps": 30},
+    "streaming, 30 steps, a delay of 14": _DELAYED | {"sync_steps": 30},
+    "streaming, 30 steps, a delay of 14, rate 1, momentum 0.5": _DELAYED | _GENTLE | {"sync_steps": 30},
+    "streaming, 60 steps, a delay of 14, rate 1, momentum 0.5": _DELAYED | _GENTLE | {"sync_steps": 60},
 }
 
 
@@ -96,25 +99,24 @@ def _crossing(curve, target):
     return None
 
 
-def _report(name, curve, target):
-    """Prints when the run reached the target, and gives the seconds, or else None."""
-    if not (point := _crossing(curve, target)):
-        last = curve[-1]
-        print(f"{name}: not reached. Loss {last.loss:.4f} at step {last.step}, after {last.seconds:.1f} s", flush=True)
-        return None
-    print(f"{name}: {point.seconds:.1f} s, at step {point.step:.0f}", flush=True)
-    return point.seconds
+def _reached(name, curve, target):
+    """Gives the step and the seconds at which the run reached the target. Both are None if it did not."""
+    point = _crossing(curve, target)
+    print(f"{name}: {point or f'not reached, and ended at {curve[-1]}'}", flush=True)
+    return {"steps": point and point.step, "seconds": point and point.seconds}
 
 
 def time_to_a_loss(scratch):
     workload.write_corpus(scratch)
     curve = _curve(scratch, TARGET_STEP)
     target = curve[-1].loss
-    print(f"{MEGABITS} Mbit/s and {1000 * ONE_WAY_SECONDS:.0f} ms each way, to a loss of {target:.4f}")
-    peers = {"synchronous": _report("Synchronous", curve, target)}
-    stock = [_report(name, _curve(scratch, LAST_STEP, target, stock=each), target) for name, each in STOCK.items()]
-    if any(stock):
-        peers["the best stock run"] = min(filter(None, stock))
+    runs = {"sync": _reached("sync", curve, target)}
     for name, method in OURS.items():
-        if seconds := _report(name, _curve(scratch, LAST_STEP, target, ours=method), target):
-            print("  " + ", ".join(f"{seconds / theirs:.3f} of {peer}" for peer, theirs in peers.items()), flush=True)
+        runs[name] = _reached(name, _curve(scratch, LAST_STEP, target, ours=method), target)
+    stock = {name: _reached(name, _curve(scratch, LAST_STEP, target, stock=STOCK[name]), target) for name in STOCK}
+    best = min(stock, key=lambda name: stock[name]["seconds"] or math.inf)
+    runs["stock"] = stock[best]
+    found = {"target": target, "stock.recipe": best, "stock.all_seconds": [run["seconds"] for run in stock.values()]}
+    for name, run in runs.items():
+        found |= named(name, run | {"ratio": paired([run["seconds"]], [stock[best]["seconds"]])})
+    return found

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import statistics
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import s3fs
 import torch
 
+from benchmarks.figures import by_name, paired
 from tests.alone import ALONE, storage_wait
 from tests.s3 import S3
 from titan_elastic.storage.directory import CheckpointDirectory
@@ -19,12 +19,12 @@ from titan_elastic.titan.checkpoints import dcp
 from titan_elastic.titan.checkpoints.reader import Reader
 
 REPEATS = 3
-COMPARED = [
-    ("save", "upload"),
-    ("load", "download"),
-    ("staged load", "download"),
-    ("staged load", "download into memory"),
-]
+COMPARED = {
+    "save_ratio": ("save", "upload"),
+    "load_ratio": ("load", "download"),
+    "staged_ratio": ("staged", "download"),
+    "staged_kept_ratio": ("staged", "kept_download"),
+}
 LAYER = [(1024,), (1024,), *[(1024, 1024)] * 4, *[(4096, 1024)] * 3]
 """The tensors of a transformer's layer: 67 MB."""
 
@@ -79,16 +79,11 @@ def against_plain_transfers(scratch, layers=15):
                 "save": timed(save, directory, tensors),
                 "download": timed(download, fs, len(data)),
                 "load": timed(load, directory, loaded, staged=False),
-                "staged load": timed(load, directory, loaded, staged=True),
-                "download into memory": timed(download, fs, len(data), keep=True),
+                "staged": timed(load, directory, loaded, staged=True),
+                "kept_download": timed(download, fs, len(data), keep=True),
             }
             assert all(torch.equal(loaded[name], tensor) for name, tensor in tensors.items())
-            runs.append(seconds)
-    print(f"{len(data) / 1e9:.2f} GB, load average {os.getloadavg()[0]:.1f}")
-    for ours, plain in COMPARED:
-        ratios = sorted(run[plain] / run[ours] for run in runs)
-        speed, plain_speed = (len(data) / 1e6 / statistics.median(run[way] for run in runs) for way in (ours, plain))
-        print(
-            f"{ours}: {speed:.0f} MB/s, plain {plain}: {plain_speed:.0f} MB/s, "
-            f"ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
+            runs.append({way: len(data) / taken for way, taken in seconds.items()})
+    speeds = by_name(runs)
+    ratios = {name: paired(speeds[ours], speeds[plain]) for name, (ours, plain) in COMPARED.items()}
+    return {"size": len(data), **speeds, **ratios}

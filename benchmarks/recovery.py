@@ -1,13 +1,16 @@
 """What a fault costs, under the launcher, with the demo config as it ships."""
 
+import collections
 import itertools
+import statistics
 
-from benchmarks.figures import ratio, spread
+from benchmarks.figures import named
 from tests.launching import Launch
 from titan_elastic.history.verify import examine
 
 
 def after_faults(scratch):
+    found = {}
     for replicas in (2, 3):
         kills = [f"kill:{n % replicas}@{20 + 8 * n}" for n in range(5)]
         hangs = [f"{kind}:1@{step}" for kind, step in (("hang", 64), ("freeze", 84)) if replicas == 2]
@@ -16,13 +19,12 @@ def after_faults(scratch):
         with Launch(scratch / f"run-{replicas}", "--replicas", str(replicas), *faults, settings=settings) as launch:
             assert launch.process.wait() == 0, launch.log.read_text()
         tree, verdict = examine(launch.folder)
-        run, costs = tree.surviving(), {}
+        run, costs = tree.surviving(), collections.defaultdict(list)
         for fault in launch.events("fault.injected"):
             later = [commit for commit in run if commit.time > fault["time"]]
             back = next(commit for commit in later if fault["replica"] in commit.members)
-            costs.setdefault((fault["kind"], "the survivors' next commit"), []).append(later[0].time - fault["time"])
-            costs.setdefault((fault["kind"], "the victim's next commit"), []).append(back.time - fault["time"])
+            costs[f"{fault['kind']}.next_commit"].append(later[0].time - fault["time"])
+            costs[f"{fault['kind']}.victim_back"].append(back.time - fault["time"])
         steps = [after.time - before.time for before, after in itertools.pairwise(run[4:18])]
-        print(f"{replicas} replicas, verify: {verdict.word}; a step with no fault: {spread(steps)}")
-        for (kind, what), seconds in costs.items():
-            print(f"  {kind} to {what}: {spread(seconds)}, {ratio(seconds, steps)} steps")
+        found |= named(replicas, {"verdict": verdict.word, "step": statistics.median(steps), **costs})
+    return found

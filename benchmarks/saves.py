@@ -1,8 +1,9 @@
 """How long a save holds training up."""
 
 import contextlib
+import statistics
 
-from benchmarks.figures import DEMO_MODEL, ratio, spread
+from benchmarks.figures import DEMO_MODEL
 from tests.harness import Job
 
 INTERVAL = 5
@@ -23,6 +24,4 @@ def blocking_against_async(scratch):
     for repeat in range(3):
         for mode, found in seconds.items():
             found += pauses(scratch / f"{mode}-{repeat}", mode)
-    print(f"blocking save: {spread(seconds['disabled'])}")
-    print(f"async save:    {spread(seconds['async'])}")
-    print(f"async / blocking: {ratio(seconds['async'], seconds['disabled'])}")
+    return seconds | {"ratio": statistics.median(seconds["async"]) / statistics.median(seconds["disabled"])}

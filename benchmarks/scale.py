@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import itertools
+import statistics
 import time
 
 import grpc
 import psutil
 
-from benchmarks.figures import REPEATS, spread
+from benchmarks.figures import REPEATS, named
 from tests import bare
 from tests.harness import FOREVER, NO_CHECKPOINTS, Job
 from titan_elastic.launch.lighthouse import LocalLighthouse
@@ -43,7 +44,13 @@ def real_replicas(folder, size):
             victim = job.start(size - 1, entry=bare.train)
             job.wait_for_members(list(range(size)))
     steps = [after["time"] - before["time"] for before, after in itertools.pairwise(commits)]
-    return [event["phases"]["wait"] for event in commits], steps, work, recoveries
+    return {  # Medians, since there are up to thousands of steps.
+        "step": statistics.median(steps),
+        "round": statistics.median(event["phases"]["wait"] for event in commits),
+        "leader": work[0],
+        "other": statistics.median(work[1:]),
+        "kill": recoveries,
+    }
 
 
 def _field(number, data):
@@ -90,11 +97,10 @@ async def light_clients(folder, size):
 
 
 def with_size(scratch):
+    found = {}
     for size in (2, 4, 8, 16, 32):
-        rounds, steps, work, recoveries = real_replicas(scratch / str(size), size)
-        print(
-            f"{size} replicas: step {spread(steps)}; round {spread(rounds)}; recovery {spread(recoveries)}", flush=True
-        )
-        print(f"  processor time in a step: the leader {work[0]:.4f} s; the others {spread(work[1:])}", flush=True)
+        print(f"{size} replicas", flush=True)
+        found |= named(size, real_replicas(scratch / str(size), size))
     for size in (10, 32, 100, 320, 1000):
-        print(f"{size} light clients: quorum {spread(asyncio.run(light_clients(scratch, size)))}", flush=True)
+        found[f"quorum.{size}"] = asyncio.run(light_clients(scratch, size))
+    return found

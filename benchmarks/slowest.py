@@ -8,7 +8,7 @@ import time
 from typing import NamedTuple
 
 from benchmarks import workload
-from benchmarks.figures import REPEATS, spread
+from benchmarks.figures import REPEATS
 from tests.harness import Job, semi_sync
 
 SLOWDOWN = 4
@@ -75,20 +75,14 @@ def _run(folder, method, slowdown):
 def with_a_slow_replica(scratch):
     """Each ratio is to a healthy run of the same repeat, since the machine's speed drifts."""
     workload.write_corpus(scratch)
-    for sync_steps in SYNC_STEPS:
-        pairs = {True: [], False: []}
-        for repeat in range(REPEATS):
-            healthy = _run(scratch / f"{sync_steps}-{repeat}", semi_sync(sync_steps=sync_steps), slowdown=1)
-            for waits, found in pairs.items():
-                method = semi_sync(sync_steps=sync_steps, wait_for_slowest=waits)
-                found.append((_run(scratch / f"{sync_steps}-{repeat}-{waits}", method, SLOWDOWN), healthy))
-        for waits, found in pairs.items():
-            print(f"sync_steps {sync_steps}, wait_for_slowest {str(waits).lower()}")
-            print(
-                f"  the slow one's step: {spread([run.step_seconds / peer.step_seconds for run, peer in found], 'x')}"
-            )
-            print(f"  the fast one's pace: {spread([run.pace / peer.pace for run, peer in found], 'x')}")
-            print(
-                f"  the slow one's tokens: {spread([100 * run.committed for run, _ in found], '% committed')}",
-                flush=True,
-            )
+    found = collections.defaultdict(list)
+    for sync_steps, repeat in itertools.product(SYNC_STEPS, range(REPEATS)):
+        print(f"sync_steps {sync_steps}, repeat {repeat + 1} of {REPEATS}", flush=True)
+        healthy = _run(scratch / f"{sync_steps}-{repeat}", semi_sync(sync_steps=sync_steps), slowdown=1)
+        for name, waits in (("waiting", True), ("not_waiting", False)):
+            method = semi_sync(sync_steps=sync_steps, wait_for_slowest=waits)
+            run = _run(scratch / f"{sync_steps}-{repeat}-{name}", method, SLOWDOWN)
+            found["slowdown"].append(run.step_seconds / healthy.step_seconds)
+            found[f"{sync_steps}.{name}.pace"].append(run.pace / healthy.pace)
+            found[f"{sync_steps}.{name}.committed"].append(run.committed)
+    return found

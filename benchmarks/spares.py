@@ -6,7 +6,7 @@ import signal
 import statistics
 import time
 
-from benchmarks.figures import DEMO_MODEL, REPEATS, spread, with_interval
+from benchmarks.figures import DEMO_MODEL, REPEATS, named
 from tests.harness import FOREVER, Job
 
 _SPARE = {"fault_tolerance.spare": True}
@@ -38,8 +38,7 @@ def _standing_by(scratch):
             longest.append(max(_gaps(job, 0, _from_now(job) - 1)) / beside)
             ratios.append(beside / statistics.median(_gaps(job, 0, _from_now(job))))
             spare.signal(signal.SIGCONT)
-    print(f"A step with a spare, against one with none: {with_interval(ratios)}")
-    print(f"The longest step after the spare freezes: {spread(longest, 'steps')}", flush=True)
+    return {"standing_by": ratios, "frozen": longest}
 
 
 def _taking_over(scratch, title, number):
@@ -55,10 +54,10 @@ def _taking_over(scratch, title, number):
             short.append(len(job.events("step.committed", members=[0], step=lambda step, first=first: step > first)))
             replicas[member].wait()
             replicas[member], member, spare = job.start(member, settings=_SPARE), spare, member
-    print(f"{title}: the longest step is {spread(longest, 'steps')}, and the short steps were {short}", flush=True)
+    return named(title, {"longest": longest, "short": short})
 
 
 def costs(scratch):
-    _standing_by(scratch)
-    _taking_over(scratch, "SIGKILL", signal.SIGKILL)
-    _taking_over(scratch, "SIGTERM", signal.SIGTERM)
+    """Gives the members' steps in units of their usual one, and the number of steps that had a short batch."""
+    found = _standing_by(scratch)
+    return found | _taking_over(scratch, "kill", signal.SIGKILL) | _taking_over(scratch, "term", signal.SIGTERM)

@@ -6,7 +6,7 @@ import statistics
 import time
 
 from benchmarks import systems
-from benchmarks.figures import REPEATS, spread
+from benchmarks.figures import REPEATS, named
 from benchmarks.narrow_link import NarrowLink
 from benchmarks.steps import WARM_UP, step_seconds
 from tests.harness import wait_until
@@ -68,7 +68,7 @@ def _through_a_rejoin(system):
 
 
 def _compare(scratch, title, fault, variants, place=None, repeats=REPEATS):
-    """`variants` has, by name, the kind of system and its options."""
+    """`variants` has, by name, the kind of system and its options. Gives the longest step of each run, by that name."""
     found = {name: [] for name in variants}
     for repeat in range(repeats):
         for name, (kind, options) in variants.items():
@@ -77,30 +77,28 @@ def _compare(scratch, title, fault, variants, place=None, repeats=REPEATS):
                 usual = _usual(system)
                 (scratch / "started").touch()
                 steps = fault(system)
-                found[name].append(steps and max(_gaps(steps)) / usual)
+                found[name].append(max(_gaps(steps)) / usual if steps else None)
                 healed = system.job.events("replica.healed") if kind == "ours" else []
                 how = [(each["followed"], each["paused"]) for each in healed]
                 print(
                     f"{name}: usual {usual:.2f} s, then {[round(gap, 2) for gap in _gaps(steps or [])]} {how}",
                     flush=True,
                 )
-    print(title)
-    for name, values in found.items():
-        print(f"  {name}: {spread(values, 'steps')}", flush=True)
+    return found
 
 
 def on_loopback(scratch):
     variants = {"ours": ("ours", {"by_hand": True}), "stock": ("stock", {}), "tuned": ("tuned", {})}
-    _compare(scratch, "a kill", _at_a_kill, variants)
-    _compare(scratch, "an outage of the lighthouse", _through_an_outage, variants)
+    kill = _compare(scratch, "kill", _at_a_kill, variants)
+    return named("kill", kill) | named("outage", _compare(scratch, "outage", _through_an_outage, variants))
 
 
 def at_a_rejoin(scratch):
     variants = {
         "ours": ("ours", {}),
-        "ours, with a slow first pass": ("ours", {"hooks": [(slow_first_pass, scratch / "started")]}),
-        "ours, with ten times the state": ("ours", {"settings": {"model.n_layers": 71}}),
+        "slow_first_pass": ("ours", {"hooks": [(slow_first_pass, scratch / "started")]}),
+        "tenfold_state": ("ours", {"settings": {"model.n_layers": 71}}),
         "tuned": ("tuned", {}),
     }
     with NarrowLink(scratch, _MEGABITS) as link:
-        _compare(scratch, "a rejoin", _through_a_rejoin, variants, link)
+        return _compare(scratch, "rejoin", _through_a_rejoin, variants, link)

@@ -11,13 +11,15 @@ import time
 import psutil
 
 from benchmarks import systems
-from benchmarks.figures import REPEATS, paired, spread, with_interval
+from benchmarks.figures import REPEATS, by_name, paired
 from benchmarks.slow_link import SlowLink
 from benchmarks.turns import mean_step_in_a_turn
 from tests.collector import Collector
 from tests.harness import wait_until
 
 WARM_UP, MEASURED = 4, 30  # One checkpoint interval.
+_WATCHERS = {"history": "emit", "monitor": "_switch", "norms": "measure", "verdict": "judge"}
+"""The function that `time_the_watchers` times for each."""
 
 
 def step_seconds(system, count=MEASURED):
@@ -29,20 +31,20 @@ def step_seconds(system, count=MEASURED):
 
 
 def compare(scratch, kinds, repeats, place=None, count=MEASURED):
+    """Gives each kind's step in each repeat, and the ratio of ours to each other kind's."""
     seconds = {kind: [] for kind in kinds}
     for repeat in range(repeats):
         for kind in kinds[:: -1 if repeat % 2 else 1]:
             with systems.start(kind, scratch / f"{kind}-{repeat}", place) as system:
                 seconds[kind].append(step_seconds(system, count))
-    for kind, found in seconds.items():
-        print(
-            f"{kind}: {spread(found)}"
-            + (f"; ours / {kind}: {paired(seconds['ours'], found)}" if kind != "ours" else "")
-        )
+        print(f"repeat {repeat + 1} of {repeats} is done", flush=True)
+    return seconds | {f"{kind}.ratio": paired(seconds["ours"], seconds[kind]) for kind in kinds if kind != "ours"}
 
 
 def without_faults(scratch):
-    compare(scratch, ["ours", *systems.PEERS, "untouched"], REPEATS + 2)
+    """`untouched` is stock with its heal before the first step. It is run to count how often that crashes."""
+    found = compare(scratch, ["ours", *systems.PEERS, "untouched"], REPEATS + 2)
+    return found | {"untouched.crashed": [seconds is None for seconds in found["untouched"]]}
 
 
 def taking_turns(scratch):
@@ -55,8 +57,8 @@ def taking_turns(scratch):
         _signal(plain, signal.SIGSTOP)
         turns = [[_turn(system) for system in (ours, plain)] for _ in range(8 * REPEATS)]
         assert not ours.job.events("step.rejected") and not ours.crashed
-    print(f"ours: {spread([mine for mine, _ in turns])}; plain, unchunked: {spread([theirs for _, theirs in turns])}")
-    print(f"ours / plain: {with_interval([mine / theirs for mine, theirs in turns])}")
+    mine, theirs = zip(*turns, strict=True)
+    return {"ours": mine, "plain": theirs, "ratio": paired(mine, theirs)}
 
 
 def _signal(system, number):
@@ -71,8 +73,8 @@ def _turn(system):
 
 def over_a_slow_link(scratch):
     with SlowLink(scratch, 0.02) as link:
-        print(f"round trip: {link.round_trip() * 1000:.0f} ms")
-        compare(scratch, ["ours", "stock", "tuned"], REPEATS, link, count=5)
+        found = {"round_trip": link.round_trip()}
+        return found | compare(scratch, ["ours", "stock", "tuned"], REPEATS, link, count=5)
 
 
 def time_the_watchers(path):
@@ -106,7 +108,7 @@ def time_the_watchers(path):
 
 def cost_of_watching(scratch):
     """Too small to show in a difference of step times, so it is counted directly."""
-    collector, shares, parts = Collector("http/protobuf"), [], []
+    collector, runs = Collector("http/protobuf"), []
     atexit.register(collector.close)
     for repeat in range(REPEATS):
         hooks = [(time_the_watchers, log := scratch / f"spent-{repeat}")]
@@ -121,11 +123,7 @@ def cost_of_watching(scratch):
             step = step_seconds(ours, 65)
             beside = (sum(sum(p.cpu_times()[:2]) for p in helpers) - before) / (len(ours.steps()) - first)
             assert len(collector.received["metrics"]) > requests
-        lines = [json.loads(line) for line in log.read_text().splitlines()]
-        parts.append(
-            {name: statistics.fmean(line.get(name, 0) for line in lines[WARM_UP:]) for name in lines[-1]}
-            | {"beside": beside}
-        )
-        shares.append(sum(parts[-1].values()) / step)
-    print(f"of a step: {spread([100 * share for share in shares], '%')}")
-    print({name: f"{1000 * statistics.median(part[name] for part in parts):.2f} ms" for name in parts[0]})
+        lines = [json.loads(line) for line in log.read_text().splitlines()][WARM_UP:]
+        parts = {name: statistics.fmean(line.get(key, 0) for line in lines) for name, key in _WATCHERS.items()}
+        runs.append(parts | {"beside": beside, "share": (sum(parts.values()) + beside) / step})
+    return by_name(runs)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import json
 import re
 import socket
 import struct
@@ -11,7 +12,9 @@ import threading
 import time
 from pathlib import Path
 
+from benchmarks.figures import named
 from tests.harness import FOREVER, NO_CHECKPOINTS, ROOT, Job, semi_sync
+from tests.programs import need
 
 DENSITY = 1 / 4
 """Of the tests' tiny model, in 32 bits, that is about as many bytes as `methods` sends of its larger one."""
@@ -21,6 +24,8 @@ SYNC_SECONDS = 0.25
 AS_ETHERNET = ("mtu", "1500", "gso_max_segs", "1")
 """Loopback would otherwise carry 64 KiB under one header."""
 BY_THE_CLOCK = {"lighthouse", "Manager, within its host", "liveness"}
+_PARTS = {"attend": "round", "presence": "barrier", "mesh": "notes"} | dict.fromkeys(BY_THE_CLOCK, "clock")
+"""The part of a sync that each cause belongs to. A connection's cause is the `op` of its first request."""
 _EVERY_PROTOCOL, _ETHERNET, _SYN = 3, 14, 2
 
 
@@ -60,13 +65,12 @@ class Capture:
             self.packets.append((time.time(), ports, len(frame)))
 
     def by_cause(self, began, ended, lighthouse_port):
-        sizes, counts = collections.Counter(), collections.Counter()
+        sizes = collections.Counter()
         for at, ports, size in list(self.packets):
             if began < at <= ended:
                 cause = "lighthouse" if lighthouse_port in ports else self._cause(self._openings[ports])
                 sizes[cause] += size
-                counts[cause] += 1
-        return sizes, counts
+        return sizes
 
     def _cause(self, opening):
         if op := re.search(rb'"op": "(\w+)"', opening):
@@ -75,6 +79,7 @@ class Capture:
 
 
 def measure(scratch, size, delay):
+    """Gives the bytes of each part of a sync, for all replicas together, and the size of one packed gradient."""
     settings = NO_CHECKPOINTS | semi_sync(sync_steps=STEPS_A_SYNC, fragment_sync_delay=delay, sync_density=DENSITY)
     settings |= {"training.steps": FOREVER, "fault_tolerance.digest_interval": FOREVER}
     settings |= {"fault_tolerance.heartbeat_timeout_ms": 5000}
@@ -85,23 +90,26 @@ def measure(scratch, size, delay):
         time.sleep(SECONDS)
         last = job.wait_for_members(list(range(size)))
     syncs, seconds = (last["step"] - first["step"]) / STEPS_A_SYNC, last["time"] - first["time"]
-    sizes, counts = capture.by_cause(first["time"], last["time"], int(job.address.rpartition(":")[2]))
-    gradients = max(sizes, key=sizes.get)
-    sizes[gradients] -= syncs * size * (size - 1) * int((scratch / "gradient-bytes").read_text())
-    divisors = {cause: seconds / SYNC_SECONDS if cause in BY_THE_CLOCK else syncs for cause in sizes}
-    total = sum(sizes[cause] / divisors[cause] for cause in sizes)
-    print(f"{size} replicas, fragment_sync_delay = {delay}: {total:.0f} bytes a sync ({syncs:.0f} in {seconds:.0f} s)")
-    for cause, divisor in sorted(divisors.items()):
-        print(f"  {cause}: {sizes[cause] / divisor:.0f} bytes in {counts[cause] / divisor:.1f} packets", flush=True)
+    sizes = capture.by_cause(first["time"], last["time"], int(job.address.rpartition(":")[2]))
+    gradient = int((scratch / "gradient-bytes").read_text())
+    sizes[max(sizes, key=sizes.get)] -= syncs * size * (size - 1) * gradient
+    parts = dict.fromkeys([*_PARTS.values(), "other"], 0.0)
+    for cause, sent in sizes.items():
+        parts[_PARTS.get(cause, "other")] += sent / (seconds / SYNC_SECONDS if cause in BY_THE_CLOCK else syncs)
+    return parts | {"all": sum(parts.values()), "gradient": gradient}
 
 
 def by_cause(scratch):
     """Runs each job in a network namespace of its own, where the loopback device carries nothing else."""
-    for size, delay in (2, 0), (2, 1), (4, 0), (8, 0):
-        arguments = map(str, (scratch / f"{size}-{delay}", size, delay))
-        subprocess.run(["unshare", "--net", sys.executable, "-m", __name__, *arguments], check=True, cwd=ROOT)
+    unshare, found = need("unshare", root=True), {}
+    for name, size, delay in ("2", 2, 0), ("delayed", 2, 1), ("4", 4, 0), ("8", 8, 0):
+        arguments = map(str, (scratch / name, size, delay))
+        subprocess.run([unshare, "--net", sys.executable, "-m", __name__, *arguments], check=True, cwd=ROOT)
+        found |= named(name, json.loads((scratch / name / "parts.json").read_text()))
+    return found
 
 
 if __name__ == "__main__":
     subprocess.run(["ip", "link", "set", "lo", "up", *AS_ETHERNET], check=True)
-    measure(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    folder = Path(sys.argv[1])
+    (folder / "parts.json").write_text(json.dumps(measure(folder, int(sys.argv[2]), int(sys.argv[3]))))
