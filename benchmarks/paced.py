@@ -1,6 +1,6 @@
-"""The workload of `traces`: the two-layer model, whose passes sleep as if a device took its time over them.
+"""The workload of `traces`: the two-layer model, whose passes all take the same time, as if on a device.
 
-So replicas hardly share the two cores, and the survivors of a fault get no faster.
+So the survivors of a fault get no faster, and no slower while another replica does its imports on the same two cores.
 """
 
 import contextlib
@@ -41,8 +41,10 @@ def slow_down(progress):
                 snapshots = Snapshots(folder / "last")
                 snapshots.start_clock()
                 snapshots.take(progress(engine), dict(engine.model_parts[0].named_parameters()))
-        time.sleep(_PASS_SECONDS)
-        return original(engine, *arguments, **named)
+        ends_at = time.monotonic() + _PASS_SECONDS
+        result = original(engine, *arguments, **named)
+        time.sleep(max(ends_at - time.monotonic(), 0))
+        return result
 
     TrainingEngine._non_pp_forward_backward_microbatch = paced
 

@@ -47,6 +47,7 @@ def trainer_config(kind, folder, replica, more_flags=(), replicas=2):
     # Tuned, it does not write the loader's state at every step. It must then not load replica 0's either.
     values["checkpointer"] = checkpoint.TorchFTCheckpointManager.Config(
         **saves,
+        async_mode="async" if kind == "tuned" else "disabled",
         enable_ft_dataloader_checkpoints=kind != "tuned",
         exclude_from_loading=["dataloader"] * (kind == "tuned"),
     )

@@ -4,7 +4,6 @@
 """
 
 import importlib
-import itertools
 import json
 import os
 import statistics
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import paced, trace_peers, workload
+from benchmarks.catalog import CannotRun
 from benchmarks.kept import kept_or_measured
 from benchmarks.snapshots import Snapshots
 from tests.harness import flags, wait_until
@@ -51,12 +51,12 @@ class Stretch(NamedTuple):
 
 
 STRETCHES = {
-    "Bamboo": Stretch("bamboo/p3-trace.csv", 396 * 60, 475 * 60, 8, 12),
-    "InfiniteHBD": Stretch("infinitehbd/fault_trace.json", 5_200_416, 5_332_608, 96, 300, nodes=400),
+    "bamboo": Stretch("bamboo/p3-trace.csv", 396 * 60, 475 * 60, 8, 12),
+    "infinitehbd": Stretch("infinitehbd/fault_trace.json", 5_200_416, 5_332_608, 96, 300, nodes=400),
 }
 
-_START_TIMEOUT_SECONDS = 5
-"""The default of 60 is for a scheduler's delays, which are compressed here too. The peers wait for nobody."""
+_START_TIMEOUT_SECONDS = 0
+"""After the loss of all replicas, the first that is back goes on, as with the peers."""
 
 
 def _held_out_loss(folder, corpus):
@@ -92,6 +92,7 @@ def _ours(folder, corpus, stretch, spares):
         launch.process.terminate()
         assert launch.process.wait(180) == 0, launch.output
     tree, verdict = examine(launch.folder)
+    assert not verdict.violations, verdict.lines()
     run = [commit for commit in tree.surviving() if commit.time > began and commit.step <= last]
     interval = statistics.median_low(event["steps"] for event in launch.events("checkpoint.interval"))
     command = [BIN / "titan-elastic", "plan", "--json", *stretch.flags(spares), "--history", launch.folder]
@@ -105,7 +106,6 @@ def _ours(folder, corpus, stretch, spares):
         "warm_capacity": _warm_capacity(launch, schedule, began),
         "predicted": predicted["given"]["goodput"],
         "inputs": predicted["inputs"],
-        "verdict": verdict.word,
     }
 
 
@@ -116,36 +116,49 @@ def _peer(kind, folder, corpus, stretch):
 
 
 SYSTEMS = {
-    "Ours": lambda *run: _ours(*run, spares=0),
-    "Ours, with a spare": lambda *run: _ours(*run, spares=1),
-    "Plain": lambda *run: _peer(trace_peers.Plain, *run),
-    "Tuned": lambda *run: _peer(trace_peers.Tuned, *run),
+    "ours": lambda *run: _ours(*run, spares=0),
+    "spare": lambda *run: _ours(*run, spares=1),
+    "plain": lambda *run: _peer(trace_peers.Plain, *run),
+    "tuned": lambda *run: _peer(trace_peers.Tuned, *run),
 }
 
 
 def _run(scratch, trace, system):
-    stretch, folder = STRETCHES[trace], scratch / f"{trace}-{list(SYSTEMS).index(system)}"
-    schedule = stretch.schedule(spares=0)
+    stretch, folder = STRETCHES[trace], scratch / f"{trace}-{system}"
 
     def measure():
         folder.mkdir()
         return SYSTEMS[system](folder, scratch, stretch) | {"loss": _held_out_loss(folder, scratch)}
 
     found = kept_or_measured({"stretch": stretch, "system": system}, measure)
-    goodput = found["batches"] * found["step"] / (paced.MEMBERS * schedule.seconds)
-    print(
-        f"{trace}, {system}: goodput {goodput:.1%}, capacity {schedule.capacity(paced.MEMBERS):.1%}, {found}",
-        flush=True,
-    )
+    print(f"{trace}, {system}: {found}", flush=True)
+    return found
+
+
+def _compare(stretch, runs):
+    """Counts every system's batches against the usual step of the fastest, so a slow step is a loss of goodput."""
+    step, seconds = min(run["step"] for run in runs.values()), stretch.schedule(spares=0).seconds
+    figures = {}
+    for system, run in runs.items():
+        goodput = run["batches"] * step / (paced.MEMBERS * seconds)
+        own = {"goodput": goodput, "loss": run["loss"], "step": run["step"], "interval": run["interval"]}
+        if "predicted" in run:
+            predicted = run["predicted"] * step / run["step"]
+            own |= {"predicted": predicted, "warm": run["warm_capacity"], "restart": run["inputs"]["restart_seconds"]}
+            own["capacity"] = stretch.schedule(spares=int(system == "spare")).capacity(paced.MEMBERS)
+        figures |= {f"{system}.{key}": value for key, value in own.items()}
+    return figures
 
 
 def against_peers(scratch):
     if "BENCH_TRACES" not in os.environ:
-        print("Not run: BENCH_TRACES does not name the traces' folder. docs/performance.md says where they are from")
-        return
+        raise CannotRun("BENCH_TRACES does not name the traces' folder. docs/performance.md says where they are from")
     workload.write_corpus(scratch)
-    for trace, system in itertools.product(STRETCHES, SYSTEMS):
-        _run(scratch, trace, system)
+    figures = {}
+    for trace, stretch in STRETCHES.items():
+        runs = {system: _run(scratch, trace, system) for system in SYSTEMS}
+        figures |= {f"{trace}.{key}": value for key, value in _compare(stretch, runs).items()}
+    return figures
 
 
 if __name__ == "__main__":
