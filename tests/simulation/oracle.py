@@ -102,7 +102,8 @@ class Oracle:
         self._on_purpose |= plan.action == "rollback" and plan.cause != "unsound"
         if plan.deviants or plan.action in ("rollback", "judge"):
             self._disturbed_at = self._world.scheduler.now  # A fault may show long after it struck.
-        if plan.cause == "disputed":
+        # One that has replayed its last step has no vote against a lone member, even if that has a flipped bit.
+        if plan.cause == "disputed" or (process.node._ledger.me in plan.deviants and process.node._ledger.on_trial):
             self._disputed.add(process)
         self._ever_needed.update(state.replica for state in (*plan.holders, *plan.in_group))
         self._audits.pop(process, None)
@@ -394,7 +395,7 @@ class Oracle:
             raise Violation("secret", f"{process.name} makes a secret, though the job's could have been put back")
         self._has_two_secrets |= bool(others)
 
-    def killed(self, process):
+    def disturbed(self):
         self._disturbed_at = self._world.scheduler.now
 
     def exited(self, process, why):
@@ -415,7 +416,8 @@ class Oracle:
         if why.reason == "save_failed" and world.job.save_timeout > 1000 and self._nobody_hurries():
             raise Violation("healthy", f"{process.name} gives up a save, though nothing hurries it")
         jobs = {folder.job for folder in world.storage.folders} - {""}
-        if why.reason == "refused" and len(jobs) > 1 and (world.faults.has("replace_host") or world.job.later):
+        had_an_empty_host = world.faults.has("replace_host") or world.job.later or world.job.spares
+        if why.reason == "refused" and len(jobs) > 1 and had_an_empty_host:
             world.reached["a second job was founded"] += 1  # By an empty host. It takes an operator to mend that.
             self.ended_for_good = self._two_jobs = True
             return

@@ -172,6 +172,8 @@ class Trainer:
         if order.check:
             self._world.faults.enter(self._process, "check")
         yield seconds * len(reads)
+        if slowdown > 1:  # Its machine may have been well again for minutes.
+            self._world.oracle.disturbed()
         offer = self._offer(self._is_finite(reads), len(reads), seconds)
         self._own = Contribution(offer, self.state, reads, {share: index + 1 for share, index in reads}, order.portion)
         if job.needs_same_bits:

@@ -152,7 +152,7 @@ class World:
                 process.spool.waiting.clear()
                 self.lost_lines = True
             self.say(process, "dies")
-            self.oracle.killed(process)
+            self.oracle.disturbed()
             self._remove(process)
             self.start(process.launch, process.replica, _RESTART_SECONDS * self.random())
 

@@ -119,7 +119,7 @@ def test_a_job_comes_through_a_storm_and_verifies(tmp_path, new_job, method):
     job.assert_valid()
     if is_exact:
         clean = new_job("clean", size=1)
-        clean.settings = settings | {"training.steps": steps, "training.dataset_path": cluster.data}
+        clean.settings = job.settings | {"training.steps": steps, "fault_tolerance.group_size": 1}
         clean.start().finish(120 + steps)
         _, comparison = compare_folders([job.folder], [clean.folder])
         assert (comparison.word, comparison.equal_step) == ("same", steps), "\n".join(comparison.lines())
