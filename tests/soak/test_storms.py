@@ -1,4 +1,4 @@
-"""Every method through a storm of every kind of fault, with a spare, resizes and commands. SOAK_SEED gives other storms."""
+"""Every method through a storm of all kinds of fault, with a spare, resizes and commands. SOAK_SEED gives others."""
 
 import collections
 import itertools
