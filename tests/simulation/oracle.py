@@ -136,10 +136,12 @@ class Oracle:
             return
         if process.storage.outages.has("error", process.replica) and not process.holds_state:
             raise Violation("audit", f"{process.name} founds the job, though it cannot read the roster")
+        # Only the roster shows another launch, and those who have missed no quorum do not wait for it to be read.
+        is_blind = process.spool.is_stuck or process.storage.outages.has("slow", process.replica)
         if still := [
             other
             for other in self._ahead_of(process)
-            if other in ahead and (other.launch is process.launch or not process.spool.is_stuck)
+            if other in ahead and (other.launch is process.launch or not is_blind)
         ]:
             raise Violation("audit", f"{process.name} does not wait for {still[0].name}, which is ahead and in reach")
         if not self._world.faults.has(*_ROSTER_TROUBLE):
@@ -469,7 +471,10 @@ class Oracle:
         kinds = [fault.kind for fault in self._world.faults.struck if fault.kind in _EXCUSES["diverged"]]
         in_a_plan = process.node.plan.action == "end"
         saved_before = min(self._published.values(), default=math.inf) < self._spoiled_at
-        return in_a_plan and len(kinds) == 1 and kinds[0] in _SPOILERS and saved_before
+        # A spare or a newcomer has none on a disk of its own. The quorum then fails, and starts again with no state.
+        disks = [self._world.processes[state.incarnation].disk for state in process.node.plan.deviants]
+        in_reach = self._world.job.storage in ("shared", "bucket") or bool(self._whole(disks or [process.disk]))
+        return in_a_plan and len(kinds) == 1 and kinds[0] in _SPOILERS and saved_before and in_reach
 
     def spoiled(self):
         self._spoiled_at = min(self._spoiled_at, self._world.scheduler.now)
