@@ -352,8 +352,8 @@ class Oracle:
             or world.faults.has("lose_file", "short_reads", "rewind")
             or (world.job.storage != "shared" and world.faults.has("freeze_and_relaunch") and process.holds_state)
             or process.storage is not world.storage
-            # It woke to a quorum from before. The next one shows that it has missed some.
-            or (world.job.storage != "shared" and 0 <= self._planned_at[process] - self.woke_at[process] < 0.01)
+            # It woke to a quorum from before, or to members that were frozen too. Only later does it learn of others.
+            or (world.job.storage != "shared" and 0 <= self._planned_at[process] - self.woke_at[process] < 1)
         ):
             return
         if (newest := max(whole, default=0)) > step and self._published.get(
