@@ -55,8 +55,8 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def lighthouse_address(environ: Mapping[str, str] = os.environ) -> str | None:
-    if not (address := environ.get(LIGHTHOUSE, "").strip()):
+def lighthouse_address() -> str | None:
+    if not (address := os.environ.get(LIGHTHOUSE, "").strip()):
         return None
     if address.startswith(FILE):
         return address
