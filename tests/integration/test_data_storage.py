@@ -62,7 +62,7 @@ def test_a_job_whose_data_hangs_saves_and_exits_as_resumable(new_job, disk, end)
 
 @pytest.mark.system
 @pytest.mark.parametrize("trouble", ["empty", pytest.param("hang", marks=pytest.mark.soak)])
-def test_a_trainer_that_restarts_while_the_data_is_away_waits_and_rejoins(new_job, disk, tmp_path, trouble):
+def test_a_trainer_that_restarts_while_the_data_is_away_waits_and_rejoins(new_job, disk, trouble):
     job = new_job(size=2, settings=AS_USERS_HAVE | {"training.dataset_path": disk.path, "training.steps": FOREVER})
     job.start_all()
     victim = job.wait_for("step.committed", replica=1, step=3)["pid"]

@@ -6,7 +6,7 @@ from tests.harness import semi_sync, wait_until
 from tests.integration.test_ctl import LONG, ctl, refusal
 from tests.integration.test_data import jsonl, texts
 
-SLOW, SOAK = pytest.mark.slow, pytest.mark.soak
+SOAK = pytest.mark.soak
 
 
 def batches(job, members):

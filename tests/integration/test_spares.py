@@ -8,7 +8,7 @@ import pytest
 from tests.harness import semi_sync
 from tests.integration.test_ctl import LONG, ctl
 
-SLOW, SOAK = pytest.mark.slow, pytest.mark.soak
+SOAK = pytest.mark.soak
 SPARE = {"fault_tolerance.spare": True}
 DEFAULTS = {"fault_tolerance.digest_interval": 100, "fault_tolerance.heartbeat_timeout_ms": 5000}
 STEP = ("slow_steps", 0.1)

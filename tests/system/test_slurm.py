@@ -27,8 +27,8 @@ def slurm(cluster):
     cluster.reset()
 
 
-def wait_for_text(run, text, count=1):
-    wait_until(lambda: run.output.count(text) >= count, lambda: run.output[-4000:], 240)
+def wait_for_text(run, text):
+    wait_until(lambda: text in run.output, lambda: run.output[-4000:], 240)
 
 
 def assert_nothing_lost(run):

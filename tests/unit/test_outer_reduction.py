@@ -30,8 +30,8 @@ def new_state(live, **given):
     return CommittedState(FaultTolerance(**{"semi_sync_method": "diloco"} | given), live, fragments, (), CPU)
 
 
-def step_alone(state, live, interval=WHOLE):
-    state.outer_step(interval, Mean(state.outer_gradient(interval, live).values), live)
+def step_alone(state, live):
+    state.outer_step(WHOLE, Mean(state.outer_gradient(WHOLE, live).values), live)
 
 
 def test_the_time_limit_ends_a_reduction(monkeypatch):

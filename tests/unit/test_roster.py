@@ -27,7 +27,7 @@ def enter(tmp_path):
     server.is_closed = True
 
 
-def test_an_entry_follows_the_steps_on_a_full_disk_and_gets_its_generation_later(tmp_path, enter, monkeypatch):
+def test_an_entry_follows_the_steps_on_a_full_disk_and_gets_its_generation_later(enter, monkeypatch):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
