@@ -34,7 +34,7 @@ def _see_through(mount, shared):
 
 
 class Cluster(contextlib.ExitStack):
-    def __init__(self, folder, settings, ranks=1, faults=(), hooks=()):
+    def __init__(self, folder, settings, ranks=1, faults=()):
         super().__init__()
         self._folder, self._shared = folder, folder / "shared"
         self._shared.mkdir()
@@ -43,7 +43,7 @@ class Cluster(contextlib.ExitStack):
         for host in self.hosts:
             self.callback(host.end_everything)
         places = {"lighthouse": "http://head:29510", "scratch": folder / "scratch"}
-        self.job = Job(self._shared / "run", MEMBERS, ranks, faults=faults, hooks=hooks, **places)
+        self.job = Job(self._shared / "run", MEMBERS, ranks, faults=faults, **places)
         self.data = corpora.write(self._shared, "corpus.jsonl", corpora.texts(3000))
         self.job.settings = settings | {"fault_tolerance.group_size": MEMBERS, "training.dataset_path": self.data}
         self.callback(self.job.close)
