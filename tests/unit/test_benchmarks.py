@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import __main__ as runner
-from benchmarks import kept, measure, pages, results
+from benchmarks import kept, measure, pages, recovery, results
 from benchmarks.catalog import BENCHMARKS
 from benchmarks.formats import Format
 
@@ -154,3 +154,13 @@ def test_a_kept_run_of_other_source_is_not_used(project, tmp_path, monkeypatch):
 
     monkeypatch.setenv("BENCH_RESULTS", str(tmp_path / "kept"))
     assert [run("first", 1), run("first", 2), run("second", 3)] == [1, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("at", "costs"),
+    [(0.5, [0.5, 2.5]), (1.5, [None, None]), (3.5, [0.5, None]), (4.5, [None, None])],
+    ids=["whole group", "short group", "never back", "after the last step"],
+)
+def test_a_fault_has_only_the_costs_that_the_run_shows(at, costs):
+    run = [SimpleNamespace(time=time, members=each) for time, each in enumerate([[0, 1], [0], [0], [0, 1], [0]])]
+    assert list(recovery.costs_of({"time": at, "replica": 1}, run, replicas=2).values()) == costs
