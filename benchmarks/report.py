@@ -1,11 +1,21 @@
 """A report on a million steps."""
 
-import os
 import subprocess
+import sys
 import time
 
 from tests.histories import write_history
 from tests.launching import BIN
+
+_PRINT_PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def peak_bytes(command):
+    """Runs it from a small process, since Linux counts a parent's peak memory into its child's."""
+    return int(subprocess.check_output([sys.executable, "-S", "-c", _PRINT_PEAK, *command])) << 10
 
 
 def a_million_steps(scratch):
@@ -13,9 +23,6 @@ def a_million_steps(scratch):
     found = {"history": sum(path.stat().st_size for path in scratch.glob("history/*"))}
     for command in ("report", "status"):
         began = time.monotonic()
-        _, status, usage = os.wait4(
-            subprocess.Popen([BIN / "titan-elastic", command, scratch], stdout=subprocess.DEVNULL).pid, 0
-        )
-        assert status == 0
-        found |= {f"{command}.time": time.monotonic() - began, f"{command}.memory": usage.ru_maxrss << 10}
+        found[f"{command}.memory"] = peak_bytes([BIN / "titan-elastic", command, scratch])
+        found[f"{command}.time"] = time.monotonic() - began
     return found

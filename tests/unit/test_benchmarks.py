@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import __main__ as runner
-from benchmarks import kept, measure, pages, recovery, results
+from benchmarks import kept, measure, pages, recovery, report, results
 from benchmarks.catalog import BENCHMARKS
 from benchmarks.formats import Format
 
@@ -164,3 +164,8 @@ def test_a_kept_run_of_other_source_is_not_used(project, tmp_path, monkeypatch):
 def test_a_fault_has_only_the_costs_that_the_run_shows(at, costs):
     run = [SimpleNamespace(time=time, members=each) for time, each in enumerate([[0, 1], [0], [0], [0, 1], [0]])]
     assert list(recovery.costs_of({"time": at, "replica": 1}, run, replicas=2).values()) == costs
+
+
+def test_the_peak_memory_of_a_command_is_its_own():
+    assert report.peak_bytes(["true"]) < 20e6
+    assert 50e6 < report.peak_bytes([sys.executable, "-S", "-c", "b'x' * 50_000_000"]) < 70e6
