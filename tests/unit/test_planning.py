@@ -91,6 +91,25 @@ def test_a_fixed_batch_gets_the_spares_that_keep_it_whole_though_the_first_few_g
     assert own_size["replicas"] == 48 and own_size["spares"] > 12 and own_size["goodput"] > 0.95
 
 
+def test_a_lone_replica_that_is_often_away_gets_several_spares(plan):
+    found = plan(f"{JOB} --link-gbits=4000 --replicas=1 --spares=3 --mtbf-hours=20 --repair-hours=10")
+    assert found["recommended"]["spares"] >= 3
+    assert found["recommended"]["goodput"] >= found["given"]["goodput"] - 0.005
+
+
+def test_a_fixed_batch_that_loses_a_member_slows_down_at_every_replica_size(plan):
+    job = f"{JOB} --link-gbits=4000 --replicas=25 --nodes-per-replica=7 --nodes=175 --mtbf-hours=5000 --repair-hours=20"
+    rows = plan(f"{job} --fault_tolerance.global_batch=fixed")["alternatives"]
+    assert 7 in [row["replicas"] for row in rows] and all(row["goodput"] <= row["capacity"] for row in rows)
+
+
+def test_a_link_that_a_history_only_bounds_lengthens_no_step(plan):
+    job = f"--history={ROOT / 'tests/fixtures/format-1'} --restart-seconds=9 --state-gb=1 --replicas=8"
+    found = plan(f"{job} --save-seconds=1 --mtbf-hours=1 --repair-hours=0.3")
+    assert {row["step_seconds"] for row in found["alternatives"]} == {found["inputs"]["step_seconds"]}
+    assert found["recommended"]["replicas"] == 8 and found["recommended"]["spares"] > 1
+
+
 def test_replicas_grow_for_a_slow_link_and_shrink_for_frequent_faults(plan):
     job = "--step-seconds=5 --state-gb=100 --restart-seconds=300 --replicas=2 --nodes-per-replica=4 --nodes=8"
     job += " --min-nodes-per-replica=1"

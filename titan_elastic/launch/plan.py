@@ -51,7 +51,7 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     interval = settings.checkpoint.interval
     given = advisor.predict(size, options.spares, None if interval == "auto" else interval)
     require_capacity(options, given.capacity, size)
-    alternatives = advisor.alternatives(options.min_nodes_per_replica or size)
+    alternatives = advisor.alternatives(options.min_nodes_per_replica or size, options.spares)
     best, inputs = advisor.best(alternatives), _inputs(workload)
     if options.json:
         found = {"given": given._asdict(), "recommended": best._asdict()}
@@ -60,8 +60,11 @@ def run_plan(options: argparse.Namespace, arguments: Sequence[str]) -> int:
         return 0
     schedule = schedule_for(replicas + options.spares, size)
     print(f"Failures: {schedule.kills:,} losses of a replica in {duration(schedule.seconds)}")
-    print(f"Job:      {' '.join(f'{flag_of(name)} {value:.3g}' for name, value in inputs.items())}\n")
+    print(f"Job:      {' '.join(f'{flag_of(name)} {value:.3g}' for name, value in inputs.items())}")
+    print(f"Settings: {_settings_used(settings)}\n")
     _show([("As given", given), ("Recommended", best), *(("", each) for each in alternatives if each != best)])
+    if not workload.knows_link:
+        print("\nEvery row assumes that the link keeps up with the gradients. Give --link-gbits to check that")
     print(f"\n{_CAVEAT}")
     return 0
 
@@ -115,7 +118,7 @@ def _workload(
     save = options.save_seconds
     if save is None and measured.save_seconds and measured.state_bytes:
         save = measured.save_seconds * state / measured.state_bytes
-    return Workload(replicas, size, step, state, link, restart, stall, save, blocked)
+    return Workload(replicas, size, step, state, link, restart, stall, save, blocked, bool(options.link_gbits))
 
 
 def _shares(settings: Settings, replicas: int, measured: Measured) -> int:
@@ -153,6 +156,13 @@ def _inputs(workload: Workload) -> dict[str, float]:
         "stall_seconds": workload.stall_seconds,
         "save_seconds": workload.costs(workload.nodes_per_replica, 0).save,
     }
+
+
+def _settings_used(settings: Settings) -> str:
+    """Names those that matter most. A history does not hold them, so they may be defaults that the run did not have."""
+    ft = settings.fault_tolerance
+    names = ("global_batch", "min_replica_size", "start_timeout_seconds")
+    return " ".join(f"--fault_tolerance.{name} {getattr(ft, name)}" for name in names)
 
 
 def _show(rows: Sequence[tuple[str, Prediction]]) -> None:

@@ -4,17 +4,22 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 from titan_elastic.config.schema import MOST_REPLICAS, Settings
 from titan_elastic.planning.model import Group, simulate
 from titan_elastic.planning.pool import Schedule
+from titan_elastic.planning.traces import MOST_NODES
 from titan_elastic.planning.workload import Workload
 from titan_elastic.protocol.saves import optimal_steps
 
 _WORTHWHILE = 0.005
 """The goodput that a change has to add."""
 _MOST_SIZES = 5
+_MOST_FRUITLESS = 3
+"""Counts of spares in a row that add nothing. Where faults come in bursts, one more may not help and four more do."""
+_SPARES_OF_A_SMALL_JOB = 12
 
 
 class Prediction(NamedTuple):
@@ -42,8 +47,8 @@ class Advisor:
     def predict(self, nodes_per_replica: int, spares: int, interval: int | None = None) -> Prediction:
         """With no `interval`, it takes that of Young and Daly for the failures of the whole job."""
         workload, ft = self.workload, self.settings.fault_tolerance
-        scale = workload.nodes_per_replica / nodes_per_replica
-        members, fewest = round(workload.replicas * scale), math.ceil(ft.min_replica_size * min(scale, 1))
+        scale = Fraction(workload.nodes_per_replica, nodes_per_replica)
+        members, fewest = round(workload.replicas * scale), math.ceil(ft.min_replica_size * min(scale, Fraction(1)))
         costs, schedule = (
             workload.costs(nodes_per_replica, spares),
             self.schedule_for(members + spares, nodes_per_replica),
@@ -60,9 +65,10 @@ class Advisor:
         goodput = outcome.steps * workload.step_seconds / schedule.seconds / (1 + other_losses * each_loss)
         return Prediction(nodes_per_replica, members, spares, interval, costs.step, schedule.capacity(members), goodput)
 
-    def alternatives(self, fewest_nodes: int) -> list[Prediction]:
+    def alternatives(self, fewest_nodes: int, spares_now: int) -> list[Prediction]:
         """Gives the best of each replica size from `fewest_nodes` up, with as many nodes that train as now."""
-        return [self._with_spares(size) for size in self._sizes(fewest_nodes)]
+        now = self.workload.nodes_per_replica
+        return [self._with_spares(size, spares_now if size == now else 0) for size in self._sizes(fewest_nodes)]
 
     def best(self, alternatives: list[Prediction]) -> Prediction:
         """Of those that are about as good as any, gives the one whose size is nearest to the job's."""
@@ -79,16 +85,22 @@ class Advisor:
                 sizes.append(size)
         return sorted({now, *sizes[:_MOST_SIZES]})
 
-    def _with_spares(self, nodes_per_replica: int) -> Prediction:
-        """Gives the fewest spares that are about as good as any number."""
-        tried = [self.predict(nodes_per_replica, 0)]
-        for spares in itertools.takewhile(lambda spares: spares <= tried[0].replicas, _growing_counts()):
-            tried.append(self.predict(nodes_per_replica, spares))
-            # A fixed batch gains nothing until the group is nearly always whole, so the capacity counts too.
-            last, more = tried[-2:]
-            if max(more.goodput - last.goodput, more.capacity - last.capacity) < _WORTHWHILE / last.replicas:
+    def _with_spares(self, nodes_per_replica: int, also: int) -> Prediction:
+        """Gives the fewest spares that are about as good as any number that it tries. `also` is always among them."""
+        tried, fruitless = [self.predict(nodes_per_replica, 0)], 0
+        members = tried[0].replicas
+        room = min(MOST_REPLICAS, MOST_NODES // nodes_per_replica) - members
+        for spares in _growing_counts():
+            if spares > min(max(members, _SPARES_OF_A_SMALL_JOB), room) or fruitless == _MOST_FRUITLESS:
                 break
-        return _about_the_best(tried)[0]
+            more = self.predict(nodes_per_replica, spares)
+            # A fixed batch gains nothing until the group is nearly always whole, so the capacity counts too.
+            gain = max(more.goodput - max(each.goodput for each in tried), more.capacity - tried[-1].capacity)
+            fruitless = fruitless + 1 if gain < _WORTHWHILE / max(members, 4) else 0
+            tried.append(more)
+        if all(each.spares != also for each in tried):
+            tried.append(self.predict(nodes_per_replica, also))
+        return min(_about_the_best(tried), key=lambda each: each.spares)
 
 
 def _about_the_best(predictions: list[Prediction]) -> list[Prediction]:

@@ -27,6 +27,8 @@ class Workload(NamedTuple):
     save_seconds: float | None
     """Unknown, a save goes at the speed of the link."""
     blocked_share: float
+    knows_link: bool = True
+    """Otherwise `link` is only the least that it can do, and says nothing of a step with more to send."""
 
     def costs(self, nodes_per_replica: int, spares: int) -> Costs:
         """Keeps the nodes that train, and each one's tokens. More nodes in a replica then each send less.
@@ -42,6 +44,7 @@ class Workload(NamedTuple):
         passes = min(self.step_seconds, (self.step_seconds - now) / (1 - _BACKWARD))
         replicas = self.replicas * self.nodes_per_replica // nodes_per_replica
         step = passes + max(self._sending(replicas, nodes_per_replica, spares) - _BACKWARD * passes, 0)
+        step = step if self.knows_link else self.step_seconds
         copy = self.state_bytes / (nodes_per_replica * self.link)
         save = copy if self.save_seconds is None else self.save_seconds * self.nodes_per_replica / nodes_per_replica
         return Costs(step, self.restart_seconds, copy, save, self.blocked_share * save, self.stall_seconds)
