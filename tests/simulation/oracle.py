@@ -311,7 +311,8 @@ class Oracle:
             raise Violation("finite", f"{process.name} takes weights that are not finite")
         healthy = _is_healthy(process)
         same = (progress.era, progress.lineage, progress.detour) == (old.era, old.lineage, old.detour)
-        if healthy and state.flipped and same and not self._has_two_copies(process, state):
+        has_a_vote = not process.node._ledger.on_trial or len(process.node.plan.holders) > 1
+        if healthy and state.flipped and same and has_a_vote and not self._has_two_copies(process, state):
             raise Violation("outvoted", f"{process.name} gives up healthy state for a corrupt copy with no majority")
         called_for = self._on_purpose or self._world.faults.has("rewind")
         condemned = (called_for and progress.era > old.era) or process in self._disputed
@@ -385,6 +386,9 @@ class Oracle:
             if files and NAME not in folders.get(name, ()):
                 writer = self._world.processes[files[0].partition(".")[0]]
                 later = launches.index(writer.launch) > launches.index(process.launch)
+                # With folders of their own, it has an address to dial only if that launch has come to its host.
+                hosts = [p for p in self._world.processes.values() if p.launch is writer.launch and p.node]
+                later &= any(p.folder is process.folder for p in hosts)
                 if later and any(p.holds_state and not p.frozen for p in self._world.of(-1, writer.launch)):
                     raise Violation("fence", f"{process.name}, of an old launch, removed {name} of the running one")
 

@@ -60,14 +60,15 @@ def inner_faults(seed, is_exact):
 
 def wait_for_steps(cluster, *, of_all):
     """Waits until the job trains again. With `of_all`, every place must be taken, and a spare be current."""
-    since, size, job = time.time(), cluster.size, cluster.job
+    since, job = time.time(), cluster.job
 
     def trains():
         cluster.tend()
         commits = job.events("step.committed", time=lambda at: at > since)
         if not of_all:
             return len({commit["step"] for commit in commits}) >= 5
-        if not commits or len(members := commits[-1]["members"]) != size:
+        # The history shows a resize late, if its storage was away then.
+        if not commits or len(members := commits[-1]["members"]) != cluster.size:
             return False
         return all(
             job.events("spare.ready", replica=spare, time=lambda at, spare=spare: at > last_start(job, spare))
