@@ -81,6 +81,8 @@ def _ours(folder, corpus, stretch, spares):
     mtbf_hours = schedule.seconds / max(trace_peers.whole_losses(schedule), 1) / 3600
     own = {"checkpoint.interval": "auto", "checkpoint.mtbf_hours": mtbf_hours, "model.hf_assets_path": "none"}
     own["fault_tolerance.start_timeout_seconds"] = _START_TIMEOUT_SECONDS
+    # The demo config turns these on. They are off by default, and the peers have nothing like them.
+    own |= {"resilience.check_for_spiky_loss": False, "resilience.check_for_large_grads": False}
     settings = {key: value for key, value in paced.settings(corpus).items() if key != "model.flavor"} | own
     arguments = [*stretch.flags(spares), "--module=benchmarks.paced", "--config=recipe"]
     os.environ[paced.FOLDER] = str(folder)
