@@ -386,8 +386,8 @@ class Oracle:
             if files and NAME not in folders.get(name, ()):
                 writer = self._world.processes[files[0].partition(".")[0]]
                 later = launches.index(writer.launch) > launches.index(process.launch)
-                # With folders of their own, it has an address to dial only if that launch has come to its host.
-                hosts = [p for p in self._world.processes.values() if p.launch is writer.launch and p.node]
+                # With folders of their own, it has an address to dial only if that launch has had state on its host.
+                hosts = [p for p in self._world.processes.values() if p.launch is writer.launch and p.generation]
                 later &= any(p.folder is process.folder for p in hosts)
                 if later and any(p.holds_state and not p.frozen for p in self._world.of(-1, writer.launch)):
                     raise Violation("fence", f"{process.name}, of an old launch, removed {name} of the running one")

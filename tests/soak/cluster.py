@@ -25,6 +25,8 @@ SPARE = 3
 HEAD = 4
 """The place of the lighthouse's host, after those of the replicas."""
 _RESTART_SECONDS = 0.5
+_CATCH_UP_SECONDS = 2
+"""After an outage of storage, until the lines that waited are written."""
 _BIND = 4096
 
 
@@ -54,7 +56,9 @@ class Cluster(contextlib.ExitStack):
         self.is_scheduling = True
         self._starts, self._not_before = collections.Counter(), collections.defaultdict(float)
         self._cuts, self._troubles, self._down = [], collections.defaultdict(list), []
-        self._lighthouse = None
+        self._lighthouse, self._storage_back_at = None, collections.defaultdict(float)
+        self.lost_lines = set()
+        """The replicas whose host lost power while lines of their history waited for storage."""
 
     @property
     def size(self):
@@ -117,8 +121,10 @@ class Cluster(contextlib.ExitStack):
         """Ends everything on a host, the writer processes too, as a loss of power does."""
         if number == HEAD:
             self._lighthouse.kill()
-        else:
-            self.hosts[number].end_everything()
+            return
+        if self._troubles[number] or time.monotonic() < self._storage_back_at[number] + _CATCH_UP_SECONDS:
+            self.lost_lines.add(number)
+        self.hosts[number].end_everything()
 
     @contextlib.contextmanager
     def down(self, number):
@@ -150,4 +156,5 @@ class Cluster(contextlib.ExitStack):
         yield
         for number in numbers:
             self._troubles[number].remove(trouble)
+            self._storage_back_at[number] = time.monotonic()
             self._mounts[number].fail(next(iter(self._troubles[number]), ""))

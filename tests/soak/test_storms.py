@@ -4,6 +4,7 @@ import collections
 import itertools
 import os
 import random
+import re
 import time
 
 import pytest
@@ -13,6 +14,7 @@ from tests.soak.cluster import SPARE, Cluster
 from tests.soak.storm import Storm
 from titan_elastic.config.schema import Settings
 from titan_elastic.history.compare import compare_folders
+from titan_elastic.history.verify import examine
 from titan_elastic.protocol.chaos import plan_chaos
 from titan_elastic.protocol.faults import OF_STORAGE
 
@@ -97,6 +99,18 @@ def finish(cluster):
     return steps
 
 
+def assert_valid_but_for_lost_lines(cluster):
+    """`verify` may miss only the lines that a loss of power took. Says whether it does."""
+    verdict = examine(cluster.job.folder)[1]
+    doubts = [doubt for of_a_rule in verdict.doubts.values() for doubt in of_a_rule]
+    print("verify:", verdict.word, doubts)
+    assert not verdict.violations and not verdict.unread, "\n".join(verdict.lines())
+    for doubt in doubts:
+        named = {int(replica) for replica in re.findall(r"replica[ -](\d+)", doubt)}
+        assert doubt.endswith("history is missing") and named & cluster.lost_lines, "\n".join(verdict.lines())
+    return bool(doubts)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_job_comes_through_a_storm_and_verifies(tmp_path, new_job, method):
     seed, settings = SEED * len(METHODS) + list(METHODS).index(method), SETTINGS | METHODS[method]
@@ -117,10 +131,11 @@ def test_a_job_comes_through_a_storm_and_verifies(tmp_path, new_job, method):
     assert job.checkpoints()[-1] == steps
     assert not job.events("checkpoint.damaged") and not job.events("replica.diverged")
     assert not job.events("cross_check.failed") and not job.events("run.exited", outcome="fatal")
-    job.assert_valid()
+    has_gaps = assert_valid_but_for_lost_lines(cluster)
     if is_exact:
         clean = new_job("clean", size=1)
         clean.settings = job.settings | {"training.steps": steps, "fault_tolerance.group_size": 1}
         clean.start().finish(120 + steps)
         _, comparison = compare_folders([job.folder], [clean.folder])
-        assert (comparison.word, comparison.equal_step) == ("same", steps), "\n".join(comparison.lines())
+        words = ("same", "cannot tell") if has_gaps else ("same",)
+        assert comparison.equal_step == steps and comparison.word in words, "\n".join(comparison.lines())
