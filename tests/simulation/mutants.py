@@ -438,6 +438,16 @@ def a_sparse_run_ends_as_it_went(patch):
     patch(trainer, "next_interval", with_no_closing)
 
 
+def a_guest_that_missed_an_arrival_is_new(patch):
+    original = DirectRound._name_quorum
+
+    def with_no_memory(attempt, *given, **named):
+        attempt._ledger.led_quorums = ()
+        return original(attempt, *given, **named)
+
+    patch(DirectRound, "_name_quorum", with_no_memory)
+
+
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
 del MUTANTS["_nothing"], MUTANTS["_owes_only_if"], MUTANTS["_with_no_pace"]
 ONLY_SLOWER = {
@@ -469,5 +479,6 @@ ONLY_SLOWER = {
     "checked_work_is_done_again",
     "a_command_voids_a_check",
     "a_slow_member_sends_at_its_end",
+    "a_guest_that_missed_an_arrival_is_new",
 }
 """These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""

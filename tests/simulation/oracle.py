@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 from tests.simulation.storage import Link, MemoryStore, Outages
 from titan_elastic.config.resolve import stride
@@ -29,6 +29,7 @@ _FREEZES = ("freeze", "freeze_and_replace", "freeze_and_relaunch")
 _CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
 _MOST_TRIES, _TRIES_SECONDS = 8, 30.0
 """Of a heal or a periodic save that fails again and again."""
+_MOST_PLANS, _PLANS_SECONDS = 200, 2.0
 _EXCUSES = {
     "signal": ("signal", "signal_then_kill"),
     "diverged": (*_SPOILERS, "short_reads", "checkpoint_error", "lose_file"),
@@ -84,6 +85,7 @@ class Oracle:
         """When each process last got a plan, and when each step was last saved."""
         self._failures, self._superseded = defaultdict(list), defaultdict(list)
         self._commits_since_a_save = Counter()
+        self._plans_since_a_commit = defaultdict(lambda: deque(maxlen=_MOST_PLANS))
 
     def whole_checkpoints(self, disks=None):
         """Gives the manifests on those disks, by step, or else on all that hosts have now."""
@@ -99,6 +101,9 @@ class Oracle:
             raise Violation("collectives", f"the members of a group entered different ones: {sorted(kinds)}")
 
     def planned(self, process, plan):
+        (times := self._plans_since_a_commit[process]).append(self._world.scheduler.now)
+        if len(times) == _MOST_PLANS and times[-1] < times[0] + _PLANS_SECONDS:
+            raise Violation("spin", f"{process.name} has {_MOST_PLANS} rounds in {_PLANS_SECONDS:g} s, and no commit")
         self._on_purpose |= plan.action == "rollback" and plan.cause != "unsound"
         if plan.deviants or plan.action in ("rollback", "judge"):
             self._disturbed_at = self._world.scheduler.now  # A fault may show long after it struck.
@@ -253,6 +258,7 @@ class Oracle:
             self._digested.add(lineage)
         if lineage not in self._lineages:
             self._lineages.add(lineage)
+            self._plans_since_a_commit.clear()
             self._check_pace(order)
             self._check_for_a_split(process, order)
             self._commits.append((self._world.scheduler.now, len(order.fields["members"])))

@@ -88,10 +88,21 @@ class DirectRound:
             if self._view.is_majority(self.absent, self._dead):
                 ledger.audited = None  # They may have gone on without it.
             return None
-        unchanged = not (missing or self._needs_audit) and all(state.quorum == me.quorum for state in came)
-        found = Quorum(me.quorum if unchanged else fingerprint(me.incarnation, me.round), came)
+        found = Quorum(self._name_quorum(came, is_whole=not (missing or self._needs_audit)), came)
         ledger.notices.append(Announce(found))
         return found
+
+    def _name_quorum(self, came: Sequence[MemberState], *, is_whole: bool) -> str:
+        """Keeps the name unless a member is missing or a guest is new. A new name calls for an audit.
+
+        A guest is not new for having missed another's arrival. Two that came in turns would cause audits for ever.
+        """
+        ledger, me = self._ledger, self._state
+        known = ledger.led_quorums if ledger.led_quorums[-1:] == (me.quorum,) else (me.quorum,)
+        if is_whole and all(state.quorum in known for state in came):
+            return me.quorum
+        ledger.led_quorums = (*(known if is_whole else ()), fingerprint(me.incarnation, me.round))
+        return ledger.led_quorums[-1]
 
     def _rule_out_former_views(self, here: set[str]) -> Procedure[bool]:
         """Says whether too few still hold a former view to go on by it. Those who are absent are asked."""

@@ -342,6 +342,8 @@ class Ledger:
         """Those that an audit gave up on, since it last had one in time."""
 
         self.round, self.stage, self.quorum = 0, Stage.DONE, ""
+        self.led_quorums: tuple[str, ...] = ()
+        """The names that it has given as a leader, since a step last began or a member was last missing."""
         self.view: View | None = None
         """Of the last round. Where it lacks this replica, that is the leader's guest."""
         self.met_directly = False

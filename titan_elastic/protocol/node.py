@@ -224,7 +224,7 @@ class Node:
         elif plan.holders:
             ledger.audited = None  # Should its state be the best that is left, it is not the one that was audited.
         if plan.action == "train":
-            ledger.last_view, waits.watched = None, {}
+            ledger.last_view, ledger.led_quorums, waits.watched = None, (), {}
             ledger.audited = ledger.audited if me in plan.busy else None
         if plan.holders:  # Before the first commit, no state has any pins, and the founder's count.
             ledger.pin(max(plan.holders, key=lambda state: (state.has_state, state.generation)).pins)
