@@ -268,12 +268,15 @@ class Bits:
         self._world.reached["no checkpoint is early enough"] += 1
         return True
 
-    def at_the_end(self, finishers):
-        """Holds that a run ends with no work that a ruling has condemned, unless the ruling was lost."""
+    def at_the_end(self, finishers, founded_with):
+        """Holds that a run ends with no work that a ruling has condemned, unless the ruling was lost.
+
+        `founded_with` are the disks in the quorum that last founded the job. One that comes later undoes nothing.
+        """
         for past in filter(None, (self._pasts.get(process.trainer.progress.lineage) for process in finishers)):
             for lineage in self._rulings:
                 if doubt := self._condemned_work(past, lineage):
-                    if not self._was_lost(lineage, past, {process.disk for process in finishers}):
+                    if not self._was_lost(lineage, past, {process.disk for process in finishers} & founded_with):
                         raise Violation("corrupt", f"the run ends with condemned work of replica {doubt.replica}")
                     self._world.reached["a ruling was lost"] += 1
             sound = "the clean bits" if past.clean else "no wrong work"

@@ -448,6 +448,10 @@ def a_guest_that_missed_an_arrival_is_new(patch):
     patch(DirectRound, "_name_quorum", with_no_memory)
 
 
+def the_absent_get_no_goodbye(patch):
+    patch(voting, "leave_the_absent", lambda *_: None)
+
+
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
 del MUTANTS["_nothing"], MUTANTS["_owes_only_if"], MUTANTS["_with_no_pace"]
 ONLY_SLOWER = {
@@ -479,6 +483,7 @@ ONLY_SLOWER = {
     "checked_work_is_done_again",
     "a_command_voids_a_check",
     "a_slow_member_sends_at_its_end",
+    "the_absent_get_no_goodbye",
     "a_guest_that_missed_an_arrival_is_new",
 }
 """These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""

@@ -79,6 +79,8 @@ class Oracle:
         """An audit could not know of a loss, because the roster had lost the file that showed it."""
         self._disputed, self._ever_needed = set(), set()
         self.woke_at = Counter()
+        self._foundings = defaultdict(set)
+        """By founder, the disks of those who were in its quorum."""
         self._audits = {}
         """By auditor: the changes that the world had seen when it began, and the live replicas that were ahead."""
         self._planned_at, self._published = {}, {}
@@ -111,6 +113,8 @@ class Oracle:
         if plan.cause == "disputed" or (process.node._ledger.me in plan.deviants and process.node._ledger.on_trial):
             self._disputed.add(process)
         self._ever_needed.update(state.replica for state in (*plan.holders, *plan.in_group))
+        if plan.action == "audit" and not plan.holders:
+            self._foundings[plan.busy[0].incarnation].add(process.disk)
         self._audits.pop(process, None)
         self._planned_at[process] = self._world.scheduler.now
         if plan.action == "audit" and plan.busy[0].incarnation == process.incarnation:
@@ -359,8 +363,8 @@ class Oracle:
             or world.faults.has("lose_file", "short_reads", "rewind")
             or (world.job.storage != "shared" and world.faults.has("freeze_and_relaunch") and process.holds_state)
             or process.storage is not world.storage
-            # It woke to a quorum from before, or to members that were frozen too. Only later does it learn of others.
-            or (world.job.storage != "shared" and 0 <= self._planned_at[process] - self.woke_at[process] < 1)
+            # With no shared roster, one that was cut off or frozen has no sign of the others until it misses a quorum.
+            or (world.job.storage != "shared" and world.faults.has(*_CUTS, *_FREEZES) and process.node._ledger.audited)
         ):
             return
         if (newest := max(whole, default=0)) > step and self._published.get(
@@ -554,7 +558,9 @@ class Oracle:
             recent = [members for time, members in self._commits if time > settled]
             if len(recent) < (now - settled) // allowed():
                 raise Violation("liveness", f"{len(recent)} commits in the {now - settled:.0f} s since it had settled")
-            if recent and min(recent) < self._full_group():
+            # A host that has a folder of its own may have seen another launch finish, and then stays away.
+            is_apart = world.job.storage != "shared" and self._finishers
+            if recent and min(recent) < self._full_group() and not is_apart:
                 raise Violation("liveness", f"a step has {min(recent)} members, long after the last fault")
 
     def _check_stops_are_heeded(self):
@@ -591,7 +597,7 @@ class Oracle:
         self.tree, verdict = check(world.storage.logs, self._traces())
         if self._two_jobs:
             return
-        world.bits.at_the_end(self._finishers)
+        world.bits.at_the_end(self._finishers, next(reversed(self._foundings.values()), set()))
         world.intervals.at_the_end(self.tree)
         if self._finishers and not verdict.doubts and self.tree.surviving():
             ends = {process.trainer.progress.lineage for process in self._finishers}

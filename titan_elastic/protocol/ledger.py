@@ -356,6 +356,8 @@ class Ledger:
         self.admitted_at: float | None = None
         self.objected = False
         self.group: str | None = None
+        self.in_group: frozenset[str] = frozenset()
+        """The incarnations of that group."""
         self.linked = False
         self.rejections, self.last_rejection = 0, ""
         self.in_interval = False

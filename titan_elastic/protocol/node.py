@@ -26,6 +26,7 @@ from titan_elastic.protocol import (
     serving,
     spares,
     steering,
+    voting,
     waiting,
 )
 from titan_elastic.protocol.commands import Commands
@@ -228,6 +229,7 @@ class Node:
             ledger.audited = ledger.audited if me in plan.busy else None
         if plan.holders:  # Before the first commit, no state has any pins, and the founder's count.
             ledger.pin(max(plan.holders, key=lambda state: (state.has_state, state.generation)).pins)
+        voting.leave_the_absent(ledger, present)
         checking.take_in(ledger, plan, present)
         serving.note_followers(ledger, plan, present)
         healing.note_place(ledger, plan)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from titan_elastic.protocol import guards, pacing
 from titan_elastic.protocol.effects import Connect, Exchange, Exchanged, JoinGroup, Offer, Procedure, Reduce
 from titan_elastic.protocol.ledger import Ledger
+from titan_elastic.protocol.members import MemberState
 from titan_elastic.protocol.methods import Method
 from titan_elastic.protocol.plans import Plan
 from titan_elastic.protocol.progress import Progress, fingerprint
@@ -44,12 +45,21 @@ def exchange(
 
 
 def join_group(ledger: Ledger, plan: Plan) -> None:
-    ledger.group = plan.group
+    ledger.group, ledger.in_group = plan.group, frozenset(state.incarnation for state in plan.in_group)
     waits_for_passes = ledger.me in plan.passengers and not ledger.rules.has_intervals
     patience = 3 * max(state.step_seconds for state in plan.busy) if waits_for_passes else 0.0
     dealt = pacing.deal(plan.busy) if ledger.rules.size.exact else None
     shares = tuple(dealt.get(state.replica, range(0)) for state in plan.in_group) if dealt else ()
     ledger.notices.append(JoinGroup(ledger.group, plan.in_group, patience, shares))
+
+
+def leave_the_absent(ledger: Ledger, present: Sequence[MemberState]) -> None:
+    """Says goodbye to a group that this round goes on without.
+
+    Should this replica end before its next step, the absent would else take that for proof that it never went on.
+    """
+    if ledger.group and not ledger.in_group <= {state.incarnation for state in present}:
+        ledger.leave_group()
 
 
 def connect_early(ledger: Ledger, plan: Plan) -> Procedure[str | None]:
