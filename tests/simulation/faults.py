@@ -640,7 +640,9 @@ def pause(world, fault):
     yield fault.seconds
     yield from _resume(world, fault)
     # Frozen replicas that wake may take the job back from a replacement, and never hear of its commands.
-    if world.faults.has("freeze_and_replace") and any(process.frozen for process in world.living):
+    # And an old launch may answer in place of the new one.
+    is_replaced = world.faults.has("freeze_and_replace") and any(process.frozen for process in world.living)
+    if is_replaced or world.faults.has("freeze_and_relaunch"):
         while any(process.frozen for process in world.living):
             yield 5.0
         yield 30.0

@@ -448,7 +448,7 @@ class Oracle:
         launches = {process.launch, world.launch, *(p.launch for p in world.living if p.storage is world.storage)}
         other_launch = len(launches) > 1 or world.scheduler.now < self._old_launch_seen_at + 60
         kept_out = world.faults.lasting_cuts or other_launch or self._an_old_launch_has_the_job()
-        kept_out = why.reason == "no_quorum" and (kept_out or outlasted)
+        kept_out = why.reason == "no_quorum" and (kept_out or outlasted or self._finished_apart())
         if "the ids of this job" in why.message:  # Only the job, or its own folder, can tell it of a larger size.
             met = [world.processes[state.incarnation] for state in process.node.plan.holders]
             told = any(other.node._ledger.rules.size.most > process.replica for other in met)
@@ -485,8 +485,10 @@ class Oracle:
         kinds = [fault.kind for fault in self._world.faults.struck if fault.kind in _EXCUSES["diverged"]]
         in_a_plan = process.node.plan.action == "end"
         saved_before = min(self._published.values(), default=math.inf) < self._spoiled_at
-        # A spare or a newcomer has none on a disk of its own. The quorum then fails, and starts again with no state.
-        disks = [self._world.processes[state.incarnation].disk for state in process.node.plan.deviants]
+        # The one that looks may have none on a disk of its own. The quorum then fails, and starts again with no state.
+        disks = [
+            self._world.processes[state.incarnation].disk for state in process.node.plan.deviants if state.job_exit
+        ]
         in_reach = self._world.job.storage in ("shared", "bucket") or bool(self._whole(disks or [process.disk]))
         return in_a_plan and len(kinds) == 1 and kinds[0] in _SPOILERS and saved_before and in_reach
 
@@ -521,6 +523,10 @@ class Oracle:
         in_time = world.faults.active or world.scheduler.now < world.faults.calm_since + world.job.quorum_timeout + 60
         return any(p.holds_state or (world.job.storage != "shared" and in_time) for p in old)
 
+    def _finished_apart(self):
+        """A host that has a folder of its own may have seen another launch finish, and then stays away."""
+        return self._world.job.storage != "shared" and self._finishers and len(self._world.launches) > 1
+
     def _quiet_since(self):
         world = self._world
         if self._an_old_launch_has_the_job():
@@ -553,14 +559,12 @@ class Oracle:
             self._check_stops_are_heeded()
             if now > 4 * world.job.steps * allowed() + 3600:
                 raise Violation("liveness", f"the job has not ended after {now:.0f} s")
-            if now < settled + allowed():
+            if now < settled + allowed() or self._finished_apart():
                 continue
             recent = [members for time, members in self._commits if time > settled]
             if len(recent) < (now - settled) // allowed():
                 raise Violation("liveness", f"{len(recent)} commits in the {now - settled:.0f} s since it had settled")
-            # A host that has a folder of its own may have seen another launch finish, and then stays away.
-            is_apart = world.job.storage != "shared" and self._finishers
-            if recent and min(recent) < self._full_group() and not is_apart:
+            if recent and min(recent) < self._full_group():
                 raise Violation("liveness", f"a step has {min(recent)} members, long after the last fault")
 
     def _check_stops_are_heeded(self):
