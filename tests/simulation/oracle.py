@@ -425,7 +425,8 @@ class Oracle:
             # With no mark and no checkpoint, nothing tells a replica that comes late that the run is over.
             self.ended_for_good |= not world.job.interval and world.storage.finished_at is None
             return
-        if why.reason == "heal_failed" and process.trainer.overwritten and not process.holds_state:
+        # A fetch that broke off may have written nothing, and the replica cannot tell.
+        if why.reason == "heal_failed" and not process.holds_state and process.node._ledger.heals.overwritten:
             return  # It had nothing to lose.
         if why.reason == "storage_unavailable" and _is_healthy(process) and not self._on_purpose:
             raise Violation("healthy", f"{process.name} throws its state away: {why.message}")
