@@ -18,6 +18,13 @@ CHECKED = {
 }
 
 
+def start_with_a_spare(job):
+    """A whole group looks for newcomers only every 2 s, so a spare that missed the first quorum would miss checks."""
+    spare = job.start(2, settings=SPARE)
+    job.wait_for("quorum.waiting", replica=2)
+    return [*job.start_all(), spare]
+
+
 def run_without(job, culprit, replicas=None):
     """Runs a job that has to evict that replica, and gives the event that says so."""
     replicas = replicas or job.start_all()
@@ -69,7 +76,7 @@ def test_a_fault_in_the_first_or_the_last_steps_is_caught_too(new_job, step, goe
 @SLOW
 def test_members_are_checked_in_turn_by_a_spare_and_a_member_decides(new_job):
     job = new_job(size=2, settings=CHECKED, faults=["corrupt:1@14"], hooks=[STEP, RANDOM], together={1: 2})
-    found = run_without(job, 1, [*job.start_all(), job.start(2, settings=SPARE)])
+    found = run_without(job, 1, start_with_a_spare(job))
     checks = [each for each in job.events("cross_check.passed") if each["step"] > 5 and each["time"] < found["time"]]
     assert [(each["subject"], each["replicas"]) for each in checks[:2]] == [(0, [0, 2]), (1, [1, 2])]
     assert found["step"] == 21 and job.surviving()[-1].members == [0, 2]
@@ -78,7 +85,7 @@ def test_members_are_checked_in_turn_by_a_spare_and_a_member_decides(new_job):
 @SOAK
 def test_a_corrupt_spare_is_evicted_and_no_step_is_lost(new_job):
     job = new_job(size=2, settings=CHECKED, faults=["corrupt:2@6"], hooks=[STEP])
-    run_without(job, 2, [*job.start_all(), job.start(2, settings=SPARE)])
+    run_without(job, 2, start_with_a_spare(job))
     assert not job.events("run.rolled_back") and all(commit.members == [0, 1] for commit in job.surviving())
 
 
