@@ -19,7 +19,7 @@ from titan_elastic.history.verify import examine
 from titan_elastic.launch.settings import read_settings
 from titan_elastic.launch.trace_flags import flag_of, require_capacity, trace_of
 from titan_elastic.observe.narration import duration
-from titan_elastic.planning.advice import Advisor, Prediction
+from titan_elastic.planning.advice import Advisor, Prediction, most_replicas
 from titan_elastic.planning.measured import Measured, measure
 from titan_elastic.planning.pool import Schedule, deal_nodes, widest_replica
 from titan_elastic.planning.traces import MOST_NODES, Trace, random_trace
@@ -90,7 +90,7 @@ def _measure(run_dirs: Sequence[Path]) -> Measured:
 
 
 def _check_size(options: argparse.Namespace, replicas: int, size: int, settings: Settings) -> None:
-    if replicas + options.spares > min(MOST_REPLICAS, MOST_NODES // size):
+    if replicas + options.spares > most_replicas(size):
         raise BadInput(f"`plan` takes up to {MOST_REPLICAS} replicas and spares, on up to {MOST_NODES} nodes")
     if (fewest := settings.fault_tolerance.min_replica_size) > replicas:
         raise BadInput(f"fault_tolerance.min_replica_size is {fewest}, and the job has {replicas} replicas")

@@ -89,7 +89,7 @@ class Advisor:
         """Gives the fewest spares that are about as good as any number that it tries. `also` is always among them."""
         tried, fruitless = [self.predict(nodes_per_replica, 0)], 0
         members = tried[0].replicas
-        room = min(MOST_REPLICAS, MOST_NODES // nodes_per_replica) - members
+        room = most_replicas(nodes_per_replica) - members
         for spares in _growing_counts():
             if spares > min(max(members, _SPARES_OF_A_SMALL_JOB), room) or fruitless == _MOST_FRUITLESS:
                 break
@@ -101,6 +101,11 @@ class Advisor:
         if all(each.spares != also for each in tried):
             tried.append(self.predict(nodes_per_replica, also))
         return min(_about_the_best(tried), key=lambda each: each.spares)
+
+
+def most_replicas(nodes_per_replica: int) -> int:
+    """Gives the most replicas of that size, with the spares, that a plan may have."""
+    return min(MOST_REPLICAS, MOST_NODES // nodes_per_replica)
 
 
 def _about_the_best(predictions: list[Prediction]) -> list[Prediction]:
