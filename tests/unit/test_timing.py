@@ -18,7 +18,12 @@ def test_the_auto_period_wastes_least(cost, mtbf):
 
 
 def test_an_async_save_is_not_begun_before_the_last_can_be_written():
-    assert saves.optimal_steps(blocked_seconds=0.001, save_seconds=100, step_seconds=2, mtbf_seconds=3600) == 50
+    assert saves.optimal_steps(blocked_seconds=0.001, save_seconds=100, step_seconds=2, mtbf_seconds=60) == 50
+
+
+def test_a_save_that_hardly_blocks_is_not_taken_for_free():
+    hardly, a_tenth, a_fifth = (saves.optimal_steps(blocked, 100, 2, 86400) for blocked in (0.001, 10, 20))
+    assert 600 < hardly == a_tenth < a_fifth
 
 
 def test_observed_failures_outweigh_the_setting():

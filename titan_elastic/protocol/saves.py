@@ -7,6 +7,9 @@ from msgspec import Struct
 
 from titan_elastic.protocol.intervals import crosses
 
+_LEAST_COST = 0.1
+"""The part of its time that any save takes from training. Its threads compete with the steps for the GIL and memory."""
+
 
 class Saved(Struct, frozen=True, omit_defaults=True, gc=False):
     """The newest whole checkpoint that a replica knows of."""
@@ -74,7 +77,8 @@ def optimal_period(cost_seconds: float, mtbf_seconds: float) -> float:
 def optimal_steps(blocked_seconds: float, save_seconds: float, step_seconds: float, mtbf_seconds: float) -> int:
     """Gives the best number of steps between saves.
 
-    A save costs the time that it blocks training, and the next cannot begin before it is written.
+    Even a save that hardly blocks training slows it, and the next cannot begin before it is written.
     """
-    period = max(optimal_period(blocked_seconds, mtbf_seconds), save_seconds - blocked_seconds)
+    cost = max(blocked_seconds, _LEAST_COST * save_seconds)
+    period = max(optimal_period(cost, mtbf_seconds), save_seconds - blocked_seconds)
     return max(round(period / step_seconds), 1)
