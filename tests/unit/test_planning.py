@@ -147,6 +147,7 @@ def test_a_history_gives_what_the_flags_do_not(plan, tmp_path, capsys):
         ("--replicas=2 --mtbf-hours=1 --history=.", "has no history of a step"),
         (f"{JOB} --replicas=2 --mtbf-hours=1 --link-gbits=1", "The link needs 267 s"),
         (f"{JOB} --replicas=2 --mtbf-hours=1 --nodes=1", "need 2"),
+        (f"{JOB} --replicas=2 --spares=1 --mtbf-hours=1 --nodes=2", "with --spares 1, need 3"),
         (f"{JOB} --replicas=5000 --mtbf-hours=1", "up to 4096 replicas"),
         (f"{JOB} --replicas=2 --mtbf-hours=1 --fault_tolerance.semi_sync_method=diloco", "synchronous training only"),
     ],

@@ -96,8 +96,9 @@ def _check_size(options: argparse.Namespace, replicas: int, size: int, settings:
         raise BadInput(f"fault_tolerance.min_replica_size is {fewest}, and the job has {replicas} replicas")
     if (options.min_nodes_per_replica or size) > size:
         raise BadInput(f"--min-nodes-per-replica is above the {size} nodes that a replica has now")
-    if options.nodes and options.nodes < replicas * size:
-        raise BadInput(f"--nodes is {options.nodes}, and {replicas} replicas of {size} need {replicas * size}")
+    if options.nodes and options.nodes < (needed := (replicas + options.spares) * size):
+        spares = f", with --spares {options.spares}," if options.spares else ""
+        raise BadInput(f"--nodes is {options.nodes}, and {replicas} replicas of {size}{spares} need {needed}")
 
 
 def _workload(
