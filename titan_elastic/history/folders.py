@@ -50,8 +50,7 @@ def _shown(tree: Tree, folder: str | None, branch: list[Commit], beginning: Comm
             if heal["step"] < beginning.step and heal["lineage"] not in places:
                 if heal.get("replaced") in places:
                     forgotten.add(log)
-                if heal["step"] >= branch[0].step - branch[0].steps:
-                    forgotten.update(tree.predecessors(log))
+                forgotten.update(tree.predecessors(log))
     shown = (places.get(commit.lineage, 0) for log in logs if log not in forgotten for commit in log.commits)
     return max(shown, default=0)
 
