@@ -152,7 +152,8 @@ class Bits:
             if step == 1 and (machine, past.parent) in self._passed:
                 beyond = True  # It went wrong within the step whose checkpoint stands in for that of step 0.
             else:
-                doubts[machine] = doubts.get(machine, Doubt(step, step, each.process.replica))._replace(last=step)
+                doubt = doubts.get(machine, Doubt(step, step, each.process.replica))
+                doubts[machine] = doubt._replace(last=step, peers=doubt.peers | ids)
         return past._replace(doubts=doubts, is_beyond_checks=beyond)
 
     def _with_paces(self, past, process, contributions):

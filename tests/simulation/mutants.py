@@ -55,6 +55,10 @@ def nan_weights_begin_an_era(patch):
     patch(restoring, "go_back", lambda *given, new_era, keep_data: original(*given, new_era=True, keep_data=keep_data))
 
 
+def only_who_notes_a_rollback_records_it(patch):
+    patch(audit, "_finished_a_rollback", lambda *_: False)
+
+
 def the_highest_id_sits_out_one_step(patch):
     patch(healing, "check_links", _nothing)
     patch(healing, "note_place", lambda *_: None)
@@ -485,5 +489,6 @@ ONLY_SLOWER = {
     "a_slow_member_sends_at_its_end",
     "the_absent_get_no_goodbye",
     "a_guest_that_missed_an_arrival_is_new",
+    "only_who_notes_a_rollback_records_it",
 }
 """These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""

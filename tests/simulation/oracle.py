@@ -109,6 +109,8 @@ class Oracle:
         self._on_purpose |= plan.action == "rollback" and plan.cause != "unsound"
         if plan.deviants or plan.action in ("rollback", "judge"):
             self._disturbed_at = self._world.scheduler.now  # A fault may show long after it struck.
+        if self._world.retired and "another replica has to decide" in plan.message:
+            self.disturbed()  # The job cannot know that its third replica is gone for good.
         # One that has replayed its last step has no vote against a lone member, even if that has a flipped bit.
         if plan.cause == "disputed" or (process.node._ledger.me in plan.deviants and process.node._ledger.on_trial):
             self._disputed.add(process)

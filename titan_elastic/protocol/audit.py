@@ -13,7 +13,7 @@ from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND, MemberState
 from titan_elastic.protocol.outside import ROSTER_SECONDS, Findings, is_far_ahead, look_outside, stop_if_finished
 from titan_elastic.protocol.plans import Cause
-from titan_elastic.protocol.progress import fingerprint, next_generation
+from titan_elastic.protocol.progress import Progress, fingerprint, next_generation
 from titan_elastic.protocol.requests import (
     ClaimGeneration,
     Failure,
@@ -94,11 +94,7 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
         yield from pause_for_storage(ledger, f"nobody knows whether the run has ended: {failure.message}")
     if not founding and any(is_far_ahead(ledger, entry) for entry in ahead):
         yield from stop_if_finished(ledger, needed=False)  # They may have gone because they finished.
-    lost, step = max([restored.passed_over, *(entry.step for entry in ahead)]), ledger.progress.step
-    if lost > step:
-        orphan = not founding and lost <= own.step + ledger.rules.stride
-        cause = "rewind" if restored.rewound else "orphan" if orphan else "failure"
-        ledger.record(events.RUN_ROLLED_BACK, step=step, from_step=lost, steps=lost - step, cause=cause)
+    _record_loss(ledger, None if founding else own, restored, ahead)
     ledger.adopt()
     ledger.notices.extend(Strike(entry) for entry in ahead)
     if founding:
@@ -109,6 +105,27 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
         yield from restoring.restore_own(ledger)
     ledger.audited = ledger.quorum
     return None
+
+
+def _record_loss(ledger: Ledger, before: Progress | None, restored: Restored, ahead: Sequence[RosterEntry]) -> None:
+    """Tells of the steps that an audit gives up. `before` is the state that this replica had, if any."""
+    lost, step = max([restored.passed_over, *(entry.step for entry in ahead)]), ledger.progress.step
+    orphan = before and lost <= before.step + ledger.rules.stride
+    why = {"cause": "rewind" if restored.rewound else "orphan" if orphan else "failure"}
+    if before and _finished_a_rollback(ledger, before, ahead):
+        cause = "corrupt" if before.checks.back_to is not None else "guard" if before.wants_rollback else "diverged"
+        lost, why = max(lost, before.step), {"cause": cause, "lineage": before.lineage}
+    if lost > step:
+        ledger.record(events.RUN_ROLLED_BACK, 0, step=step, from_step=lost, steps=lost - step, **why)
+
+
+def _finished_a_rollback(ledger: Ledger, before: Progress, ahead: Sequence[RosterEntry]) -> bool:
+    """Says whether this replica went back in place of one that noted a rollback, and died before it could record that.
+
+    Whoever has recorded one enters the roster with the new era.
+    """
+    own = ledger.progress
+    return before.era < own.era and own.step == ledger.rewind.step and all(entry.era < own.era for entry in ahead)
 
 
 def look_for_successor(ledger: Ledger) -> Procedure[None]:
