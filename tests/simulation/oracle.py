@@ -112,10 +112,11 @@ class Oracle:
         if self._world.retired and "another replica has to decide" in plan.message:
             self.disturbed()  # The job cannot know that its third replica is gone for good.
         # One that has replayed its last step has no vote against a lone member, even if that has a flipped bit.
-        if plan.cause == "disputed" or (process.node._ledger.me in plan.deviants and process.node._ledger.on_trial):
+        me = process.node._ledger.me
+        if plan.cause == "disputed" or (me in plan.deviants and me.on_trial and len(plan.holders) == 1):
             self._disputed.add(process)
         self._ever_needed.update(state.replica for state in (*plan.holders, *plan.in_group))
-        if plan.action == "audit" and not plan.holders:
+        if plan.action == "audit" and not plan.holders and process.storage is self._world.storage:
             self._foundings[plan.busy[0].incarnation].add(process.disk)
         self._audits.pop(process, None)
         self._planned_at[process] = self._world.scheduler.now
@@ -360,13 +361,14 @@ class Oracle:
     def resuming(self, process, step):
         """Holds that a load or an audit passes over no checkpoint beyond `step`, unless one may be lost or undone."""
         world, whole = self._world, self.whole_checkpoints([process.disk])
+        came_audited = process.node._ledger.me.audited
         if (
             self._on_purpose
             or world.faults.has("lose_file", "short_reads", "rewind")
             or (world.job.storage != "shared" and world.faults.has("freeze_and_relaunch") and process.holds_state)
             or process.storage is not world.storage
             # With no shared roster, one that was cut off or frozen has no sign of the others until it misses a quorum.
-            or (world.job.storage != "shared" and world.faults.has(*_CUTS, *_FREEZES) and process.node._ledger.audited)
+            or (world.job.storage != "shared" and world.faults.has(*_CUTS, *_FREEZES) and came_audited)
         ):
             return
         if (newest := max(whole, default=0)) > step and self._published.get(
@@ -428,7 +430,7 @@ class Oracle:
             self.ended_for_good |= not world.job.interval and world.storage.finished_at is None
             return
         # A fetch that broke off may have written nothing, and the replica cannot tell.
-        if why.reason == "heal_failed" and not process.holds_state and process.node._ledger.heals.overwritten:
+        if why.reason == "heal_failed" and not process.holds_state and "initial weights" in why.message:
             return  # It had nothing to lose.
         if why.reason == "storage_unavailable" and _is_healthy(process) and not self._on_purpose:
             raise Violation("healthy", f"{process.name} throws its state away: {why.message}")
@@ -488,10 +490,7 @@ class Oracle:
         kinds = [fault.kind for fault in self._world.faults.struck if fault.kind in _EXCUSES["diverged"]]
         in_a_plan = process.node.plan.action == "end"
         saved_before = min(self._published.values(), default=math.inf) < self._spoiled_at
-        # The one that looks may have none on a disk of its own. The quorum then fails, and starts again with no state.
-        disks = [
-            self._world.processes[state.incarnation].disk for state in process.node.plan.deviants if state.job_exit
-        ]
+        disks = [self._world.processes[state.incarnation].disk for state in process.node.plan.deviants]
         in_reach = self._world.job.storage in ("shared", "bucket") or bool(self._whole(disks or [process.disk]))
         return in_a_plan and len(kinds) == 1 and kinds[0] in _SPOILERS and saved_before and in_reach
 
@@ -604,7 +603,8 @@ class Oracle:
         self.tree, verdict = check(world.storage.logs, self._traces())
         if self._two_jobs:
             return
-        world.bits.at_the_end(self._finishers, next(reversed(self._foundings.values()), set()))
+        founded_again = list(self._foundings.values())[1:]
+        world.bits.at_the_end(self._finishers, founded_again[-1] if founded_again else set(world.storage.disks))
         world.intervals.at_the_end(self.tree)
         if self._finishers and not verdict.doubts and self.tree.surviving():
             ends = {process.trainer.progress.lineage for process in self._finishers}

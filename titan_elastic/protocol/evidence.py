@@ -123,9 +123,11 @@ class Checks(BaseModel, frozen=True):
         """Gives them after a rollback. What later checks found holds for the steps before it too.
 
         The checkpoint, whose own are `stored`, may be of a step that the job took again without one of its members.
+        Its doubts count too, unless there has been a ruling since: an evicted machine must stay a newcomer.
         """
-        marks = [mark._replace(clean=min(mark.clean, step), last=min(mark.last, step)) for mark in self.marks]
-        if self.back_to is None:
-            known = {mark.who for mark in marks}
-            marks += [mark for mark in stored.marks if mark.who not in known and mark.last > mark.clean]
-        return self.model_copy(update={"marks": tuple(sorted(marks)), "back_to": None})
+        marks = {m.who: m._replace(clean=min(m.clean, step), last=min(m.last, step)) for m in self.marks}
+        if self.back_to is None and self.evicted == stored.evicted:
+            for theirs in (mark for mark in stored.marks if mark.last > mark.clean):
+                mark = marks.get(theirs.who, theirs)
+                marks[theirs.who] = mark._replace(last=max(mark.last, theirs.last))
+        return self.model_copy(update={"marks": tuple(sorted(marks.values())), "back_to": None})

@@ -131,6 +131,7 @@ class Node:
     def _round(self) -> Procedure[Plan | None]:
         """Takes part in one round. Gives its plan if this replica is to train."""
         ledger = self._ledger
+        asked_at = ledger.now
         states = yield from quorum.exchange_states(ledger)
         ledger.stage = Stage.WORKING
         me = ledger.me = next(state for state in states if state.incarnation == ledger.setup.incarnation)
@@ -144,7 +145,7 @@ class Node:
         plan = crosschecks.with_wait_for_a_third(plan, present, ledger.quorum, ledger.rules)
         plan = self.plan = steering.decide(ledger, present, plan)
         if ledger.ft.enable:
-            self._take_view(plan, present)
+            self._take_view(plan, present, asked_at)
         self._learn(plan, present)
         role = plan.role_of(me)
         ledger.is_spare = role == "spare"
@@ -197,9 +198,9 @@ class Node:
             ledger.admitted_at = ledger.now
         return not objection
 
-    def _take_view(self, plan: Plan, present: Sequence[MemberState]) -> None:
+    def _take_view(self, plan: Plan, present: Sequence[MemberState], asked_at: float) -> None:
         ledger = self._ledger
-        view = view_after(plan, present, ledger.rules.stride, ledger.now)
+        view = view_after(plan, present, ledger.rules.stride, asked_at)
         if view and ledger.view and ledger.is_in_view and ledger.met_directly:
             view = view.replacing(ledger.view, present, ledger.died_in_group | {s.incarnation for s in plan.leavers})
         ledger.view = view

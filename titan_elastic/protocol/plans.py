@@ -249,11 +249,11 @@ def _newest(states: Sequence[MemberState]) -> States:
 
 def _roll_back_deviants(states: Sequence[MemberState], deviants: States, cause: Cause) -> Plan:
     """Plans for a quorum in which no state can be trusted."""
-    if why := _failed_rollback(deviants):
-        return Plan("end", exit=why, deviants=deviants)
     leavers = tuple(state for state in states if state.is_leaving)
+    staying = [state for state in _loaders_among(deviants) if state not in leavers]
+    if not staying and (why := _failed_rollback(deviants)):
+        return Plan("end", exit=why, deviants=deviants)
     base = Plan("wait", "all_left", "every holder of the state has left", leavers=leavers, deviants=deviants)
-    staying = [state for state in deviants if state not in leavers]
     saved = copies.newest_saved(deviants)
     loader = max(staying, key=lambda s: (s.era, s.step, copies.saved_for(s, saved).step, -s.blind_audits), default=None)
     return _rollback(base, states, loader, cause) if loader else base

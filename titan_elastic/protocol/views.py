@@ -16,6 +16,7 @@ class View:
     voters: frozenset[str]
     """The incarnations among them that have the job's state, or lack only its last commit."""
     formed_at: float
+    """When this replica came to that round. It may have read the outcome much later, after a freeze."""
     former: tuple[frozenset[str], ...] = ()
     """The voters of earlier views, of which half or more may not have heard that those were replaced."""
 
