@@ -171,6 +171,8 @@ class World:
         told = self.job.storage == "shared" or (
             self.job.storage == "bucket" and self.job.interval and not (self.job.batches or self.job.spares)
         )
+        # It looks there at its start. One that is cut off, and has too few others, first waits for the deadline.
+        told = told and (self.job.storage == "shared" or self.job.min_members == 1 or not self.faults.lasting_cuts)
         if why.outcome == "finished" and process.storage is self.storage and not told:
             self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)
         if why.outcome == "stopped" and process.storage is self.storage and process.replica in self.hosts_in_use:
