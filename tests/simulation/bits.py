@@ -217,7 +217,7 @@ class Bits:
         elif name == events.RUN_ROLLED_BACK and line["cause"] == "corrupt":
             self._gone_back(process, line["lineage"])
         elif name == events.SPARE_READY:
-            self._spares[process] = line["step"]
+            self._spares[process] = max(line["step"], self._furthest)
         elif name in (events.SPARE_PROMOTED, events.HEAL_FAILED):
             self._spares.pop(process, None)
         elif name == events.CROSS_CHECK_PASSED:

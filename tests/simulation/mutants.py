@@ -59,6 +59,10 @@ def only_who_notes_a_rollback_records_it(patch):
     patch(audit, "_finished_a_rollback", lambda *_: False)
 
 
+def a_late_replica_asks_twice_whether_the_run_ended(patch):
+    patch(saving, "is_already_finished", lambda _: False)
+
+
 def the_highest_id_sits_out_one_step(patch):
     patch(healing, "check_links", _nothing)
     patch(healing, "note_place", lambda *_: None)
@@ -489,6 +493,7 @@ ONLY_SLOWER = {
     "a_slow_member_sends_at_its_end",
     "the_absent_get_no_goodbye",
     "a_guest_that_missed_an_arrival_is_new",
+    "a_late_replica_asks_twice_whether_the_run_ended",
     "only_who_notes_a_rollback_records_it",
 }
 """These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""

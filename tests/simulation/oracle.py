@@ -26,7 +26,7 @@ _CHECKPOINT_TROUBLE = ("checkpoint_error", "disk_full", "checkpoint_hang")
 _LIGHTHOUSE_TROUBLE = ("kill_lighthouse", "freeze_lighthouse", "cut_lighthouse")
 _STALL_SECONDS = _SPARE_SECONDS = 2.0
 _FREEZES = ("freeze", "freeze_and_replace", "freeze_and_relaunch")
-_CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
+CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
 _MOST_TRIES, _TRIES_SECONDS = 8, 30.0
 """Of a heal or a periodic save that fails again and again."""
 _MOST_PLANS, _PLANS_SECONDS = 200, 2.0
@@ -368,7 +368,7 @@ class Oracle:
             or (world.job.storage != "shared" and world.faults.has("freeze_and_relaunch") and process.holds_state)
             or process.storage is not world.storage
             # With no shared roster, one that was cut off or frozen has no sign of the others until it misses a quorum.
-            or (world.job.storage != "shared" and world.faults.has(*_CUTS, *_FREEZES) and came_audited)
+            or (world.job.storage != "shared" and world.faults.has(*CUTS, *_FREEZES) and came_audited)
         ):
             return
         if (newest := max(whole, default=0)) > step and self._published.get(
@@ -394,7 +394,7 @@ class Oracle:
         writers = {name: [f for f in folders[name] if f.endswith(".distcp")] for name in before}
         yield
         launches = self._world.launches
-        if self._world.job.storage != "shared" and self._world.faults.has(*_CUTS, "replace_host"):
+        if self._world.job.storage != "shared" and self._world.faults.has(*CUTS, "replace_host"):
             return  # Launches that share no roster know of one another only by a dial.
         for name, files in writers.items():
             if files and NAME not in folders.get(name, ()):

@@ -11,7 +11,7 @@ from tests.simulation.lighthouse import Lighthouse
 from tests.simulation.machines import Machine
 from tests.simulation.network import Network
 from tests.simulation.operator import Operator
-from tests.simulation.oracle import Oracle
+from tests.simulation.oracle import CUTS, Oracle
 from tests.simulation.process import Process
 from tests.simulation.scheduler import Scheduler
 from tests.simulation.schedules import settings_of
@@ -171,8 +171,8 @@ class World:
         told = self.job.storage == "shared" or (
             self.job.storage == "bucket" and self.job.interval and not (self.job.batches or self.job.spares)
         )
-        # It looks there at its start. One that is cut off, and has too few others, first waits for the deadline.
-        told = told and (self.job.storage == "shared" or self.job.min_members == 1 or not self.faults.lasting_cuts)
+        # It looks there when it founds the job. One that was cut off may first wait for others, until its deadline.
+        told = told and (self.job.storage == "shared" or not self.faults.has(*CUTS))
         if why.outcome == "finished" and process.storage is self.storage and not told:
             self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)
         if why.outcome == "stopped" and process.storage is self.storage and process.replica in self.hosts_in_use:

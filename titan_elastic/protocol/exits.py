@@ -105,6 +105,10 @@ def already_finished(step: int) -> Exit:
     return Exit(outcome="finished", reason="finished", message=message)
 
 
+def is_already_finished(why: Exit) -> bool:
+    return why.reason == FINISHED.reason and why != FINISHED
+
+
 class Objection(NamedTuple):
     kind: Refusal
     message: str

@@ -3,7 +3,7 @@
 from titan_elastic.config.resolve import retry_timeout
 from titan_elastic.protocol import saves
 from titan_elastic.protocol.effects import Digest, Drain, MarkFinished, Procedure, Save, SaveOwn
-from titan_elastic.protocol.exits import FINISHED, Exit, Stop, backoff, diverged, save_failed
+from titan_elastic.protocol.exits import FINISHED, Exit, Stop, backoff, diverged, is_already_finished, save_failed
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import UNSOUND
 from titan_elastic.protocol.progress import fingerprint
@@ -68,7 +68,7 @@ def save_own(ledger: Ledger, *, final: bool, last: bool) -> Procedure[None]:
 def save_alone(ledger: Ledger, why: Exit) -> Procedure[None]:
     """Saves before an exit, with no quorum to name a writer. Raises Stop if the replica ends worse than by `why`."""
     step = ledger.progress.step
-    if not ledger.has_state or (yield from finished_at(ledger)) is not None:
+    if not ledger.has_state or is_already_finished(why) or (yield from finished_at(ledger)) is not None:
         return
     if ledger.sound:
         yield from take_digest(ledger)
