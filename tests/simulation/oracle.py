@@ -396,6 +396,8 @@ class Oracle:
         launches = self._world.launches
         if self._world.job.storage != "shared" and self._world.faults.has(*CUTS, "replace_host"):
             return  # Launches that share no roster know of one another only by a dial.
+        if self._world.faults.has(*_SPOILERS):
+            return  # Either launch may take the job on when the other has no sound state.
         for name, files in writers.items():
             if files and NAME not in folders.get(name, ()):
                 writer = self._world.processes[files[0].partition(".")[0]]

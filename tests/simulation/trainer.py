@@ -320,6 +320,7 @@ class Trainer:
         """One rank may miss a result that all the other members have."""
         if now and self.loses_result is not None:
             answers[self.loses_result], self.loses_result = Failure("peer", "the result was lost"), None
+            self._world.oracle.disturbed()
             self._reduced = False
             yield 0.1
         return answers

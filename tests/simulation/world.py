@@ -22,7 +22,7 @@ from titan_elastic.job.identity import RESTORE_SECONDS
 from titan_elastic.protocol.exits import Exit
 
 SIGNAL = Exit(outcome="interrupted", reason="signal", message="Received SIGTERM")
-_RESTART_SECONDS, _CANCEL_SECONDS = 2.0, 5.0
+_RESTART_SECONDS, _CANCEL_SECONDS, _WAITING_SECONDS = 2.0, 5.0, 140.0
 _DETAILS = ("reason", "cause", "action")
 
 
@@ -171,10 +171,11 @@ class World:
         told = self.job.storage == "shared" or (
             self.job.storage == "bucket" and self.job.interval and not (self.job.batches or self.job.spares)
         )
-        # It looks there when it founds the job. One that was cut off may first wait for others, until its deadline.
-        told = told and (self.job.storage == "shared" or not self.faults.has(*CUTS))
-        if why.outcome == "finished" and process.storage is self.storage and not told:
-            self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)
+        if why.outcome == "finished" and process.storage is self.storage:
+            if not told:
+                self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)
+            elif self.job.storage == "bucket" and self.faults.has(*CUTS):
+                self.scheduler.spawn(self._end_those_left_waiting())
         if why.outcome == "stopped" and process.storage is self.storage and process.replica in self.hosts_in_use:
             self.faults.bring_back(process, why)
         if why.reason == "corrupt" and process.storage is self.storage:
@@ -254,6 +255,12 @@ class World:
         if self.timeline is not None:
             who = f"{process.name}{'' if process.storage is self.storage else ' (rival)'}" if process else "FAULT"
             self.timeline.append((self.scheduler.now, who, what))
+
+    def _end_those_left_waiting(self):
+        """One that was cut off sees the bucket only in an audit, and may be waiting for others until its deadline."""
+        while self.faults.active or self.scheduler.now < self.faults.calm_since + _WAITING_SECONDS:
+            yield _CANCEL_SECONDS
+        self._end_the_latecomers()
 
     def _end_the_latecomers(self):
         self.oracle.cancelled_a_holder |= any(process.holds_state for process in self.living)

@@ -169,9 +169,11 @@ class _Checkpoints:
         """Says whether a failed cross-check gave it up. A replica that missed the rollback records another."""
         rulings = (each for each in self._tree.named(events.CROSS_CHECK_FAILED) if each.get("back_to") is not None)
         spans = [(each["back_to"], each["step"] - 1) for each in rulings]
-        rollbacks = (each for each in self._tree.named(events.RUN_ROLLED_BACK) if each.get("cause") == "corrupt")
+        rollbacks = [each for each in self._tree.named(events.RUN_ROLLED_BACK) if each.get("cause") == "corrupt"]
         spans += [(each["step"], each["from_step"]) for each in rollbacks]
-        return any(kept < save.event["step"] <= last for kept, last in spans)
+        saved, *given_up = (self._tree.commits.get(str(each.get("lineage"))) for each in (save.event, *rollbacks))
+        is_built_on_one = any(self._tree.leads_to(commit, saved) for commit in given_up)
+        return is_built_on_one or any(kept < save.event["step"] <= last for kept, last in spans)
 
     def _place(self, moment: Moment) -> _Place:
         return _Place(self._directories[moment.log], self._full_paths.get(_path(moment), _path(moment)))

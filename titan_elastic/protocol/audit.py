@@ -200,7 +200,10 @@ def _roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> 
     new_era = is_corrupt or (cause != "unsound" and not any(is_far_ahead(ledger, each) for each in findings.ahead))
     yield from _begin_generation(ledger, max(findings.generation, stored.generation))
     if not (yield from restoring.go_back(ledger, stored, new_era=new_era, keep_data=skips_data)):
-        _do_without_checkpoint(ledger, cause)
+        if (newest := (yield from restoring.survey(ledger)).generation) > ledger.generation:
+            ledger.fenced_by = newest  # The job went on while this replica was frozen, and pruned what it had listed.
+        else:
+            _do_without_checkpoint(ledger, cause)
         return None
     step, lost = ledger.progress.step, max([before.step, *(entry.step for entry in findings.ahead)])
     checks = before.checks.back_at(step, ledger.progress.checks) if step <= before.step else ledger.progress.checks

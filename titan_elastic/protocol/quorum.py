@@ -140,6 +140,7 @@ class _Exchange:
     def _while_asking(self) -> Procedure[None]:
         ledger = self._ledger
         if trouble := ledger.waits.lighthouse_trouble:
+            ledger.admissions.asked_at = ledger.now  # Only a lighthouse that is there holds a request back for others.
             if not ledger.has_state and ledger.now < (ledger.waits.impatient_at or 0.0):
                 # Members train through an outage, and have to get the time to show that afterwards.
                 ledger.waits.impatient_at = ledger.now + ledger.ft.start_timeout_seconds
