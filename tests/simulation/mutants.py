@@ -151,7 +151,18 @@ def the_dead_count_as_voters(patch):
 
 
 def the_lighthouse_makes_a_minority_right(patch):
-    patch(outside, "_watch_the_absent", _nothing)
+    def never(*_):
+        yield from ()
+        return None, False
+
+    patch(outside, "_watch_the_absent", never)
+
+
+def a_silent_majority_is_not_fenced(patch):
+    def watch(*given, original=outside._watch_the_absent):
+        return (yield from original(*given))[0], False
+
+    patch(outside, "_watch_the_absent", watch)
 
 
 def every_round_is_the_lighthouses(patch):
@@ -493,6 +504,7 @@ ONLY_SLOWER = {
     "a_slow_member_sends_at_its_end",
     "the_absent_get_no_goodbye",
     "a_guest_that_missed_an_arrival_is_new",
+    "a_silent_majority_is_not_fenced",
     "a_late_replica_asks_twice_whether_the_run_ended",
     "only_who_notes_a_rollback_records_it",
 }

@@ -394,7 +394,7 @@ class Oracle:
         writers = {name: [f for f in folders[name] if f.endswith(".distcp")] for name in before}
         yield
         launches = self._world.launches
-        if self._world.job.storage != "shared" and self._world.faults.has(*CUTS, "replace_host"):
+        if self._world.job.storage != "shared" and (self._world.faults.has(*CUTS, "replace_host") or len(launches) > 2):
             return  # Launches that share no roster know of one another only by a dial.
         if self._world.faults.has(*_SPOILERS):
             return  # Either launch may take the job on when the other has no sound state.

@@ -258,6 +258,7 @@ class World:
 
     def _end_those_left_waiting(self):
         """One that was cut off sees the bucket only in an audit, and may be waiting for others until its deadline."""
+        yield _CANCEL_SECONDS
         while self.faults.active or self.scheduler.now < self.faults.calm_since + _WAITING_SECONDS:
             yield _CANCEL_SECONDS
         self._end_the_latecomers()

@@ -64,7 +64,7 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
     if findings.may_have_missed and (yield from steering.read_stored(ledger)):
         return None
     own, version, founding = ledger.progress, ledger.version, not ledger.has_state
-    ahead, newest, saved, _ = findings
+    ahead, newest, saved = findings.ahead, findings.generation, findings.saved
     stale = newest > ledger.generation or any(is_far_ahead(ledger, entry) for entry in ahead)
     stale |= saved > own.step + ledger.rules.stride
     stale |= ledger.on_trial and (
@@ -89,6 +89,8 @@ def _audit(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[str | No
         ahead = yield from _with_newer_entries(ledger, ahead, present)
     elif founding or stale:
         restoring.require_initial_weights(ledger)
+        yield from _begin_generation(ledger, newest)
+    elif findings.majority_may_wake:
         yield from _begin_generation(ledger, newest)
     while founding and (failure := (yield from stop_if_finished(ledger, needed=True))):  # By another launch, meanwhile.
         yield from pause_for_storage(ledger, f"nobody knows whether the run has ended: {failure.message}")

@@ -36,6 +36,8 @@ class Findings(NamedTuple):
     """The step of the newest checkpoint, where that was the only sign of how far they got."""
     may_have_missed: bool = False
     """Others may have held a round without this replica."""
+    majority_may_wake: bool = False
+    """The absent stand still, and are not known to be dead. They could go on later, with no lighthouse."""
 
 
 def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Findings | str]:
@@ -64,8 +66,10 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     ]
     # A process whose id is in this quorum has been replaced. One of another launch is fenced, and not waited for.
     ours = [entry for entry in entries if entry.replica not in ids and entry.lighthouse == ledger.setup.lighthouse]
-    reason = yield from _reason_to_wait_for(ledger, asked, ids, entries)
-    if reason := reason or (yield from _watch_the_absent(ledger, ours, here)):
+    reason, may_wake = (yield from _reason_to_wait_for(ledger, asked, ids, entries)), False
+    if not reason:
+        reason, may_wake = yield from _watch_the_absent(ledger, ours, here)
+    if reason:
         ledger.blind_audits = ledger.late_reads = 0
         return reason
     lost = [entry for entry in entries if entry in outside or here[entry.incarnation].digest == UNSOUND]
@@ -78,7 +82,7 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     ahead += [entry for entry in heard if is_far_ahead(ledger, entry) or not ledger.has_state]
     generations = [each.generation for each in (*entries, *heard)] + [state.generation for state in present]
     generations += [s.inventory.generation for s in present if s.inventory and s.location != ledger.location]
-    findings = Findings(ahead, max(ledger.fenced_by, ledger.generation, *generations), 0, not missed_nothing)
+    findings = Findings(ahead, max(ledger.fenced_by, ledger.generation, *generations), 0, not missed_nothing, may_wake)
     if not missed_nothing and ledger.has_state and _shares_checkpoints_with_one_outside(ledger, here):
         return (yield from _with_checkpoints(ledger, findings))
     ledger.blind_audits = ledger.late_reads = 0
@@ -225,26 +229,32 @@ def _watch_newer_generation(ledger: Ledger, silent: list[RosterEntry]) -> str | 
     return _waiting_for(newer[0], newer[0].step) if ledger.now < watched[1] + patience else None
 
 
-def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collection[str]) -> Procedure[str | None]:
-    """Waits while the roster moves, if those who are absent may be a majority that goes on with no lighthouse."""
+def _watch_the_absent(
+    ledger: Ledger, roster: list[RosterEntry], here: Collection[str]
+) -> Procedure[tuple[str | None, bool]]:
+    """Waits while the roster moves, if those who are absent may be a majority that goes on with no lighthouse.
+
+    Gives the reason to wait, and whether it has given up on such a majority.
+    """
     view = ledger.last_view
     absent = [entry for entry in roster if entry.incarnation not in here and entry.generation]
     if view:
         absent = [entry for entry in absent if entry.incarnation in view.voters.union(*view.former)]
         if not view.could_go_on_without(here, dead=()):
-            return None
+            return None, False
     elif ledger.has_state:
-        return None
+        return None, False
     moving = [entry for entry in absent if _may_be_going_on(ledger, entry)]
     if not moving:
-        return None
+        return None, bool(view and absent)
     seen = yield from ask(ledger, Probe([Peer(entry.incarnation, entry.address) for entry in absent], PROBE_SECONDS))
     found = zip(absent, seen, strict=True)
     dead = [entry.incarnation for entry, each in found if isinstance(each, Failure) and each.kind == "dead"]
     if view and not view.could_go_on_without(here, dead):
-        return None
+        return None, False
     why = ", and may be training with no lighthouse (fault_tolerance.start_timeout_seconds, quorum_timeout_seconds)"
-    return next((_waiting_for(entry, entry.step) + why for entry in moving if entry.incarnation not in dead), None)
+    reason = next((_waiting_for(entry, entry.step) + why for entry in moving if entry.incarnation not in dead), None)
+    return reason, view is not None
 
 
 def _may_be_going_on(ledger: Ledger, entry: RosterEntry) -> bool:
