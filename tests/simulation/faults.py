@@ -647,6 +647,10 @@ def pause(world, fault):
             yield 5.0
         yield 30.0
         yield from _resume(world, fault)
+    if len({process.launch for process in world.living}) > 1:
+        while len({process.launch for process in world.living}) > 1:
+            yield 5.0
+        yield from _resume(world, fault)
 
 
 def _resume(world, fault):

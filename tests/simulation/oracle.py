@@ -113,7 +113,7 @@ class Oracle:
             self.disturbed()  # The job cannot know that its third replica is gone for good.
         # One that has replayed its last step has no vote against a lone member, even if that has a flipped bit.
         me = process.node._ledger.me
-        if plan.cause == "disputed" or (me in plan.deviants and me.on_trial and len(plan.holders) == 1):
+        if plan.cause == "disputed" or (me in plan.deviants and me.on_trial and len(plan.holders) <= 1):
             self._disputed.add(process)
         self._ever_needed.update(state.replica for state in (*plan.holders, *plan.in_group))
         if plan.action == "audit" and not plan.holders and process.storage is self._world.storage:
