@@ -14,11 +14,12 @@ Settings come from a [TOML or YAML file](configs.md) (`--job.config_file FILE`) 
 A flag beats the file, and the file beats the default. `titan-elastic config` checks them, and prints JSON.
 
 A flag may use `-` for `_`, and `=` for the space. A bare boolean flag is true, and `--section.no-key` is false. A list
-is `a b`, `a,b` or `[a, b]`. `none` unsets a key. A key that is not listed here is refused.
+is `a b`, `a,b` or `[a, b]`. `none` unsets a key. A key that is not listed here is refused, unless
+it is [an earlier TorchTitan's name](configs.md#torchtitan-02-files) for one that is.
 
 | Environment variable | Meaning |
 |---|---|
-| `TORCHFT_LIGHTHOUSE` | `http://HOST:PORT` of the lighthouse. Without it, a lone replica embeds its own. |
+| `TORCHFT_LIGHTHOUSE` | The lighthouse, as `http://HOST:PORT` or `file://PATH`. Unset, a lone replica embeds one. |
 | `TITAN_ELASTIC_SECRET` | The job's secret, of 16 characters or more. Unset, it is kept in `RUN_DIR/job/secret`. |
 | `TITAN_ELASTIC_START_TIME` | Unix time of the allocation's start, for `resilience.exit_duration_in_mins`. |
 | `TITAN_ELASTIC_REPLICA_ID`, `TITAN_ELASTIC_GROUP_SIZE` | Those keys of `[fault_tolerance]`. A flag beats them. |
