@@ -24,6 +24,7 @@ from titan_elastic.protocol import (
     pacing,
     pieces,
     plans,
+    quorum,
     restoring,
     saving,
     serving,
@@ -156,6 +157,18 @@ def the_lighthouse_makes_a_minority_right(patch):
         return None, False
 
     patch(outside, "_watch_the_absent", never)
+
+
+def a_newer_generation_follows_the_fenced(patch):
+    patch(plans, "_is_awaited_by_the_audit", lambda *_: False)
+
+
+def a_ruling_waits_for_no_quorum(patch):
+    patch(quorum, "_owes_a_rollback", lambda _: False)
+
+
+def a_view_that_is_given_up_is_forgotten(patch):
+    patch(Ledger, "give_up_view", lambda ledger: setattr(ledger, "view", None))
 
 
 def a_silent_majority_is_not_fenced(patch):
@@ -362,7 +375,7 @@ def an_outage_ends_those_with_a_ruling(patch):
 
 
 def a_failed_loader_keeps_its_exit(patch):
-    patch(checking, "_has_gone_back", lambda *_: False)
+    patch(audit, "forget_failed_rollback", lambda _: None)
 
 
 def verify_knows_of_no_ruling(patch):
@@ -504,6 +517,9 @@ ONLY_SLOWER = {
     "a_slow_member_sends_at_its_end",
     "the_absent_get_no_goodbye",
     "a_guest_that_missed_an_arrival_is_new",
+    "a_view_that_is_given_up_is_forgotten",
+    "a_ruling_waits_for_no_quorum",
+    "a_newer_generation_follows_the_fenced",
     "a_silent_majority_is_not_fenced",
     "a_late_replica_asks_twice_whether_the_run_ended",
     "only_who_notes_a_rollback_records_it",

@@ -76,7 +76,7 @@ class Oracle:
         self._disturbed_at = 0.0
         self._spoiled_at, self._old_launch_seen_at = math.inf, -math.inf
         self._audited_blindly = False
-        """An audit could not know of a loss, because the roster had lost the file that showed it."""
+        """An audit could not know of a loss, because the roster no longer had the entry that showed it."""
         self._disputed, self._ever_needed = set(), set()
         self.woke_at = Counter()
         self._foundings = defaultdict(set)
@@ -130,6 +130,7 @@ class Oracle:
             other
             for other in world.living
             if (entry := process.folder.roster.get(other.incarnation))
+            and entry not in process.struck  # Its loss is on record, and it has not moved since.
             and all(
                 (each.era, each.step) > (own.era, own.step + self._stride) for each in (entry, other.trainer.progress)
             )
@@ -444,6 +445,10 @@ class Oracle:
             world.reached["a second job was founded"] += 1  # By an empty host. It takes an operator to mend that.
             self.ended_for_good = self._two_jobs = True
             return
+        if "launched again" in why.message and world.job.storage != "shared":
+            # It had no sign of the new launch for long, which now goes on from a checkpoint of that time.
+            successors = [p.trainer.progress.step for p in world.living if p.launch is not process.launch]
+            self._audited_blindly |= max(self.whole_checkpoints([process.disk]), default=0) > max(successors, default=0)
         if why.reason != "refused":
             self._disturbed_at = world.scheduler.now
         self.ended_for_good |= why.outcome == "fatal" and why.reason not in ("refused", "corrupt")
@@ -625,7 +630,8 @@ class Oracle:
             # That is true where a member died before the digests were compared. `applying` holds the job to the rest.
             unnoticed = [how for how in verdict.violations.pop(1, []) if "has different state in" not in how]
             verdict.violations |= {1: unnoticed} if unnoticed else {}
-        for findings in (verdict.violations, verdict.doubts) if self._audited_blindly else ():
+        is_blind = self._audited_blindly or (self._finished_apart() and self.cancelled_a_holder)
+        for findings in (verdict.violations, verdict.doubts) if is_blind else ():
             if others := [how for how in findings.pop(3, []) if "no run.rolled_back" not in how]:
                 findings[3] = others
         if verdict.violations or (verdict.doubts and not self._may_doubt(verdict)):

@@ -50,7 +50,7 @@ class Process(Owner):
         self.location = Location(self.folder.name)
         self.spool = Spool(world, self.storage.outages, replica)
         self.job = self.secret = ""
-        self._struck = set()
+        self.struck = set()
         self.incarnation = f"{int(world.random() * 16**3):03x}{number}"
         self.name = f"{replica}:{self.incarnation}"
         self.settings = launch.settings_of(replica)
@@ -342,7 +342,7 @@ class Process(Owner):
                 self._on_lighthouse, self._left_lighthouse = False, True
                 self.launch.lighthouse.hear(self)
             case effects.Strike(entry):
-                self._struck.add(entry)
+                self.struck.add(entry)
                 submit(folder.roster.pop, (entry or self).incarnation, None)
                 submit(folder.peers.pop, (entry or self).incarnation, None)
             case effects.NoteMember():
@@ -497,7 +497,7 @@ class Process(Owner):
             noted = (peers for name, peers in sorted(self.folder.peers.items()) if name != self.incarnation)
             return list(dict.fromkeys(peer for peers in noted for peer in peers))
         roster = sorted(self.folder.roster.items())
-        return [entry for name, entry in roster if name != self.incarnation and entry not in self._struck]
+        return [entry for name, entry in roster if name != self.incarnation and entry not in self.struck]
 
     def _reach_folder(self):
         while self.storage.outages.has("hang", self.replica):

@@ -139,7 +139,7 @@ class Checkpoint(Section):
     initial_load_model_only: bool = True
     """Take only the weights from `initial_load_path`. Off, take its whole state."""
     initial_load_in_hf: bool = False
-    """The initial weights are a local folder in Hugging Face's format. Unset, the path is `model.hf_assets_path`."""
+    """The initial weights are in Hugging Face's format, in `initial_load_path` or else in `model.hf_assets_path`."""
     initial_load_in_hf_quantized: bool = False
     """The initial weights in Hugging Face's format are quantized."""
     enable_first_step_checkpoint: bool = False
@@ -173,7 +173,7 @@ class Resilience(Section):
     adlr_autoresume_interval: Count = 1000
     """Steps between questions to the AutoResume hook."""
     auto_continue_train: bool = False
-    """Continue from the newest checkpoint. Off, a launch that finds checkpoints stops."""
+    """Continue from the newest checkpoint, as `fault_tolerance.enable` does too. Else finding one stops a launch."""
     disable_last_saving: bool = False
     """Skip the checkpoint of step `training.steps`. Early exits, and the data's end, still save."""
     enable_ft_package: bool = False

@@ -222,6 +222,12 @@ def _roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> 
     return None
 
 
+def forget_failed_rollback(ledger: Ledger) -> None:
+    """Withdraws this replica's call to end the job, once another has found the checkpoint that it lacked."""
+    if ledger.job_exit and ledger.job_exit.reason == "diverged":
+        ledger.job_exit = None
+
+
 def _with_newer_entries(
     ledger: Ledger, ahead: list[RosterEntry], present: Sequence[MemberState]
 ) -> Procedure[list[RosterEntry]]:

@@ -32,8 +32,6 @@ def take_in(ledger: Ledger, plan: Plan, present: Sequence[MemberState]) -> None:
     # Of results that agree, two show as much as all would. Those of a large job would not fit in every member state.
     ledger.results = tuple(each for n, each in enumerate(results) if differ or n < 2 or each.who == who(ledger.me))
     ledger.mismatch_since = min(ledger.mismatch_since, ledger.now) if differ else math.inf
-    if _has_gone_back(plan, ledger.me):  # Its own directory may have lacked the checkpoint that another has found.
-        ledger.job_exit = None
     ruling = plan.check and plan.check.ruling
     culprits = [result.incarnation for result in ruling.culprits] if ruling else []
     culprits += [name for state in plan.holders for name in crosschecks.checking(state).evicted]

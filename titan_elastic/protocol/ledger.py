@@ -432,6 +432,10 @@ class Ledger:
         assert self.pins
         return fingerprint(self.pins.seed, self.progress.step)
 
+    def give_up_view(self) -> None:
+        """Keeps it for the next audit, since a majority that has not heard of this may go on by it."""
+        self.last_view, self.view = self.last_view or self.view, None
+
     def record(self, event: str, rank: int | None = 0, **fields: Any) -> None:
         self.notices.append(Record(event, fields, rank))
 

@@ -203,6 +203,8 @@ class Node:
         view = view_after(plan, present, ledger.rules.stride, asked_at)
         if view and ledger.view and ledger.is_in_view and ledger.met_directly:
             view = view.replacing(ledger.view, present, ledger.died_in_group | {s.incarnation for s in plan.leavers})
+        if not view:
+            ledger.give_up_view()
         ledger.view = view
         ledger.died_in_group.intersection_update(view.incarnations if view else ())
 
@@ -225,6 +227,7 @@ class Node:
             self._learn_from_holders(plan)
         elif plan.holders:
             ledger.audited = None  # Should its state be the best that is left, it is not the one that was audited.
+            audit.forget_failed_rollback(ledger)
         if plan.action == "train":
             ledger.last_view, ledger.led_quorums, waits.watched = None, (), {}
             ledger.audited = ledger.audited if me in plan.busy else None

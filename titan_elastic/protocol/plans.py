@@ -285,6 +285,7 @@ def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> 
         return plan
     members = plan.busy if plan.action == "train" else connected(plan.holders)
     others = [state for state in states if state not in (*plan.holders, *plan.busy, *plan.leavers)]
+    others = [state for state in others if not _is_awaited_by_the_audit(state, plan)]
     healers, taken = _healers(others, members, rules), (*members, *(plan.busy if plan.action == "heal" else ()))
     joining = joining_among([state for state in healers if state not in plan.surplus], taken, rules.size)
     followers = [state for state in joining if not state.trails and _can_follow(state, members, rules)]
@@ -300,6 +301,11 @@ def _with_followers(plan: Plan, states: Sequence[MemberState], rules: Rules) -> 
         return replace(plan, boarding=awaited)
     level = members[0].step if rules.has_intervals else members[0].step - 1
     return replace(plan, passengers=connected(tuple(state for state in followers if 0 <= state.whole_at == level)))
+
+
+def _is_awaited_by_the_audit(state: MemberState, plan: Plan) -> bool:
+    """An audit needs all of a newer generation in one round. Rounds do not wait for followers, who would take turns."""
+    return plan.action == "audit" and all(state.generation > holder.generation for holder in plan.holders)
 
 
 def may_board(follower: MemberState, rules: Rules) -> bool:

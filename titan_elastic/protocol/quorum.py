@@ -90,7 +90,8 @@ class _Exchange:
         """Gives a quorum to plan from, or None once the lighthouse has shown members that go on by themselves."""
         ledger, known = self._ledger, self._ledger.admissions
         if known.needs_lighthouse:
-            ledger.view, known.needs_lighthouse, known.saw_rival = None, False, False
+            ledger.give_up_view()
+            known.needs_lighthouse, known.saw_rival = False, False
         ledger.waits.asks_lighthouse = True
         while True:
             if not known.request:
@@ -180,6 +181,12 @@ class _Exchange:
             self._leave_at = min(self._leave_at, ledger.now + _FAREWELL_SECONDS)
             if ledger.now >= self._leave_at:
                 raise NoQuorum(ledger.replica_exit)
-        if job_exit and ledger.now >= self._began + ledger.peer_timeout + ledger.heartbeat_timeout:
+        last_call = ledger.peer_timeout + ledger.heartbeat_timeout
+        if job_exit and not _owes_a_rollback(ledger) and ledger.now >= self._began + last_call:
             raise NoQuorum(job_exit)
         yield from (still_waiting if tell else check_deadline)(ledger, reason)
+
+
+def _owes_a_rollback(ledger: Ledger) -> bool:
+    """Until the job has gone back, only this state says that a cross-check has condemned the newest checkpoints."""
+    return ledger.progress.checks.back_to is not None
