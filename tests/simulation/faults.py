@@ -227,6 +227,7 @@ def freeze_and_relaunch(world, fault):
     old.restarts, world.launch = False, world.new_launch()
     yield fault.seconds + 5
     for owner in victims:
+        world.oracle.woke_at[owner] = world.scheduler.now
         world.scheduler.thaw(owner)
 
 

@@ -23,7 +23,7 @@ _STOP_SECONDS = 30.0
 _SPOILERS = ("nan_weights", "flip_bit", "bad_replay")
 _ROSTER_TROUBLE = ("folder_error", "folder_full", "folder_hang", "lose_roster_entry", "slow_storage")
 _CHECKPOINT_TROUBLE = ("checkpoint_error", "disk_full", "checkpoint_hang")
-_LIGHTHOUSE_TROUBLE = ("kill_lighthouse", "freeze_lighthouse", "cut_lighthouse")
+LIGHTHOUSE_TROUBLE = ("kill_lighthouse", "freeze_lighthouse", "cut_lighthouse")
 _STALL_SECONDS = _SPARE_SECONDS = 2.0
 _FREEZES = ("freeze", "freeze_and_replace", "freeze_and_relaunch")
 CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
@@ -279,7 +279,7 @@ class Oracle:
     def _check_pace(self, order):
         """Holds that a whole group keeps its pace and its members through faults that need not concern it."""
         world = self._world
-        harmless = {*_ROSTER_TROUBLE, *_LIGHTHOUSE_TROUBLE, "purge_identity", "set_rate", "set_steps"}
+        harmless = {*_ROSTER_TROUBLE, *LIGHTHOUSE_TROUBLE, "purge_identity", "set_rate", "set_steps"}
         harmless.update(_CHECKPOINT_TROUBLE if world.job.background_saves else ())
         others = [fault for fault in world.faults.struck if fault.kind not in harmless and not self._hit_a_spare(fault)]
         stall = sum(fault.seconds if fault.kind in ("cut", "isolate", "partition") else math.inf for fault in others)

@@ -11,7 +11,7 @@ from tests.simulation.lighthouse import Lighthouse
 from tests.simulation.machines import Machine
 from tests.simulation.network import Network
 from tests.simulation.operator import Operator
-from tests.simulation.oracle import CUTS, Oracle
+from tests.simulation.oracle import CUTS, LIGHTHOUSE_TROUBLE, Oracle
 from tests.simulation.process import Process
 from tests.simulation.scheduler import Scheduler
 from tests.simulation.schedules import settings_of
@@ -174,7 +174,7 @@ class World:
         if why.outcome == "finished" and process.storage is self.storage:
             if not told:
                 self.scheduler.later(_CANCEL_SECONDS, self._end_the_latecomers)
-            elif self.job.storage == "bucket" and self.faults.has(*CUTS):
+            elif self.job.storage == "bucket" and self.faults.has(*CUTS, *LIGHTHOUSE_TROUBLE):
                 self.scheduler.spawn(self._end_those_left_waiting())
         if why.outcome == "stopped" and process.storage is self.storage and process.replica in self.hosts_in_use:
             self.faults.bring_back(process, why)

@@ -192,10 +192,11 @@ class _Checkpoints:
         """Says whether `first` surely came before `second`. Of two events, often neither did."""
         if first.log is second.log:
             return first.line < second.line
+        if second.next_commit and first.event.get("generation", 0) > second.next_commit.generation:
+            return False  # The job was taken back later, by a process that had been frozen.
         earlier = list(self._tree.predecessors(second.log))
         if first.log in earlier:
             # A process that was only frozen can wake, heal, and go on beside its successor.
-            is_newer = second.next_commit and first.event.get("generation", 0) > second.next_commit.generation
-            return not (is_newer or self._tree.leads_to(second.next_commit, first.last_commit))
+            return not self._tree.leads_to(second.next_commit, first.last_commit)
         known: list[Commit | None] = [second.last_commit, next((log.last for log in earlier if log.last), None)]
         return any(self._tree.leads_to(first.next_commit, commit) for commit in known)

@@ -165,8 +165,8 @@ class _Exchange:
         leaders = [state for state in hosts if state.leads] or hosts
         best = max(leaders, key=lambda state: (state.era, state.step, -state.replica))
         voters = frozenset(state.incarnation for state in hosts)
+        ledger.give_up_view()
         ledger.view, ledger.audited, ledger.objected = View((best,), voters, ledger.now), None, False
-        ledger.last_view = None
         ledger.join_job(best.job)
         # Should it never reach them, it must not take itself for an outsider.
         ledger.obey(merged([ledger.commands, tuple(command for command in best.commands if command.key == SIZE)]))
