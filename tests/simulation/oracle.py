@@ -25,6 +25,8 @@ _ROSTER_TROUBLE = ("folder_error", "folder_full", "folder_hang", "lose_roster_en
 _CHECKPOINT_TROUBLE = ("checkpoint_error", "disk_full", "checkpoint_hang")
 LIGHTHOUSE_TROUBLE = ("kill_lighthouse", "freeze_lighthouse", "cut_lighthouse")
 _STALL_SECONDS = _SPARE_SECONDS = 2.0
+_GLANCE_SECONDS = 0.5
+"""For which the audit at a spare's arrival waits for a run folder that hangs."""
 _FREEZES = ("freeze", "freeze_and_replace", "freeze_and_relaunch")
 CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
 _MOST_TRIES, _TRIES_SECONDS = 8, 30.0
@@ -288,6 +290,7 @@ class Oracle:
         if world.job.follows and world.job.spares:  # They join as any replica does.
             return
         since, members = self._commits[-1]
+        stall += _GLANCE_SECONDS * bool(world.job.spares and world.faults.has(*_ROSTER_TROUBLE))
         if members == world.wanted > len(order.fields["members"]):
             raise Violation("pace", f"step {order.progress.step} lacks a member, though none has failed")
         if members == world.wanted and (gap := world.scheduler.now - since) > self._commit_seconds() + stall:
@@ -406,7 +409,8 @@ class Oracle:
                 # With folders of their own, it has an address to dial only if that launch has had state on its host.
                 hosts = [p for p in self._world.processes.values() if p.launch is writer.launch and p.generation]
                 later &= any(p.folder is process.folder for p in hosts)
-                if later and any(p.holds_state and not p.frozen for p in self._world.of(-1, writer.launch)):
+                running = (p for p in self._world.of(-1, writer.launch) if not (p.frozen or self.woke_at[p]))
+                if later and any(p.holds_state for p in running):
                     raise Violation("fence", f"{process.name}, of an old launch, removed {name} of the running one")
 
     def made_a_secret(self, process):
@@ -468,7 +472,7 @@ class Oracle:
             self.ended_for_good |= alone and bool(self._finishers)
             kept_out = alone or process.replica not in world.hosts_in_use
         timed_out = why.reason == "exit_duration" and world.job.time_limit
-        if "its secret" in why.message and self._has_two_secrets:
+        if ("its secret" in why.message or "another job" in why.message) and self._has_two_secrets:
             kept_out = True
             self._check_the_refused_state_is_kept(process)
         if not (timed_out or kept_out) and not world.faults.has(*_EXCUSES.get(why.reason, ())):
@@ -652,6 +656,9 @@ class Oracle:
 
     def _may_doubt(self, verdict):
         doubts = [doubt for doubts in verdict.doubts.values() for doubt in doubts]
+        if self._world.faults.has("freeze_and_replace", "freeze_and_relaunch"):
+            # Nothing orders a process that woke and a successor that never committed. `resuming` knows the truth.
+            doubts = [doubt for doubt in doubts if not doubt.endswith("had been saved")]
         return self._world.lost_lines or all(doubt.startswith("no two members") for doubt in doubts)
 
 
