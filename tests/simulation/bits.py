@@ -253,7 +253,8 @@ class Bits:
         spares = [spare.replica for spare, since in self._spares.items() if since + 1 < step]
         is_calm = _SPARE_NO_EXCUSE.issuperset(fault.kind for fault in self._world.faults.struck) and not self._rulings
         is_routine = (step - 1) % job.checks == 0 and step < job.steps and not (job.follows or job.time_limit)
-        if spares and is_calm and is_routine and job.heal_seconds <= 1 and set(spares).isdisjoint(line["replicas"]):
+        has_a_spare = any(spare.replica in line["replicas"] for spare in self._spares)
+        if spares and is_calm and is_routine and job.heal_seconds <= 1 and not has_a_spare:
             raise Violation("spare", f"the members check step {step} among themselves, while {spares} stand by")
 
     def explains(self, process, why):

@@ -450,9 +450,7 @@ class Oracle:
             self.ended_for_good = self._two_jobs = True
             return
         if "launched again" in why.message and world.job.storage != "shared":
-            # It had no sign of the new launch for long, which now goes on from a checkpoint of that time.
-            successors = [p.trainer.progress.step for p in world.living if p.launch is not process.launch]
-            self._audited_blindly |= max(self.whole_checkpoints([process.disk]), default=0) > max(successors, default=0)
+            self._audited_blindly |= self._went_on_unaware(process)
         if why.reason != "refused":
             self._disturbed_at = world.scheduler.now
         self.ended_for_good |= why.outcome == "fatal" and why.reason not in ("refused", "corrupt")
@@ -484,6 +482,13 @@ class Oracle:
             raise Violation("displaced", f"{process.name} is turned away for a job that has no state")
         if why.outcome in ("interrupted", "stopped") or why.reason == "no_quorum":
             self._check_nothing_is_lost(process, others)
+
+    def _went_on_unaware(self, process):
+        """Says whether it saved, or began a generation, while its own folder had no sign of the new launch."""
+        successors = [p for p in self._world.living if p.launch is not process.launch]
+        saved = max(self.whole_checkpoints([process.disk]), default=0)
+        has_saved = saved > max((p.trainer.progress.step for p in successors), default=0)
+        return has_saved or generation_number(process.generation) > 1
 
     def _check_the_refused_state_is_kept(self, process):
         world, own = self._world, process.trainer.progress
