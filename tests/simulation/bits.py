@@ -77,6 +77,8 @@ class Bits:
         self._spares = {}
         """The step since which each has stood by."""
         self._back_to = {}
+        self._trusted = 0
+        """The step that the user has rewound to, and so vouches for."""
 
     def _judges(self, process):
         return self._job.needs_same_bits and process.storage is self._world.storage
@@ -216,6 +218,8 @@ class Bits:
             self._back_to[line["lineage"]] = line["back_to"] or 0
         elif name == events.RUN_ROLLED_BACK and line["cause"] == "corrupt":
             self._gone_back(process, line["lineage"])
+        elif name == events.RUN_ROLLED_BACK and line["cause"] == "rewind":
+            self._trusted = line["step"]
         elif name == events.SPARE_READY:
             self._spares[process] = max(line["step"], self._furthest)
         elif name in (events.SPARE_PROMOTED, events.HEAL_FAILED):
@@ -277,7 +281,7 @@ class Bits:
         """
         for past in filter(None, (self._pasts.get(process.trainer.progress.lineage) for process in finishers)):
             for lineage in self._rulings:
-                if doubt := self._condemned_work(past, lineage):
+                if (doubt := self._condemned_work(past, lineage)) and doubt.first > self._trusted:
                     if not self._was_lost(lineage, past, {process.disk for process in finishers} & founded_with):
                         raise Violation("corrupt", f"the run ends with condemned work of replica {doubt.replica}")
                     self._world.reached["a ruling was lost"] += 1
