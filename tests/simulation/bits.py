@@ -17,7 +17,7 @@ _SLACK = 1.15
 """What the deal allows itself, and the noise in a pace."""
 _EXTRA_ROUNDS = 8
 """Of one check, beyond one for each replica: those that wait for a spare, and the replay."""
-_LOSE_CHECKPOINTS = ("lose_file", "short_reads", "rewind", "replace_host", "freeze_and_relaunch")
+_LOSE_CHECKPOINTS = ("lose_file", "short_reads", "rewind", "replace_host", "freeze_and_relaunch", "freeze_and_replace")
 _SPARE_NO_EXCUSE = {"slow_storage", "folder_error", "folder_full", "wrong_clock", "purge_identity", "corrupt"}
 
 

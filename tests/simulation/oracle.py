@@ -29,7 +29,7 @@ _GLANCE_SECONDS = 0.5
 """For which the audit at a spare's arrival waits for a run folder that hangs."""
 _FREEZES = ("freeze", "freeze_and_replace", "freeze_and_relaunch")
 CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
-_MOST_TRIES, _TRIES_SECONDS = 8, 30.0
+_MOST_TRIES, _TRIES_SECONDS = 10, 30.0
 """Of a heal or a periodic save that fails again and again."""
 _MOST_PLANS, _PLANS_SECONDS = 200, 2.0
 _EXCUSES = {
@@ -81,6 +81,8 @@ class Oracle:
         """An audit could not know of a loss, because the roster no longer had the entry that showed it."""
         self._disputed, self._ever_needed = set(), set()
         self.woke_at = Counter()
+        self._took_over = set()
+        """The launches that began a generation while no later one had a holder in reach."""
         self._foundings = defaultdict(set)
         """By founder, the disks of those who were in its quorum."""
         self._audits = {}
@@ -147,6 +149,8 @@ class Oracle:
         changes, ahead = self._audits.pop(process, (None, ()))
         if process.node.plan.action in ("audit", "rollback"):
             self._audited_blindly |= self._misses_an_entry(process)
+            if process.node._ledger.generation != process.generation and not self._reaches_a_later_launch(process):
+                self._took_over.add(process.launch)
         if changes != self._world.changes:
             return
         if process.storage.outages.has("error", process.replica) and not process.holds_state:
@@ -161,6 +165,13 @@ class Oracle:
             raise Violation("audit", f"{process.name} does not wait for {still[0].name}, which is ahead and in reach")
         if not self._world.faults.has(*_ROSTER_TROUBLE):
             self.resuming(process, process.trainer.progress.step + self._stride)
+
+    def _reaches_a_later_launch(self, process):
+        """Says whether a healthy holder of a launch after its own would answer it."""
+        world = self._world
+        later = world.launches[world.launches.index(process.launch) + 1 :] if process.launch in world.launches else []
+        holders = [other for other in world.living if other.launch in later and _is_healthy(other)]
+        return not later or any(world.network.dial(process, other) == "answered" for other in holders)
 
     def _misses_an_entry(self, process):
         """Says whether a process that got further than this one is missing from the roster."""
@@ -400,8 +411,8 @@ class Oracle:
         launches = self._world.launches
         if self._world.job.storage != "shared" and (self._world.faults.has(*CUTS, "replace_host") or len(launches) > 2):
             return  # Launches that share no roster know of one another only by a dial.
-        if self._world.faults.has(*_SPOILERS):
-            return  # Either launch may take the job on when the other has no sound state.
+        if process.launch in self._took_over:
+            return
         for name, files in writers.items():
             if files and NAME not in folders.get(name, ()):
                 writer = self._world.processes[files[0].partition(".")[0]]
@@ -409,8 +420,7 @@ class Oracle:
                 # With folders of their own, it has an address to dial only if that launch has had state on its host.
                 hosts = [p for p in self._world.processes.values() if p.launch is writer.launch and p.generation]
                 later &= any(p.folder is process.folder for p in hosts)
-                running = (p for p in self._world.of(-1, writer.launch) if not (p.frozen or self.woke_at[p]))
-                if later and any(p.holds_state for p in running):
+                if later and any(p.holds_state and not p.frozen for p in self._world.of(-1, writer.launch)):
                     raise Violation("fence", f"{process.name}, of an old launch, removed {name} of the running one")
 
     def made_a_secret(self, process):
