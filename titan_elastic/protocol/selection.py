@@ -35,7 +35,8 @@ def connected(states: tuple[MemberState, ...]) -> tuple[MemberState, ...]:
 def surplus_among(holders: tuple[MemberState, ...], size: Size, least: int) -> tuple[MemberState, ...]:
     """Gives the holders for whom the next step has no room. Those who are members stay that."""
     staying = tuple(state for state in holders if not state.is_leaving)
-    if any(state.trails for state in staying) and sum(s.ready and not s.replica_exit for s in staying) >= least:
+    ready = sum(state.ready and not state.replica_exit for state in staying)
+    if any(state.trails for state in staying) and ready >= least and not 0 < size.most < ready:
         return tuple(state for state in staying if not state.ready)  # Finished sync intervals are committed first.
     if not 0 < size.most < len(staying):
         return ()
