@@ -154,7 +154,7 @@ def the_dead_count_as_voters(patch):
 def the_lighthouse_makes_a_minority_right(patch):
     def never(*_):
         yield from ()
-        return None, False
+        return outside._Absent()
 
     patch(outside, "_watch_the_absent", never)
 
@@ -164,7 +164,7 @@ def a_newer_generation_follows_the_fenced(patch):
 
 
 def a_ruling_waits_for_no_quorum(patch):
-    patch(quorum, "_owes_a_rollback", lambda _: False)
+    patch(quorum, "_patience_at_the_end", lambda ledger: ledger.peer_timeout + ledger.heartbeat_timeout)
 
 
 def a_view_that_is_given_up_is_forgotten(patch):
@@ -173,7 +173,7 @@ def a_view_that_is_given_up_is_forgotten(patch):
 
 def a_silent_majority_is_not_fenced(patch):
     def watch(*given, original=outside._watch_the_absent):
-        return (yield from original(*given))[0], False
+        return (yield from original(*given))._replace(may_wake=False)
 
     patch(outside, "_watch_the_absent", watch)
 

@@ -52,7 +52,7 @@ def _unless_out_of_reach(ledger: Ledger, work: Procedure[str | None]) -> Procedu
 
 def _has_something_to_lose(ledger: Ledger) -> bool:
     """A condemned state holds the ruling, without which the job would go on from a checkpoint with wrong work in it."""
-    if ledger.progress.checks.back_to is not None:
+    if ledger.progress.checks.owes_a_rollback:
         return not ledger.replica_exit
     return ledger.has_state and ledger.digest != UNSOUND and not ledger.progress.wants_rollback
 
@@ -115,10 +115,14 @@ def _record_loss(ledger: Ledger, before: Progress | None, restored: Restored, ah
     orphan = before and lost <= before.step + ledger.rules.stride
     why = {"cause": "rewind" if restored.rewound else "orphan" if orphan else "failure"}
     if before and _finished_a_rollback(ledger, before, ahead):
-        cause = "corrupt" if before.checks.back_to is not None else "guard" if before.wants_rollback else "diverged"
+        cause = _cause_of_rollback(before, by_guard=before.wants_rollback)
         lost, why = max(lost, before.step), {"cause": cause, "lineage": before.lineage}
     if lost > step:
         ledger.record(events.RUN_ROLLED_BACK, 0, step=step, from_step=lost, steps=lost - step, **why)
+
+
+def _cause_of_rollback(given_up: Progress, *, by_guard: bool) -> str:
+    return "corrupt" if given_up.checks.owes_a_rollback else "guard" if by_guard else "diverged"
 
 
 def _finished_a_rollback(ledger: Ledger, before: Progress, ahead: Sequence[RosterEntry]) -> bool:
@@ -178,7 +182,7 @@ def roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> P
 
 def _roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> Procedure[str | None]:
     before, findings = ledger.progress, Findings([], ledger.generation)
-    is_corrupt = before.checks.back_to is not None
+    is_corrupt = before.checks.owes_a_rollback
     skips_data = cause == "guard" and not is_corrupt
     kept = {"rollbacks", "rolled_back_from", *(["outliers_in_a_row"] if skips_data else [])}
     counts = before.guards.model_dump(include=kept)
@@ -212,7 +216,7 @@ def _roll_back(ledger: Ledger, present: Sequence[MemberState], cause: Cause) -> 
     changes = {"checks": checks, "job_exit": before.job_exit if is_corrupt else None}
     ledger.move_to(ledger.progress.replace(guards=ledger.progress.guards.model_copy(update=counts), **changes))
     fields = {"from_step": max(lost, step), "steps": max(lost - step, 0), "lineage": before.lineage}
-    reason = "corrupt" if is_corrupt else "guard" if cause == "guard" else "diverged"
+    reason = _cause_of_rollback(before, by_guard=cause == "guard")
     ledger.record(events.RUN_ROLLED_BACK, 0, step=step, **fields, cause=reason)
     ledger.adopt()
     ledger.notices.extend(Strike(entry) for entry in [*findings.ahead, *(yield from _entries_of(ledger, present))])

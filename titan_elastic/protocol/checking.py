@@ -116,7 +116,7 @@ def carry_out_ruling(ledger: Ledger, plan: Plan, present: Sequence[MemberState])
             checks=checks,
             skips=before.skips + 1,
             detour=fingerprint(before.detour, plan.check.results),
-            wants_rollback=checks.back_to is not None,
+            wants_rollback=checks.owes_a_rollback,
             job_exit=_undecided(step, ruling.suspects) if ruling.stops_the_job else None,
         )
     )
@@ -128,11 +128,7 @@ def carry_out_ruling(ledger: Ledger, plan: Plan, present: Sequence[MemberState])
 def note_rollback(ledger: Ledger, plan: Plan) -> Procedure[None]:
     """Has a replica that leaves with a condemned state condemn its own directory's checkpoints too."""
     me, directories = ledger.me, {state.location.directory for state in plan.holders}
-    if (
-        ledger.progress.checks.back_to is not None
-        and _has_gone_back(plan, me)
-        and me.location.directory not in directories
-    ):
+    if ledger.progress.checks.owes_a_rollback and _has_gone_back(plan, me) and me.location.directory not in directories:
         yield from ask(ledger, NoteRewind(plan.holders[0].rewind), ROSTER_SECONDS)
 
 

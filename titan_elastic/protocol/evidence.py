@@ -83,6 +83,11 @@ class Checks(BaseModel, frozen=True):
     """The job has yet to go back to a checkpoint of this step, or of an earlier one."""
 
     @property
+    def owes_a_rollback(self) -> bool:
+        """Until the job has gone back, only this state says that a cross-check has condemned the newest checkpoints."""
+        return self.back_to is not None
+
+    @property
     def steps_to_keep(self) -> tuple[int, ...]:
         """Gives the steps to which the job may have to go back."""
         return tuple(sorted({mark.clean for mark in self.marks}))
@@ -126,7 +131,7 @@ class Checks(BaseModel, frozen=True):
         Its doubts count too, unless there has been a ruling since: an evicted machine must stay a newcomer.
         """
         marks = {m.who: m._replace(clean=min(m.clean, step), last=min(m.last, step)) for m in self.marks}
-        if self.back_to is None and self.evicted == stored.evicted:
+        if not self.owes_a_rollback and self.evicted == stored.evicted:
             for theirs in (mark for mark in stored.marks if mark.last > mark.clean):
                 mark = marks.get(theirs.who, theirs)
                 marks[theirs.who] = mark._replace(last=max(mark.last, theirs.last))

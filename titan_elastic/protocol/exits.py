@@ -106,6 +106,7 @@ def already_finished(step: int) -> Exit:
 
 
 def is_already_finished(why: Exit) -> bool:
+    """Says whether this replica only found the run finished, and had no part in its last step."""
     return why.reason == FINISHED.reason and why != FINISHED
 
 

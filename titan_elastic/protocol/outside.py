@@ -40,6 +40,11 @@ class Findings(NamedTuple):
     """The absent stand still, and are not known to be dead. They could go on later, with no lighthouse."""
 
 
+class _Absent(NamedTuple):
+    reason_to_wait: str | None = None
+    may_wake: bool = False
+
+
 def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Findings | str]:
     """Reads the roster, and asks those who might have better state. Gives the reason to wait, if there is one."""
     missed_nothing = _has_missed_nothing(ledger, present)
@@ -66,12 +71,11 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     ]
     # A process whose id is in this quorum has been replaced. One of another launch is fenced, and not waited for.
     ours = [entry for entry in entries if entry.replica not in ids and entry.lighthouse == ledger.setup.lighthouse]
-    reason, may_wake = (yield from _reason_to_wait_for(ledger, asked, ids, entries)), False
-    if not reason:
-        reason, may_wake = yield from _watch_the_absent(ledger, ours, here)
-    if reason:
+    reason = yield from _reason_to_wait_for(ledger, asked, ids, entries)
+    absent = _Absent(reason) if reason else (yield from _watch_the_absent(ledger, ours, here))
+    if absent.reason_to_wait:
         ledger.blind_audits = ledger.late_reads = 0
-        return reason
+        return absent.reason_to_wait
     lost = [entry for entry in entries if entry in outside or here[entry.incarnation].digest == UNSOUND]
     ahead = [entry for entry in lost if (entry.era, entry.step) > own]
     if ledger.sound:  # Otherwise the entries may be the only trace of steps that are about to be lost.
@@ -82,7 +86,8 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     ahead += [entry for entry in heard if is_far_ahead(ledger, entry) or not ledger.has_state]
     generations = [each.generation for each in (*entries, *heard)] + [state.generation for state in present]
     generations += [s.inventory.generation for s in present if s.inventory and s.location != ledger.location]
-    findings = Findings(ahead, max(ledger.fenced_by, ledger.generation, *generations), 0, not missed_nothing, may_wake)
+    newest = max(ledger.fenced_by, ledger.generation, *generations)
+    findings = Findings(ahead, newest, may_have_missed=not missed_nothing, majority_may_wake=absent.may_wake)
     if not missed_nothing and ledger.has_state and _shares_checkpoints_with_one_outside(ledger, here):
         return (yield from _with_checkpoints(ledger, findings))
     ledger.blind_audits = ledger.late_reads = 0
@@ -229,32 +234,27 @@ def _watch_newer_generation(ledger: Ledger, silent: list[RosterEntry]) -> str | 
     return _waiting_for(newer[0], newer[0].step) if ledger.now < watched[1] + patience else None
 
 
-def _watch_the_absent(
-    ledger: Ledger, roster: list[RosterEntry], here: Collection[str]
-) -> Procedure[tuple[str | None, bool]]:
-    """Waits while the roster moves, if those who are absent may be a majority that goes on with no lighthouse.
-
-    Gives the reason to wait, and whether it has given up on such a majority.
-    """
+def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collection[str]) -> Procedure[_Absent]:
+    """Waits while the roster moves, if those who are absent may be a majority that goes on with no lighthouse."""
     view = ledger.last_view
     absent = [entry for entry in roster if entry.incarnation not in here and entry.generation]
     if view:
         absent = [entry for entry in absent if entry.incarnation in view.voters.union(*view.former)]
         if not view.could_go_on_without(here, dead=()):
-            return None, False
+            return _Absent()
     elif ledger.has_state:
-        return None, False
+        return _Absent()
     moving = [entry for entry in absent if _may_be_going_on(ledger, entry)]
     if not moving:
-        return None, bool(view and absent)
+        return _Absent(may_wake=bool(view and absent))
     seen = yield from ask(ledger, Probe([Peer(entry.incarnation, entry.address) for entry in absent], PROBE_SECONDS))
     found = zip(absent, seen, strict=True)
     dead = [entry.incarnation for entry, each in found if isinstance(each, Failure) and each.kind == "dead"]
     if view and not view.could_go_on_without(here, dead):
-        return None, False
+        return _Absent()
     why = ", and may be training with no lighthouse (fault_tolerance.start_timeout_seconds, quorum_timeout_seconds)"
     reason = next((_waiting_for(entry, entry.step) + why for entry in moving if entry.incarnation not in dead), None)
-    return reason, view is not None
+    return _Absent(reason, may_wake=view is not None)
 
 
 def _may_be_going_on(ledger: Ledger, entry: RosterEntry) -> bool:

@@ -181,12 +181,11 @@ class _Exchange:
             self._leave_at = min(self._leave_at, ledger.now + _FAREWELL_SECONDS)
             if ledger.now >= self._leave_at:
                 raise NoQuorum(ledger.replica_exit)
-        last_call = ledger.peer_timeout + ledger.heartbeat_timeout
-        if job_exit and not _owes_a_rollback(ledger) and ledger.now >= self._began + last_call:
+        if job_exit and ledger.now >= self._began + _patience_at_the_end(ledger):
             raise NoQuorum(job_exit)
         yield from (still_waiting if tell else check_deadline)(ledger, reason)
 
 
-def _owes_a_rollback(ledger: Ledger) -> bool:
-    """Until the job has gone back, only this state says that a cross-check has condemned the newest checkpoints."""
-    return ledger.progress.checks.back_to is not None
+def _patience_at_the_end(ledger: Ledger) -> float:
+    """Gives how long a job that is to end waits for a last quorum. A rollback must not be left undone."""
+    return math.inf if ledger.progress.checks.owes_a_rollback else ledger.peer_timeout + ledger.heartbeat_timeout
