@@ -171,6 +171,14 @@ def a_view_that_is_given_up_is_forgotten(patch):
     patch(Ledger, "give_up_view", lambda ledger: setattr(ledger, "view", None))
 
 
+def the_roster_is_read_only_before_the_probes(patch):
+    def unchanged(_, entries):
+        yield from ()
+        return entries
+
+    patch(outside, "_as_they_were_left", unchanged)
+
+
 def a_silent_majority_is_not_fenced(patch):
     def watch(*given, original=outside._watch_the_absent):
         return (yield from original(*given))._replace(may_wake=False)
@@ -523,5 +531,6 @@ ONLY_SLOWER = {
     "a_silent_majority_is_not_fenced",
     "a_late_replica_asks_twice_whether_the_run_ended",
     "only_who_notes_a_rollback_records_it",
+    "the_roster_is_read_only_before_the_probes",
 }
 """These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""

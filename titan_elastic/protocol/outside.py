@@ -50,8 +50,7 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     missed_nothing = _has_missed_nothing(ledger, present)
     entries = yield from _read_run_folder(ledger, needed=not missed_nothing)
     if isinstance(entries, Failure) and not missed_nothing:
-        ledger.blind_audits += 1
-        return f"the run folder cannot be read, so nobody knows who is ahead: {entries.message}"
+        return _wait_for_the_run_folder(ledger, entries)
     heard = heard_of(ledger, present, blind=isinstance(entries, Failure))
     if not missed_nothing and isinstance(peers := (yield from ask(ledger, ReadPeers(), ROSTER_SECONDS)), list):
         named = {each.incarnation for each in heard} | {state.incarnation for state in present}
@@ -60,9 +59,7 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     heard = [entry for entry in heard if all(entry.incarnation != each.incarnation for each in entries)]
     own, ids = (ledger.progress.era, ledger.progress.step), {state.replica for state in present}
     here = {state.incarnation: state for state in present}
-    # One that has moved since it showed its state has gone on without this replica, which was frozen.
-    stayed = {state.incarnation: (state.era, state.step) for state in present}
-    outside = [entry for entry in entries if (entry.era, entry.step) > stayed.get(entry.incarnation, (-1, 0))]
+    outside = _outside(entries, present)
     asked = [entry for entry in outside if _may_matter(ledger, entry)]
     # What was heard is old. Even within one quorum, that replica may have committed once more.
     since = [entry._replace(step=entry.step + ledger.rules.stride) for entry in heard]
@@ -76,6 +73,10 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     if absent.reason_to_wait:
         ledger.blind_audits = ledger.late_reads = 0
         return absent.reason_to_wait
+    if outside and not missed_nothing:
+        if isinstance(entries := (yield from _as_they_were_left(ledger, entries)), Failure):
+            return _wait_for_the_run_folder(ledger, entries)
+        outside = _outside(entries, present)
     lost = [entry for entry in entries if entry in outside or here[entry.incarnation].digest == UNSOUND]
     ahead = [entry for entry in lost if (entry.era, entry.step) > own]
     if ledger.sound:  # Otherwise the entries may be the only trace of steps that are about to be lost.
@@ -92,6 +93,25 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
         return (yield from _with_checkpoints(ledger, findings))
     ledger.blind_audits = ledger.late_reads = 0
     return findings
+
+
+def _outside(entries: list[RosterEntry], present: Sequence[MemberState]) -> list[RosterEntry]:
+    """One that has moved since it showed its state counts too: it went on while this replica was frozen."""
+    stayed = {state.incarnation: (state.era, state.step) for state in present}
+    return [entry for entry in entries if (entry.era, entry.step) > stayed.get(entry.incarnation, (-1, 0))]
+
+
+def _as_they_were_left(ledger: Ledger, entries: list[RosterEntry]) -> Procedure[list[RosterEntry] | Failure]:
+    """Reads these entries again. A process that a probe found gone may have trained on, or finished, just before."""
+    if isinstance(later := (yield from _read_run_folder(ledger, needed=True)), Failure):
+        return later
+    latest = {entry.incarnation: entry for entry in later}
+    return [latest.get(entry.incarnation, entry) for entry in entries]
+
+
+def _wait_for_the_run_folder(ledger: Ledger, failure: Failure) -> str:
+    ledger.blind_audits += 1
+    return f"the run folder cannot be read, so nobody knows who is ahead: {failure.message}"
 
 
 def is_far_ahead(ledger: Ledger, other: RosterEntry | Presence | MemberState) -> bool:
