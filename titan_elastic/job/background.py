@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import queue
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -18,6 +19,8 @@ _idle: list[_Inbox] = []
 os.register_at_fork(after_in_child=_idle.clear)
 _STARTED_AT_ONCE = 8
 """More kept threads than a healthy step has calls under way. So no step starts one, however its calls overlap."""
+_GLOO_NOISE = re.compile(r"\[\S*/gloo/\S+:\d+\] |\. This is typically caused by a remote worker .*")
+"""The place in gloo's source, and its advice, which surround the error that a peer's death gives."""
 
 
 def in_background(call: Callable[[], T], name: str) -> Future[T]:
@@ -81,7 +84,7 @@ def _settle(call: Callable[[], T], future: Future[T]) -> None:
 
 def brief(error: BaseException) -> str:
     """Describes an error in one line, for an event."""
-    lines = str(error).strip().splitlines()
+    lines = _GLOO_NOISE.sub("", str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
