@@ -171,6 +171,10 @@ def a_view_that_is_given_up_is_forgotten(patch):
     patch(Ledger, "give_up_view", lambda ledger: setattr(ledger, "view", None))
 
 
+def a_guest_forgets_its_hosts(patch):
+    patch(views.View, "along_with", lambda view, _: view)
+
+
 def the_roster_is_read_only_before_the_probes(patch):
     def unchanged(_, entries):
         yield from ()
@@ -526,6 +530,7 @@ ONLY_SLOWER = {
     "the_absent_get_no_goodbye",
     "a_guest_that_missed_an_arrival_is_new",
     "a_view_that_is_given_up_is_forgotten",
+    "a_guest_forgets_its_hosts",
     "a_ruling_waits_for_no_quorum",
     "a_newer_generation_follows_the_fenced",
     "a_silent_majority_is_not_fenced",

@@ -349,7 +349,7 @@ class Ledger:
         self.met_directly = False
         """That round was not the lighthouse's."""
         self.last_view: View | None = None
-        """The one that this replica left for the lighthouse, until it trains again."""
+        """Has the voters of every view that this replica has left, until it trains again."""
         self.died_in_group: set[str] = set()
         """The incarnations of the view that cannot have gone on without this replica before they went."""
         self.admissions = Admissions()
@@ -432,9 +432,14 @@ class Ledger:
         assert self.pins
         return fingerprint(self.pins.seed, self.progress.step)
 
+    def remember_view(self) -> None:
+        """Keeps it for the next audit, since a majority that has not heard of a newer one may go on by it."""
+        if self.view:
+            self.last_view = self.last_view.along_with(self.view) if self.last_view else self.view
+
     def give_up_view(self) -> None:
-        """Keeps it for the next audit, since a majority that has not heard of this may go on by it."""
-        self.last_view, self.view = self.last_view or self.view, None
+        self.remember_view()
+        self.view = None
 
     def record(self, event: str, rank: int | None = 0, **fields: Any) -> None:
         self.notices.append(Record(event, fields, rank))

@@ -107,7 +107,8 @@ class _Exchange:
             present, objections = admit(found.states)
             elsewhere = [state for state in present if state.in_background]
             if is_this_round and (not elsewhere or self._state.incarnation in objections):
-                ledger.last_view, ledger.met_directly = ledger.last_view or ledger.view, False
+                ledger.remember_view()
+                ledger.met_directly = False
                 return found
             if self._state.incarnation not in objections and self._become_guest(present):
                 return None

@@ -46,6 +46,10 @@ class View:
         others = self.voters.union(*self.former).difference(some)
         return self.is_majority(others, dead) or self.was_majority(others, dead)
 
+    def along_with(self, other: "View") -> "View":
+        """Gives a view by which the majorities of both could go on."""
+        return replace(self, former=tuple(dict.fromkeys((*self.former, other.voters, *other.former))))
+
     def known_to(self, some: Collection[str]) -> "View":
         """Notes that these incarnations have heard of this view."""
         if not self.former:
