@@ -183,6 +183,10 @@ def the_roster_is_read_only_before_the_probes(patch):
     patch(outside, "_as_they_were_left", unchanged)
 
 
+def who_got_ahead_during_the_probes_counts_as_lost(patch):
+    patch(outside, "_overtaken_by", lambda *_: None)
+
+
 def a_silent_majority_is_not_fenced(patch):
     def watch(*given, original=outside._watch_the_absent):
         return (yield from original(*given))._replace(may_wake=False)
@@ -537,5 +541,6 @@ ONLY_SLOWER = {
     "a_late_replica_asks_twice_whether_the_run_ended",
     "only_who_notes_a_rollback_records_it",
     "the_roster_is_read_only_before_the_probes",
+    "who_got_ahead_during_the_probes_counts_as_lost",
 }
 """These cost only time or a short batch, or need faults that the search seldom or never draws. Scenarios hold them."""

@@ -74,9 +74,11 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
         ledger.blind_audits = ledger.late_reads = 0
         return absent.reason_to_wait
     if outside and not missed_nothing:
-        if isinstance(entries := (yield from _as_they_were_left(ledger, entries)), Failure):
-            return _wait_for_the_run_folder(ledger, entries)
-        outside = _outside(entries, present)
+        if isinstance(later := (yield from _as_they_were_left(ledger, entries)), Failure):
+            return _wait_for_the_run_folder(ledger, later)
+        if entry := _overtaken_by(ledger, entries, later):
+            return _waiting_for(entry, entry.step)
+        entries, outside = later, _outside(later, present)
     lost = [entry for entry in entries if entry in outside or here[entry.incarnation].digest == UNSOUND]
     ahead = [entry for entry in lost if (entry.era, entry.step) > own]
     if ledger.sound:  # Otherwise the entries may be the only trace of steps that are about to be lost.
@@ -107,6 +109,12 @@ def _as_they_were_left(ledger: Ledger, entries: list[RosterEntry]) -> Procedure[
         return later
     latest = {entry.incarnation: entry for entry in later}
     return [latest.get(entry.incarnation, entry) for entry in entries]
+
+
+def _overtaken_by(ledger: Ledger, entries: list[RosterEntry], later: list[RosterEntry]) -> RosterEntry | None:
+    """Gives a process that got far ahead only after the first read. It may well be alive, so it has to be asked."""
+    both = zip(entries, later, strict=True)
+    return next((now for then, now in both if is_far_ahead(ledger, now) and not is_far_ahead(ledger, then)), None)
 
 
 def _wait_for_the_run_folder(ledger: Ledger, failure: Failure) -> str:
