@@ -167,6 +167,10 @@ def a_ruling_waits_for_no_quorum(patch):
     patch(quorum, "_patience_at_the_end", lambda ledger: ledger.peer_timeout + ledger.heartbeat_timeout)
 
 
+def a_ruling_ends_as_no_quorum(patch):
+    patch(quorum, "_exit_at_the_deadline", lambda _, why, __: why)
+
+
 def a_view_that_is_given_up_is_forgotten(patch):
     patch(Ledger, "give_up_view", lambda ledger: setattr(ledger, "view", None))
 
@@ -536,6 +540,7 @@ ONLY_SLOWER = {
     "a_view_that_is_given_up_is_forgotten",
     "a_guest_forgets_its_hosts",
     "a_ruling_waits_for_no_quorum",
+    "a_ruling_ends_as_no_quorum",
     "a_newer_generation_follows_the_fenced",
     "a_silent_majority_is_not_fenced",
     "a_late_replica_asks_twice_whether_the_run_ended",
