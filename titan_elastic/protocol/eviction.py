@@ -56,7 +56,8 @@ class EvictionPolicy:
         first, subjects = plan.deviants[0], [state.replica for state in plan.deviants]
         if self._recorded != first.lineage:
             self._recorded = first.lineage
-            how = "is not finite" if first.digest == UNSOUND else "is not that of a majority"
+            unsound = "is not finite, was spoiled in a load, or has differed from the members'"
+            how = unsound if first.digest == UNSOUND else "is not that of a majority"
             reason = f"the state of replica {', '.join(map(str, subjects))} {how}"
             fields = {"step": first.step, "lineage": first.lineage, "subjects": subjects, "reason": reason}
             self._notices.append(Record(events.REPLICA_DIVERGED, fields))
