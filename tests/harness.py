@@ -14,8 +14,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from tests.histories import read_history
 from titan_elastic.config import environment
-from titan_elastic.history.reader import HistoryTail, read_history
+from titan_elastic.history.reader import HistoryTail
 from titan_elastic.history.verify import examine
 from titan_elastic.job.peer_server import reserve_port
 from titan_elastic.launch.lighthouse import LocalLighthouse

@@ -1,6 +1,17 @@
-"""Histories of any length, written without training."""
+"""Reads a run's whole history, and writes one of any length without training."""
 
+import itertools
 import json
+
+from titan_elastic.history.reader import read_process, segments_of_all, unreadable
+
+
+def read_history(*run_dirs):
+    """Gives every event of a run, sorted by time."""
+    processes, errors = segments_of_all(run_dirs)
+    events = [event for files in processes.values() for event in read_process(files)]
+    events += itertools.starmap(unreadable, errors.items())
+    return sorted(events, key=lambda event: event["time"])
 
 
 def write_history(folder, steps, replicas=2, skew=0.0, absent=range(0), cause="it died"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from tests.harness import DEMO, ROOT, assert_valid, flags, wait_until
-from titan_elastic.history.reader import read_history
+from tests.histories import read_history
 
 BIN = Path(sys.executable).parent
 TINY_RECIPE = ("--module=tests.tiny_model", "--config=recipe")

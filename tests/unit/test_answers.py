@@ -11,11 +11,10 @@ import pytest
 from rich.console import Console
 
 from tests.harness import ROOT
-from tests.histories import write_history
+from tests.histories import read_history, write_history
 from tests.unit.test_report import HOSTILE, figures
 from titan_elastic.cli import main
 from titan_elastic.config.schema import Settings
-from titan_elastic.history.reader import read_history
 from titan_elastic.history.verify import examine
 from titan_elastic.observe.metrics import Metrics
 from titan_elastic.observe.narration import narrate

@@ -6,11 +6,11 @@ import os
 import pytest
 
 from tests.harness import PATIENCE, wait_until
-from tests.histories import write_history
+from tests.histories import read_history, write_history
 from titan_elastic import spool
 from titan_elastic.cli import main
 from titan_elastic.history import reader
-from titan_elastic.history.reader import UNREADABLE, HistoryTail, read_history
+from titan_elastic.history.reader import UNREADABLE, HistoryTail
 from titan_elastic.history.writer import HistoryWriter
 
 

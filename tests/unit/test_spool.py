@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from tests.harness import PATIENCE, ROOT, wait_until, writers_of
+from tests.histories import read_history
 from titan_elastic import spool
-from titan_elastic.history.reader import read_history
 from titan_elastic.launch.last_writes import wait_for_last_writes
 from titan_elastic.spool import files, memory_files
 from titan_elastic.spool.unwritten import Unwritten

@@ -9,10 +9,10 @@ import pytest
 
 from tests.collector import fields
 from tests.harness import free_port, wait_until
+from tests.histories import read_history
 from tests.programs import get
 from titan_elastic import spool
 from titan_elastic.config.schema import Settings
-from titan_elastic.history.reader import read_history
 from titan_elastic.history.writer import HistoryWriter
 from titan_elastic.job.watchdog_state import Activity, WatchdogState
 from titan_elastic.launch.watcher import start_watcher

@@ -98,14 +98,6 @@ def _read(files: list[Path], parse: Callable[[bytes], T | None]) -> Iterator[T |
             yield unreadable(path, error)
 
 
-def read_history(*run_dirs: Path) -> list[Event]:
-    """Gives every event of a run, sorted by time."""
-    processes, errors = segments_of_all(run_dirs)
-    events = [event for files in processes.values() for event in read_process(files)]
-    events += itertools.starmap(unreadable, errors.items())
-    return sorted(events, key=lambda event: event["time"])
-
-
 class HistoryTail:
     """Hands out each new event once. A poll costs a shared file system little, however many processes have ended.
 
