@@ -29,8 +29,8 @@ _GLANCE_SECONDS = 0.5
 """For which the audit at a spare's arrival waits for a run folder that hangs."""
 _FREEZES = ("freeze", "freeze_and_replace", "freeze_and_relaunch")
 CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
-_MOST_TRIES, _TRIES_SECONDS = 10, 30.0
-"""Of a heal or a periodic save that fails again and again."""
+_MOST_TRIES, _TRIES_SECONDS = 8, 30.0
+"""Of one kind of heal, or a periodic save, that fails again and again. Ten failed heals end a replica."""
 _MOST_PLANS, _PLANS_SECONDS = 200, 2.0
 _EXCUSES = {
     "signal": ("signal", "signal_then_kill"),
@@ -184,7 +184,8 @@ class Oracle:
         if name in (events.REPLICA_HEALED, events.CHECKPOINT_SAVED):
             self._failures.clear()
         elif name == events.HEAL_FAILED or (name == events.CHECKPOINT_FAILED and _saves_periodically(process)):
-            (times := self._failures[process, name]).append(now)
+            is_paused = process.node.plan.action == "heal"
+            (times := self._failures[process, name, is_paused]).append(now)
             if len(times) > _MOST_TRIES and now < times[-_MOST_TRIES - 1] + _TRIES_SECONDS:
                 raise Violation(
                     "backoff", f"{process.name} has {name} over {_MOST_TRIES} times in {_TRIES_SECONDS:g} s"
