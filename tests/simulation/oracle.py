@@ -26,7 +26,7 @@ _CHECKPOINT_TROUBLE = ("checkpoint_error", "disk_full", "checkpoint_hang")
 LIGHTHOUSE_TROUBLE = ("kill_lighthouse", "freeze_lighthouse", "cut_lighthouse")
 _STALL_SECONDS = _SPARE_SECONDS = 2.0
 _GLANCE_SECONDS = 0.5
-"""For which the audit at a spare's arrival waits for a run folder that hangs."""
+"""For which the audit at a spare's arrival waits for a run folder that hangs or is slow."""
 _FREEZES = ("freeze", "freeze_and_replace", "freeze_and_relaunch")
 CUTS = ("cut", "isolate", "partition", "firewall", "slow_link")
 _MOST_TRIES, _TRIES_SECONDS = 8, 30.0
@@ -77,6 +77,7 @@ class Oracle:
         """A guard or a dispute has called for a rollback."""
         self._disturbed_at = 0.0
         self._spoiled_at, self._old_launch_seen_at = math.inf, -math.inf
+        self._audited_at = -math.inf
         self._audited_blindly = False
         """An audit could not know of a loss, because the roster no longer had the entry that showed it."""
         self._disputed, self._ever_needed = set(), set()
@@ -125,6 +126,7 @@ class Oracle:
         self._audits.pop(process, None)
         self._planned_at[process] = self._world.scheduler.now
         if plan.action == "audit" and plan.busy[0].incarnation == process.incarnation:
+            self._audited_at = self._world.scheduler.now
             self._audits[process] = self._world.changes, self._ahead_of(process)
 
     def _ahead_of(self, process):
@@ -302,7 +304,8 @@ class Oracle:
         if world.job.follows and world.job.spares:  # They join as any replica does.
             return
         since, members = self._commits[-1]
-        stall += _GLANCE_SECONDS * bool(world.job.spares and world.faults.has(*_ROSTER_TROUBLE))
+        if world.job.spares and self._audited_at >= since and world.faults.has("folder_hang", "slow_storage"):
+            stall += _GLANCE_SECONDS
         if members == world.wanted > len(order.fields["members"]):
             raise Violation("pace", f"step {order.progress.step} lacks a member, though none has failed")
         if members == world.wanted and (gap := world.scheduler.now - since) > self._commit_seconds() + stall:
