@@ -82,8 +82,8 @@ class Oracle:
         """An audit could not know of a loss, because the roster no longer had the entry that showed it."""
         self._disputed, self._ever_needed = set(), set()
         self.woke_at = Counter()
-        self._took_over = set()
-        """The launches that began a generation while no later one had a holder in reach."""
+        self._took_over = defaultdict(str)
+        """By launch, the last generation that it began while no later launch had a holder in reach."""
         self._foundings = defaultdict(set)
         """By founder, the disks of those who were in its quorum."""
         self._audits = {}
@@ -151,8 +151,9 @@ class Oracle:
         changes, ahead = self._audits.pop(process, (None, ()))
         if process.node.plan.action in ("audit", "rollback"):
             self._audited_blindly |= self._misses_an_entry(process)
-            if process.node._ledger.generation != process.generation and not self._reaches_a_later_launch(process):
-                self._took_over.add(process.launch)
+            generation = process.node._ledger.generation
+            if generation != process.generation and not self._reaches_a_later_launch(process):
+                self._took_over[process.launch] = generation
         if changes != self._world.changes:
             return
         if process.storage.outages.has("error", process.replica) and not process.holds_state:
@@ -415,8 +416,6 @@ class Oracle:
         launches = self._world.launches
         if self._world.job.storage != "shared" and (self._world.faults.has(*CUTS, "replace_host") or len(launches) > 2):
             return  # Launches that share no roster know of one another only by a dial.
-        if process.launch in self._took_over:
-            return
         for name, files in writers.items():
             if files and NAME not in folders.get(name, ()):
                 writer = self._world.processes[files[0].partition(".")[0]]
@@ -424,6 +423,7 @@ class Oracle:
                 # With folders of their own, it has an address to dial only if that launch has had state on its host.
                 hosts = [p for p in self._world.processes.values() if p.launch is writer.launch and p.generation]
                 later &= any(p.folder is process.folder for p in hosts)
+                later &= self._took_over[process.launch] <= writer.generation
                 if later and any(p.holds_state and not p.frozen for p in self._world.of(-1, writer.launch)):
                     raise Violation("fence", f"{process.name}, of an old launch, removed {name} of the running one")
 
