@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import re
 from collections import Counter, defaultdict, deque
 
 from tests.simulation.storage import Link, MemoryStore, Outages
@@ -90,6 +91,8 @@ class Oracle:
         """By auditor: the changes that the world had seen when it began, and the live replicas that were ahead."""
         self._planned_at, self._published = {}, {}
         """When each process last got a plan, and when each step was last saved."""
+        self._rollbacks = defaultdict(list)
+        """By the step that each went back to, its disk and when it was planned."""
         self._failures, self._superseded = defaultdict(list), defaultdict(list)
         self._commits_since_a_save = Counter()
         self._plans_since_a_commit = defaultdict(lambda: deque(maxlen=_MOST_PLANS))
@@ -184,7 +187,9 @@ class Oracle:
     def noted(self, process, line):
         """Holds that what fails is tried again with a backoff."""
         name, now = line["event"], self._world.scheduler.now
-        if name in (events.REPLICA_HEALED, events.CHECKPOINT_SAVED):
+        if name == events.RUN_ROLLED_BACK:
+            self._rollbacks[line["step"]].append((process.disk, self._planned_at[process]))
+        elif name in (events.REPLICA_HEALED, events.CHECKPOINT_SAVED):
             self._failures.clear()
         elif name == events.HEAL_FAILED or (name == events.CHECKPOINT_FAILED and _saves_periodically(process)):
             is_paused = process.node.plan.action == "heal"
@@ -676,9 +681,15 @@ class Oracle:
     def _may_doubt(self, verdict):
         doubts = [doubt for doubts in verdict.doubts.values() for doubt in doubts]
         if self._world.faults.has("freeze_and_replace", "freeze_and_relaunch"):
-            # Nothing orders a process that woke and a successor that never committed. `resuming` knows the truth.
-            doubts = [doubt for doubt in doubts if not doubt.endswith("had been saved")]
+            doubts = [doubt for doubt in doubts if not self._was_saved_later(doubt)]
         return self._world.lost_lines or all(doubt.startswith("no two members") for doubt in doubts)
+
+    def _was_saved_later(self, doubt):
+        """The history cannot order the save of one that woke and the rollback of a successor with no commit."""
+        if not (found := re.fullmatch(r"the run went back to step (\d+), though step (\d+) had been saved", doubt)):
+            return False
+        back_to, saved = map(int, found.groups())
+        return any(self._published.get((disk, saved), -math.inf) > time for disk, time in self._rollbacks[back_to])
 
 
 def _is_healthy(process):
