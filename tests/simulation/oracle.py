@@ -85,6 +85,8 @@ class Oracle:
         self.woke_at = Counter()
         self._took_over = defaultdict(str)
         """By launch, the last generation that it began while no later launch had a holder in reach."""
+        self._begun_beside, self._made_way_at = set(), 0
+        """The generations that an old launch began, and the furthest step that it gave up with no record of that."""
         self._foundings = defaultdict(set)
         """By founder, the disks of those who were in its quorum."""
         self._audits = {}
@@ -155,6 +157,8 @@ class Oracle:
         if process.node.plan.action in ("audit", "rollback"):
             self._audited_blindly |= self._misses_an_entry(process)
             generation = process.node._ledger.generation
+            if generation != process.generation and process.launch is not self._world.launch:
+                self._begun_beside.add(generation)
             if generation != process.generation and not self._reaches_a_later_launch(process):
                 self._took_over[process.launch] = generation
         if changes != self._world.changes:
@@ -468,8 +472,8 @@ class Oracle:
             world.reached["a second job was founded"] += 1  # By an empty host. It takes an operator to mend that.
             self.ended_for_good = self._two_jobs = True
             return
-        if "launched again" in why.message and world.job.storage != "shared":
-            self._audited_blindly |= self._went_on_unaware(process)
+        if "launched again" in why.message and world.job.storage != "shared" and self._went_on_unaware(process):
+            self._made_way_at = max(self._made_way_at, process.trainer.progress.step)
         if why.reason != "refused":
             self._disturbed_at = world.scheduler.now
         self.ended_for_good |= why.outcome == "fatal" and why.reason not in ("refused", "corrupt")
@@ -503,11 +507,11 @@ class Oracle:
             self._check_nothing_is_lost(process, others)
 
     def _went_on_unaware(self, process):
-        """Says whether it saved, or began a generation, while its own folder had no sign of the new launch."""
+        """Says whether it saved ahead of the new launch, or has a generation that was begun beside that launch."""
         successors = [p for p in self._world.living if p.launch is not process.launch]
         saved = max(self.whole_checkpoints([process.disk]), default=0)
         has_saved = saved > max((p.trainer.progress.step for p in successors), default=0)
-        return has_saved or generation_number(process.generation) > 1
+        return has_saved or process.generation in self._begun_beside
 
     def _check_the_refused_state_is_kept(self, process):
         world, own = self._world, process.trainer.progress
@@ -658,9 +662,8 @@ class Oracle:
             # That is true where a member died before the digests were compared. `applying` holds the job to the rest.
             unnoticed = [how for how in verdict.violations.pop(1, []) if "has different state in" not in how]
             verdict.violations |= {1: unnoticed} if unnoticed else {}
-        is_blind = self._audited_blindly or (self._finished_apart() and self.cancelled_a_holder)
-        for findings in (verdict.violations, verdict.doubts) if is_blind else ():
-            if others := [how for how in findings.pop(3, []) if "no run.rolled_back" not in how]:
+        for findings in (verdict.violations, verdict.doubts):
+            if others := [how for how in findings.pop(3, []) if not self._may_be_unrecorded(how)]:
                 findings[3] = others
         if verdict.violations or (verdict.doubts and not self._may_doubt(verdict)):
             raise Violation("verify", "\n".join(line for line in verdict.lines() if "no violation" not in line))
@@ -677,6 +680,13 @@ class Oracle:
                 raise Violation(
                     "last checkpoint", f"no checkpoint holds the state of step {last} that the run ended with"
                 )
+
+    def _may_be_unrecorded(self, finding):
+        if not (found := re.match(r"steps \d+ to (\d+) were lost.* no run.rolled_back", finding)):
+            return False
+        is_blind = self._audited_blindly or (self._finished_apart() and self.cancelled_a_holder)
+        # `verify` counts only what a folder showed, which may be less than the launch had.
+        return is_blind or int(found[1]) <= self._made_way_at
 
     def _may_doubt(self, verdict):
         doubts = [doubt for doubts in verdict.doubts.values() for doubt in doubts]
