@@ -77,8 +77,6 @@ class Bits:
         self._spares = {}
         """The step since which each has stood by."""
         self._back_to = {}
-        self._trusted = 0
-        """The step that the user has rewound to, and so vouches for."""
 
     def _judges(self, process):
         return self._job.needs_same_bits and process.storage is self._world.storage
@@ -219,13 +217,18 @@ class Bits:
         elif name == events.RUN_ROLLED_BACK and line["cause"] == "corrupt":
             self._gone_back(process, line["lineage"])
         elif name == events.RUN_ROLLED_BACK and line["cause"] == "rewind":
-            self._trusted = line["step"]
+            self._vouch_for(process.trainer.progress.lineage)
         elif name == events.SPARE_READY:
             self._spares[process] = max(line["step"], self._furthest)
         elif name in (events.SPARE_PROMOTED, events.HEAL_FAILED):
             self._spares.pop(process, None)
         elif name == events.CROSS_CHECK_PASSED:
             self._check_a_spare_took_part(line)
+
+    def _vouch_for(self, lineage):
+        """A user who rewinds to a checkpoint trusts it, so no later ruling is about the work in it."""
+        if (past := self._pasts.get(lineage)) and past.doubts:
+            self._pasts[lineage] = past._replace(doubts={}, is_beyond_checks=True)
 
     def _gone_back(self, process, condemned):
         """Holds that a rollback leaves the suspects' work behind, and goes no further back than it has to."""
@@ -235,7 +238,7 @@ class Bits:
             raise Violation(
                 "corrupt", f"step {past.step}, which the job goes back to, has wrong work of {doubt.replica}"
             )
-        # The marks of a checkpoint are older than those that the job had when it last went back to it.
+        # A job that resumes knows only of the clean checks that its checkpoint holds, and may go further back.
         is_resumed = self._world.reached["checkpoint.loaded"] > len(self._gone_back_from) > 1
         if (
             not is_resumed
@@ -281,7 +284,7 @@ class Bits:
         """
         for past in filter(None, (self._pasts.get(process.trainer.progress.lineage) for process in finishers)):
             for lineage in self._rulings:
-                if (doubt := self._condemned_work(past, lineage)) and doubt.first > self._trusted:
+                if doubt := self._condemned_work(past, lineage):
                     if not self._was_lost(lineage, past, {process.disk for process in finishers} & founded_with):
                         raise Violation("corrupt", f"the run ends with condemned work of replica {doubt.replica}")
                     self._world.reached["a ruling was lost"] += 1
