@@ -422,7 +422,7 @@ class Oracle:
         before = {name: next(iter(files)) for name, files in folders.items() if NAME in files}
         writers = {name: [f for f in folders[name] if f.endswith(".distcp")] for name in before}
         yield
-        launches = self._world.launches
+        launches = [launch for launch in self._world.launches if launch.storage is self._world.storage]
         if self._world.job.storage != "shared" and (self._world.faults.has(*CUTS, "replace_host") or len(launches) > 2):
             return  # Launches that share no roster know of one another only by a dial.
         for name, files in writers.items():
