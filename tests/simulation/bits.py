@@ -227,8 +227,10 @@ class Bits:
 
     def _vouch_for(self, lineage):
         """A user who rewinds to a checkpoint trusts it, so no later ruling is about the work in it."""
-        if (past := self._pasts.get(lineage)) and past.doubts:
-            self._pasts[lineage] = past._replace(doubts={}, is_beyond_checks=True)
+        while past := self._pasts.get(lineage):
+            if past.doubts:
+                self._pasts[lineage] = past._replace(doubts={}, is_beyond_checks=True)
+            lineage = past.parent
 
     def _gone_back(self, process, condemned):
         """Holds that a rollback leaves the suspects' work behind, and goes no further back than it has to."""
