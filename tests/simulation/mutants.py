@@ -191,6 +191,10 @@ def who_got_ahead_during_the_probes_counts_as_lost(patch):
     patch(outside, "_overtaken_by", lambda *_: None)
 
 
+def an_old_launch_leaves_no_trace(patch):
+    patch(outside, "_has_been_counted", lambda *_: True)
+
+
 def a_silent_majority_is_not_fenced(patch):
     def watch(*given, original=outside._watch_the_absent):
         return (yield from original(*given))._replace(may_wake=False)
@@ -506,7 +510,7 @@ def the_absent_get_no_goodbye(patch):
 
 MUTANTS = {name: value for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__}
 del MUTANTS["_nothing"], MUTANTS["_owes_only_if"], MUTANTS["_with_no_pace"]
-ONLY_SLOWER = {
+NOT_SEARCHED = {
     "the_barrier_waits_for_one_that_missed_the_quorum",
     "the_dead_count_as_voters",
     "every_heal_pauses",
@@ -543,6 +547,7 @@ ONLY_SLOWER = {
     "a_ruling_ends_as_no_quorum",
     "a_newer_generation_follows_the_fenced",
     "a_silent_majority_is_not_fenced",
+    "an_old_launch_leaves_no_trace",
     "a_late_replica_asks_twice_whether_the_run_ended",
     "only_who_notes_a_rollback_records_it",
     "the_roster_is_read_only_before_the_probes",

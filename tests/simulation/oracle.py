@@ -472,7 +472,8 @@ class Oracle:
             world.reached["a second job was founded"] += 1  # By an empty host. It takes an operator to mend that.
             self.ended_for_good = self._two_jobs = True
             return
-        if "launched again" in why.message and world.job.storage != "shared" and self._went_on_unaware(process):
+        went_on_unaware = world.job.storage != "shared" and process.generation in self._begun_beside
+        if "launched again" in why.message and went_on_unaware:
             self._made_way_at = max(self._made_way_at, process.trainer.progress.step)
         if why.reason != "refused":
             self._disturbed_at = world.scheduler.now
@@ -505,13 +506,6 @@ class Oracle:
             raise Violation("displaced", f"{process.name} is turned away for a job that has no state")
         if why.outcome in ("interrupted", "stopped") or why.reason == "no_quorum":
             self._check_nothing_is_lost(process, others)
-
-    def _went_on_unaware(self, process):
-        """Says whether it saved ahead of the new launch, or has a generation that was begun beside that launch."""
-        successors = [p for p in self._world.living if p.launch is not process.launch]
-        saved = max(self.whole_checkpoints([process.disk]), default=0)
-        has_saved = saved > max((p.trainer.progress.step for p in successors), default=0)
-        return has_saved or process.generation in self._begun_beside
 
     def _check_the_refused_state_is_kept(self, process):
         world, own = self._world, process.trainer.progress

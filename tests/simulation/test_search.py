@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import ROOT
 from tests.simulation.faults import WEIGHTS
-from tests.simulation.mutants import MUTANTS, ONLY_SLOWER
+from tests.simulation.mutants import MUTANTS, NOT_SEARCHED
 from tests.simulation.schedules import draw, parse
 from tests.simulation.search import run, search, shrink, story
 from titan_elastic.protocol.plans import Action
@@ -39,7 +39,7 @@ def test_a_failing_schedule_shrinks_to_its_cause(monkeypatch):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("mutant", [name for name in MUTANTS if name not in ONLY_SLOWER])
+@pytest.mark.parametrize("mutant", [name for name in MUTANTS if name not in NOT_SEARCHED])
 def test_the_random_search_finds_the_bug_when_its_fix_is_taken_out(mutant, monkeypatch):
     for seed in range(50_000):
         schedule = draw(seed, WEIGHTS)

@@ -182,7 +182,7 @@ def _reason_to_wait_for(
     for entry, presence in zip(asked, seen, strict=True):
         if presence and presence.sound and _is_worth_a_wait(ledger, presence):
             if presence.generation > ledger.generation > "" and entry.lighthouse != ledger.setup.lighthouse:
-                raise _superseded(ledger, entry)
+                raise _superseded(ledger, entry, roster)
             if is_far_ahead(ledger, presence) or presence.generation > ledger.generation:
                 ledger.audited = None  # It has missed something, though not at its own lighthouse.
             _stop_holding_the_id(ledger, entry._replace(step=presence.step))
@@ -256,7 +256,7 @@ def _watch_newer_generation(ledger: Ledger, silent: list[RosterEntry]) -> str | 
         return None
     if not watched or watched[0] != sorted(newer):
         if watched and all(entry.lighthouse != ledger.setup.lighthouse for entry in newer):
-            raise _superseded(ledger, newer[0])
+            raise _superseded(ledger, newer[0], newer)
         watched = ledger.waits.silent_generation = (sorted(newer), ledger.now)
     patience = max(ledger.ft.start_timeout_seconds, 3 * ledger.usual_step_seconds)
     return _waiting_for(newer[0], newer[0].step) if ledger.now < watched[1] + patience else None
@@ -302,8 +302,14 @@ def _waiting_for(entry: RosterEntry, step: int) -> str:
     return f"waiting for replica {entry.replica} at {entry.address}, which holds step {step} and is not in this quorum"
 
 
-def _superseded(ledger: Ledger, entry: RosterEntry) -> Stop:
+def _has_been_counted(ledger: Ledger, roster: list[RosterEntry]) -> bool:
+    """Says whether a newer generation has read this roster. If not, this replica's entry is its steps' only trace."""
+    return any(entry.generation > ledger.generation for entry in roster)
+
+
+def _superseded(ledger: Ledger, entry: RosterEntry, roster: list[RosterEntry]) -> Stop:
     ledger.fenced_by = max(ledger.fenced_by, entry.generation)
-    ledger.notices.append(Strike(None))
+    if _has_been_counted(ledger, roster):
+        ledger.notices.append(Strike(None))
     reason = f"the job was launched again while it was away, and goes on with the lighthouse at {entry.lighthouse}"
     return Stop(refusal(ledger.replica, Objection("superseded", reason)))
