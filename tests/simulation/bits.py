@@ -279,6 +279,11 @@ class Bits:
         self._world.reached["no checkpoint is early enough"] += 1
         return True
 
+    def is_left_to_the_operator(self, process, why):
+        """Says whether that exit asks for `checkpoint.load_step`, and no replica went back. A relaunch would not do."""
+        asks = self._judges(process) and "checkpoint.load_step" in why.message
+        return asks and process.trainer.progress.lineage not in self._gone_back_from
+
     def at_the_end(self, finishers, founded_with):
         """Holds that a run ends with no work that a ruling has condemned, unless the ruling was lost.
 

@@ -168,7 +168,11 @@ def a_ruling_waits_for_no_quorum(patch):
 
 
 def a_ruling_ends_as_no_quorum(patch):
-    patch(quorum, "_exit_at_the_deadline", lambda _, why, __: why)
+    def unchanged(_, why):
+        return why
+        yield
+
+    patch(checking, "exit_at_the_deadline", unchanged)
 
 
 def a_view_that_is_given_up_is_forgotten(patch):

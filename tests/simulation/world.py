@@ -178,7 +178,10 @@ class World:
                 self.scheduler.spawn(self._end_those_left_waiting())
         if why.outcome == "stopped" and process.storage is self.storage and process.replica in self.hosts_in_use:
             self.faults.bring_back(process, why)
-        if why.reason == "corrupt" and process.storage is self.storage:
+        if why.reason == "corrupt" and self.bits.is_left_to_the_operator(process, why):
+            self.cancel()
+            self.oracle.ended_for_good = True
+        elif why.reason == "corrupt" and process.storage is self.storage:
             self.faults.bring_back(process, why)
         if why.reason == "evicted" and process.machine.error and process.storage is self.storage:
             self.faults.after_eviction(process)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from titan_elastic.history import events
 from titan_elastic.protocol import crosschecks, saving
@@ -16,7 +17,7 @@ from titan_elastic.protocol.methods import Method
 from titan_elastic.protocol.outside import ROSTER_SECONDS
 from titan_elastic.protocol.plans import Check, Plan
 from titan_elastic.protocol.progress import fingerprint
-from titan_elastic.protocol.requests import NoteRewind, Stage
+from titan_elastic.protocol.requests import Failure, NoteRewind, ReadRoster, Stage
 from titan_elastic.protocol.shares import Portion
 from titan_elastic.protocol.waiting import ask, wait_for_peers
 
@@ -130,6 +131,27 @@ def note_rollback(ledger: Ledger, plan: Plan) -> Procedure[None]:
     me, directories = ledger.me, {state.location.directory for state in plan.holders}
     if ledger.progress.checks.owes_a_rollback and _has_gone_back(plan, me) and me.location.directory not in directories:
         yield from ask(ledger, NoteRewind(plan.holders[0].rewind), ROSTER_SECONDS)
+
+
+def exit_at_the_deadline(ledger: Ledger, why: Exit) -> Procedure[Exit]:
+    """Makes it fatal to give up waiting with a ruling that nobody has carried out.
+
+    Any other exit calls for a relaunch, which would go on from a condemned checkpoint and know nothing of the ruling.
+    """
+    own = ledger.progress
+    if (step := own.checks.back_to) is None or why.reason not in ("no_quorum", "storage_unavailable"):
+        return why
+    job_exit = ledger.job_exit or own.job_exit
+    if not (job_exit and job_exit.outcome == "fatal"):
+        entries = yield from ask(ledger, ReadRoster(), ROSTER_SECONDS)
+        if not isinstance(entries, Failure) and any(entry.era > own.era for entry in entries):
+            return why
+        job_exit = Exit(outcome="fatal", reason="corrupt", message=f"The cross-check of step {own.step + 1} failed")
+    message = (
+        f"{job_exit.message}. This replica could not go back: {why.message}. "
+        f"If no replica went back, set checkpoint.load_step to {step} or less"
+    )
+    return replace(job_exit, message=message)
 
 
 def _has_gone_back(plan: Plan, me: MemberState) -> bool:

@@ -122,6 +122,7 @@ class Node:
             why = error.why
         ledger.notices.append(LeaveLighthouse())
         serving.stop(ledger)
+        why = yield from checking.exit_at_the_deadline(ledger, why)
         yield from pieces.abandon(ledger)
         if not (yield from spares.has_living_members(ledger)):
             spares.step_forward(ledger)

@@ -4,14 +4,12 @@ It does so in a direct round where it can, and else at the lighthouse.
 """
 
 import math
-from dataclasses import replace
 
 from titan_elastic.config.live import SIZE
 from titan_elastic.protocol import admissions, inventory
 from titan_elastic.protocol.commands import merged
 from titan_elastic.protocol.direct import JOIN_TIMEOUT_SECONDS, DirectRound
 from titan_elastic.protocol.effects import Procedure, Withdraw
-from titan_elastic.protocol.exits import Exit
 from titan_elastic.protocol.ledger import Ledger
 from titan_elastic.protocol.members import MemberState, admit
 from titan_elastic.protocol.requests import Quorum, Stage
@@ -186,19 +184,7 @@ class _Exchange:
                 raise NoQuorum(ledger.replica_exit)
         if job_exit and ledger.now >= self._began + _patience_at_the_end(ledger):
             raise NoQuorum(job_exit)
-        try:
-            yield from (still_waiting if tell else check_deadline)(ledger, reason)
-        except NoQuorum as ended:
-            raise NoQuorum(_exit_at_the_deadline(ledger, ended.why, job_exit)) from None
-
-
-def _exit_at_the_deadline(ledger: Ledger, why: Exit, job_exit: Exit | None) -> Exit:
-    """Keeps a fatal exit fatal. A relaunch, which `no_quorum` calls for, would go on from a condemned checkpoint."""
-    step = ledger.progress.checks.back_to
-    if step is None or why.reason != "no_quorum" or not job_exit or job_exit.outcome != "fatal":
-        return why
-    advice = f"There was no quorum to go back with. If no replica went back, set checkpoint.load_step to {step} or less"
-    return replace(job_exit, message=f"{job_exit.message}. {advice}")
+        yield from (still_waiting if tell else check_deadline)(ledger, reason)
 
 
 def _patience_at_the_end(ledger: Ledger) -> float:
