@@ -1,5 +1,6 @@
 """The faults of "What may fail" in docs/architecture.md, and when each strikes."""
 
+import itertools
 import math
 
 from tests.simulation.process import Process
@@ -655,9 +656,11 @@ def pause(world, fault):
 
 
 def _resume(world, fault):
-    while (
-        not (answer := (yield from world.operator.send("resume", first=fault.other))) or "same time" in answer.refusal
-    ):
+    """Tries from one host after another. With own folders, a replica outside the quorum may not know of the pause."""
+    for tries in itertools.count():
+        first = (fault.other + tries) % world.job.replicas if tries else fault.other
+        if (answer := (yield from world.operator.send("resume", first=first))) and "same time" not in answer.refusal:
+            return
         yield 5.0
 
 
