@@ -201,10 +201,19 @@ class Tree:
 
     @functools.cached_property
     def _surviving(self) -> list[Commit]:
-        run = list(self.ancestry(self._head()))[::-1]
+        run = list(self.ancestry(self._unless_given_up(self._head())))[::-1]
         for commit in run:
             commit.survives = True
         return run
+
+    def _unless_given_up(self, tip: Commit | None) -> Commit | None:
+        """Gives the commit that a job went back to from `tip`, if it ended there with no further step."""
+        ended = {str(event.get("lineage")) for event in self.named(events.RUN_EXITED) if event.get("job_over")}
+        if not tip or tip.lineage in ended:
+            return tip
+        steps = {event["step"] for event in self.named(events.RUN_ROLLED_BACK) if event.get("lineage") == tip.lineage}
+        earlier = self.ancestry(tip) if steps else ()
+        return next((commit for commit in earlier if commit.step in steps and commit.lineage in ended), tip)
 
     def _head(self) -> Commit | None:
         """Chooses among the tips by the surest evidence first. A clock only breaks a tie that nothing depends on."""
