@@ -15,6 +15,7 @@ class Operator:
         self._world = world
         self._sent = 0
         self._answers = {}
+        self._answered_before_a_launch = set()
         self._open = []
         self._holding = {}
         """By key, the last command that was done, unless a later one may have been."""
@@ -53,7 +54,8 @@ class Operator:
         world.reached[f"ctl {words[0]} {'unanswered' if not answer else 'refused' if answer.refusal else 'done'}"] += 1
         if answer and not answer.refusal:
             self.done.append(command._replace(step=answer.step))
-            if command.key not in self._open:
+            is_lifted = command.value == "stop" and command.id in self._answered_before_a_launch
+            if command.key not in self._open and not is_lifted:
                 self._holding[command.key] = self.done[-1]
         return answer
 
@@ -63,6 +65,7 @@ class Operator:
             self._answers.setdefault(answer.id, answer)
 
     def launches_again(self):
+        self._answered_before_a_launch = set(self._answers)
         if RUN in self._holding and self._holding[RUN].value == "stop":
             del self._holding[RUN]
         if self._world.edited:

@@ -66,10 +66,10 @@ def look_outside(ledger: Ledger, present: Sequence[MemberState]) -> Procedure[Fi
     asked += [
         entry for entry, later in zip(heard, since, strict=True) if not missed_nothing or _may_matter(ledger, later)
     ]
-    # A process whose id is in this quorum has been replaced. One of another launch is fenced, and not waited for.
-    ours = [entry for entry in entries if entry.replica not in ids and entry.lighthouse == ledger.setup.lighthouse]
+    # A process of another launch is fenced, and not waited for.
+    ours = [entry for entry in entries if entry.lighthouse == ledger.setup.lighthouse]
     reason = yield from _reason_to_wait_for(ledger, asked, ids, entries)
-    absent = _Absent(reason) if reason else (yield from _watch_the_absent(ledger, ours, here))
+    absent = _Absent(reason) if reason else (yield from _watch_the_absent(ledger, ours, here, ids))
     if absent.reason_to_wait:
         ledger.blind_audits = ledger.late_reads = 0
         return absent.reason_to_wait
@@ -262,8 +262,13 @@ def _watch_newer_generation(ledger: Ledger, silent: list[RosterEntry]) -> str | 
     return _waiting_for(newer[0], newer[0].step) if ledger.now < watched[1] + patience else None
 
 
-def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collection[str]) -> Procedure[_Absent]:
-    """Waits while the roster moves, if those who are absent may be a majority that goes on with no lighthouse."""
+def _watch_the_absent(
+    ledger: Ledger, roster: list[RosterEntry], here: Collection[str], ids: Collection[int]
+) -> Procedure[_Absent]:
+    """Waits while the roster moves, if those who are absent may be a majority that goes on with no lighthouse.
+
+    A process whose id is in this quorum has been replaced. It is not waited for, but it too may only be frozen.
+    """
     view = ledger.last_view
     absent = [entry for entry in roster if entry.incarnation not in here and entry.generation]
     if view:
@@ -272,9 +277,10 @@ def _watch_the_absent(ledger: Ledger, roster: list[RosterEntry], here: Collectio
             return _Absent()
     elif ledger.has_state:
         return _Absent()
+    may_wake, absent = bool(view and absent), [entry for entry in absent if entry.replica not in ids]
     moving = [entry for entry in absent if _may_be_going_on(ledger, entry)]
     if not moving:
-        return _Absent(may_wake=bool(view and absent))
+        return _Absent(may_wake=may_wake)
     seen = yield from ask(ledger, Probe([Peer(entry.incarnation, entry.address) for entry in absent], PROBE_SECONDS))
     found = zip(absent, seen, strict=True)
     dead = [entry.incarnation for entry, each in found if isinstance(each, Failure) and each.kind == "dead"]
