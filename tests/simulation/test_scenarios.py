@@ -12,6 +12,8 @@ import pytest
 from tests.simulation.mutants import MUTANTS
 from tests.simulation.schedules import parse
 from tests.simulation.search import run, story
+from titan_elastic.history.verify import check
+from titan_elastic.observe.summary import summarize
 
 SCENARIOS = sorted(Path(__file__).with_name("scenarios").glob("*.txt"))
 
@@ -76,6 +78,13 @@ def test_an_era_with_no_cause_breaks_an_oracle_and_not_only_what_a_scenario_expe
     MUTANTS["nan_weights_begin_an_era"](monkeypatch.setattr)
     path = next(path for path in SCENARIOS if path.stem == "nan-alone-in-a-quorum")
     assert run(parse(path.read_text()))[1].rule == "backwards"
+
+
+def test_the_summary_counts_the_steps_of_a_launch_that_lost_them_all():
+    path = next(path for path in SCENARIOS if path.stem == "a-launch-ends-where-it-began")
+    tree, verdict = check(run(parse(path.read_text()))[0].storage.logs)
+    since = max(event["time"] for event in tree.named("replica.started"))
+    assert summarize(tree, verdict, since) == ["Lost:     5 committed steps", "Verify:   valid"]
 
 
 def test_every_mutant_has_a_scenario():

@@ -31,7 +31,7 @@ def summarize(tree: Tree, verdict: Verdict, since: float) -> list[str]:
         lines += _describe(incident)
     if len(incidents) > _MOST_INCIDENTS:
         lines.append(f"          and {len(incidents) - _MOST_INCIDENTS} more incidents")
-    if recent:
+    if recent or any(commit.time >= since for commit in tree.commits.values()):
         lost = sum(event["steps"] for event in tree.named(events.RUN_ROLLED_BACK) if event["time"] >= since)
         if (unsaved := find_unsaved(tree, verdict)) and unsaved.lost:
             lines.append(f"Lost:     {lost + unsaved.steps} committed steps ({unsaved})")
