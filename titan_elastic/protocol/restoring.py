@@ -104,7 +104,9 @@ def found_job(
     ledger.rewind = rewind._replace(load_step=wanted)
     if ledger.rewind != own_survey.rewind:
         yield from _ask_storage(ledger, lambda: NoteRewind(ledger.rewind))
-    return Restored(_beyond(ledger, stored), rewinding)
+    # A founder may have noted the rewind and died before it could record that. Then nothing is of the new era yet.
+    is_unrecorded = wanted is not None and max([newest_era, *(each.era for each in found)]) < rewind.era
+    return Restored(_beyond(ledger, stored), rewinding or is_unrecorded)
 
 
 def require_initial_weights(ledger: Ledger) -> None:
