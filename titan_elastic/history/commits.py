@@ -206,14 +206,18 @@ class Tree:
             commit.survives = True
         return run
 
+    @functools.cached_property
+    def _ends(self) -> set[str]:
+        """The lineages on which the job exited."""
+        return {str(event.get("lineage")) for event in self.named(events.RUN_EXITED) if event.get("job_over")}
+
     def _unless_given_up(self, tip: Commit | None) -> Commit | None:
         """Gives the commit that a job went back to from `tip`, if it ended there with no further step."""
-        ended = {str(event.get("lineage")) for event in self.named(events.RUN_EXITED) if event.get("job_over")}
-        if not tip or tip.lineage in ended:
+        if not tip or tip.lineage in self._ends:
             return tip
         steps = {event["step"] for event in self.named(events.RUN_ROLLED_BACK) if event.get("lineage") == tip.lineage}
         earlier = self.ancestry(tip) if steps else ()
-        return next((commit for commit in earlier if commit.step in steps and commit.lineage in ended), tip)
+        return next((commit for commit in earlier if commit.step in steps and commit.lineage in self._ends), tip)
 
     def _head(self) -> Commit | None:
         """Chooses among the tips by the surest evidence first. A clock only breaks a tie that nothing depends on."""
@@ -230,8 +234,7 @@ class Tree:
             if len(tips) > 1:
                 gone = given_up(tips)
                 tips = [tip for tip in tips if tip.lineage not in gone] or tips
-        ended = {str(event.get("lineage")) for event in self.named(events.RUN_EXITED) if event.get("job_over")}
-        return max(tips, key=lambda tip: (tip.lineage in ended, tip.step, tip.time), default=None)
+        return max(tips, key=lambda tip: (tip.lineage in self._ends, tip.step, tip.time), default=None)
 
     def _head_of_several_folders(self) -> Commit | None:
         """Chooses among the tips where a job may have gone on with no knowledge of a higher generation.

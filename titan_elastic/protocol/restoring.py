@@ -104,9 +104,16 @@ def found_job(
     ledger.rewind = rewind._replace(load_step=wanted)
     if ledger.rewind != own_survey.rewind:
         yield from _ask_storage(ledger, lambda: NoteRewind(ledger.rewind))
-    # A founder may have noted the rewind and died before it could record that. Then nothing is of the new era yet.
-    is_unrecorded = wanted is not None and max([newest_era, *(each.era for each in found)]) < rewind.era
-    return Restored(_beyond(ledger, stored), rewinding or is_unrecorded)
+    return Restored(_beyond(ledger, stored), rewinding or _is_unrecorded(ledger.rewind, found, newest_era))
+
+
+def _is_unrecorded(rewind: Rewind, found: Sequence[Found], newest_era: int) -> bool:
+    """Says whether a founder noted the rewind that `load_step` asks for, and died before it could record that."""
+    if rewind.step != rewind.load_step:  # A rollback has begun another era since.
+        return False
+    # A damaged checkpoint shows no era, so it may be of the new one.
+    may_be_new = any(each.condition == "damaged" and each.step > rewind.step for each in found)
+    return not may_be_new and max([newest_era, *(each.era for each in found)]) < rewind.era
 
 
 def require_initial_weights(ledger: Ledger) -> None:
