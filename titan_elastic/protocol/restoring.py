@@ -108,7 +108,10 @@ def found_job(
 
 
 def _is_unrecorded(rewind: Rewind, found: Sequence[Found], newest_era: int) -> bool:
-    """Says whether a founder noted the rewind that `load_step` asks for, and died before it could record that."""
+    """Says whether a founder noted the rewind that `load_step` asks for, and died before it could record that.
+
+    The note does not say who began its era, so an unrecorded rollback to that very step looks the same.
+    """
     if rewind.step != rewind.load_step:  # A rollback has begun another era since.
         return False
     # A damaged checkpoint shows no era, so it may be of the new one.
