@@ -8,7 +8,7 @@ import psutil
 from tests.collector import Collector
 from tests.harness import FOREVER, Job
 
-STEPS = (1500, 3000)
+QUEUES_FULL, STEPS = 600, (1800, 3000)
 QUEUES = {"OTEL_BSP_MAX_QUEUE_SIZE": "512", "OTEL_BLRP_MAX_QUEUE_SIZE": "512"}  # So that they fill soon.
 
 
@@ -20,12 +20,14 @@ def that_fail(scratch):
             settings |= {"telemetry.step_interval": 1, "fault_tolerance.digest_interval": 100}
             with contextlib.closing(Job(scratch / manner, settings=settings)) as job:
                 replica = job.start(environ=QUEUES)
+                job.wait_for("step.committed", step=QUEUES_FULL, patience=300)
+                (watcher,) = psutil.Process(replica.processes[0].pid).children()
                 for step in STEPS:
+                    found[f"{name}.until_{step}"] = sizes = []
                     while not job.events("step.committed", step=step):
                         assert replica.alive, replica.output
+                        sizes.append(watcher.memory_info().rss)
                         time.sleep(1)
-                    (watcher,) = psutil.Process(replica.processes[0].pid).children()
-                    found[f"{name}.at_{step}"] = watcher.memory_info().rss
                 job.stop()
                 found[f"{name}.exit"] = time.time() - job.events("run.exited")[-1]["time"]
             assert collector.received["logs"]
