@@ -8,7 +8,8 @@ import psutil
 from tests.collector import Collector
 from tests.harness import FOREVER, Job
 
-QUEUES_FULL, STEPS = 600, (1800, 3000)
+QUEUES_FULL, STEPS = 600, (8000, 16000, 24000)
+"""Each stretch must be longer than the time between two of Python's full collections in the watcher."""
 QUEUES = {"OTEL_BSP_MAX_QUEUE_SIZE": "512", "OTEL_BLRP_MAX_QUEUE_SIZE": "512"}  # So that they fill soon.
 
 
@@ -23,11 +24,12 @@ def that_fail(scratch):
                 job.wait_for("step.committed", step=QUEUES_FULL, patience=300)
                 (watcher,) = psutil.Process(replica.processes[0].pid).children()
                 for step in STEPS:
-                    found[f"{name}.until_{step}"] = sizes = []
+                    sizes = []
                     while not job.events("step.committed", step=step):
                         assert replica.alive, replica.output
                         sizes.append(watcher.memory_info().rss)
                         time.sleep(1)
+                    found[f"{name}.until_{step}"] = [min(sizes), max(sizes)]
                 job.stop()
                 found[f"{name}.exit"] = time.time() - job.events("run.exited")[-1]["time"]
             assert collector.received["logs"]
