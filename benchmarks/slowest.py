@@ -22,7 +22,7 @@ class Run(NamedTuple):
     pace: float
     """The fast replica's committed batches a second, after the warm-up."""
     step_seconds: float
-    """The slow replica's inner step: the lower quartile, since half of its steps may have a sync before them."""
+    """The slow replica's inner step: the lower quartile, since many of its steps may have a sync before them."""
     committed: float
     """The share of the slow replica's batches that were committed, in the whole run. All have the same tokens."""
 
