@@ -41,10 +41,7 @@ def real_replicas(folder, size):
             killed = time.time()
             victim.kill()
             # `kill` returns only once the victim's processes are gone, and the others may have committed by then.
-            commit = job.wait_for(
-                "step.committed", members=list(range(size - 1)), time=lambda at, since=killed: at > since
-            )
-            recoveries.append(commit["time"] - killed)
+            recoveries.append(job.wait_for_members(list(range(size - 1)), since=killed)["time"] - killed)
             victim = job.start(size - 1, entry=bare.train)
             job.wait_for_members(list(range(size)))
     steps = [after["time"] - before["time"] for before, after in itertools.pairwise(commits)]

@@ -255,10 +255,10 @@ class Job:
 
         return wait_until(lambda: self.events(name, **fields)[count - 1 :], logs, patience)[0]
 
-    def wait_for_members(self, members):
-        """Until they commit a step together, from now on."""
-        now = time.time()
-        return self.wait_for("step.committed", members=members, time=lambda t: t > now)
+    def wait_for_members(self, members, since=None):
+        """Until they commit a step together, after the time `since` or from now on."""
+        since = time.time() if since is None else since
+        return self.wait_for("step.committed", members=members, time=lambda t: t > since)
 
     def stop(self):
         running = [replica for replica in self.replicas if replica.alive]
